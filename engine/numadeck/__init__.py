@@ -1,0 +1,1 @@
+"""Run language models quantized and split across NUMA nodes."""

@@ -1,0 +1,1 @@
+"""Model families, and their lowering to one list of operations."""

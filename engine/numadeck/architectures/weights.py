@@ -1,0 +1,55 @@
+"""The weights that a program uses, and where a checkpoint keeps them."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from numadeck.settings import Role
+
+Transform = Literal["none", "transpose", "add_one", "normalize_rows"]
+
+
+@dataclass(frozen=True, slots=True)
+class Source:
+    """The part of one disk tensor that makes one matrix or vector."""
+
+    tensor: str
+    # [start, stop) runs to join, in order: rows of a matrix (leading axes merged) or elements of
+    # a vector. None takes everything.
+    runs: tuple[tuple[int, int], ...] | None = None
+    stored_transposed: bool = False  # Undone before `runs` are taken.
+    transform: Transform = "none"  # Applied after `runs` are taken.
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Weight:
+    """A vector (n,), a matrix (outputs, inputs), or a stack of equal matrices.
+
+    A stack has one source for each expert or head. A weight used twice, like a tied embedding,
+    is one object.
+    """
+
+    name: str  # Unique in its program, such as "layers.3.query".
+    role: Role
+    layer: int | None
+    shape: tuple[int, ...]
+    sources: tuple[Source, ...]
+
+    @property
+    def is_vector(self) -> bool:
+        return len(self.shape) == 1
+
+    @property
+    def count(self) -> int:
+        return len(self.sources)
+
+    @property
+    def rows(self) -> int:
+        return 1 if self.is_vector else self.shape[0]
+
+    @property
+    def columns(self) -> int:
+        return self.shape[-1]
+
+    @property
+    def parameters(self) -> int:
+        return self.count * self.rows * self.columns

@@ -1,0 +1,1 @@
+"""Finding and reading weights, configs, tokenizers and chat templates."""

@@ -1,0 +1,57 @@
+"""What every kind of checkpoint offers to the rest of the engine."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from numadeck.arrays import Bytes, Floats
+from numadeck.monitor import Monitor
+
+
+@dataclass(frozen=True, slots=True)
+class TensorInfo:
+    """A tensor's header, under its transformers name and with its unpacked shape."""
+
+    name: str
+    shape: tuple[int, ...]
+    # The `settings.Format` that holds the values as they are ("bf16", "q4_k"), else the source's
+    # own lower-case type name ("i64", "q5_k", "fp8").
+    encoding: str
+    stored_bytes: int
+
+
+@dataclass(frozen=True, slots=True)
+class FileSpan:
+    """Where a tensor's rows lie on disk, one after another, in its `encoding`."""
+
+    path: Path
+    offset: int
+
+
+class Checkpoint(ABC):
+    """A model's config and tensor headers; weights are only touched after `fetch`.
+
+    Rows are counted with every axis but the last merged, so a vector is a single row.
+    """
+
+    name: str  # For display: the hub id, or the folder or file name.
+    config: Mapping[str, Any]  # In transformers' spelling.
+    tensors: Mapping[str, TensorInfo]
+
+    @abstractmethod
+    def fetch(self, monitor: Monitor) -> None:
+        """Make the weights readable, downloading what is missing."""
+
+    @abstractmethod
+    def read_rows(self, name: str, start: int, stop: int) -> Floats:
+        """Decode rows [start, stop) of a tensor."""
+
+    def file_span(self, name: str) -> FileSpan | None:
+        """Where native threads can read the tensor themselves, if they can."""
+        return None
+
+    def read_blocks(self, name: str, start: int, stop: int) -> Bytes:
+        """Rows of a tensor with a block `encoding`, as GGUF lays them out: [rows, bytes]."""
+        raise NotImplementedError(f"{self.name} holds no quantized blocks")

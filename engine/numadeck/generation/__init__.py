@@ -1,0 +1,1 @@
+"""A loaded model: sampling, streaming, drafting and task heads."""

@@ -1,0 +1,1 @@
+"""What the machine offers: topology, limits and devices."""

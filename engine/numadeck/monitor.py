@@ -1,0 +1,34 @@
+"""Progress, warnings and cancellation for long work."""
+
+import logging
+import threading
+from typing import Literal
+
+from numadeck.errors import CancelledError
+
+Unit = Literal["bytes", "tokens", "steps"]
+
+
+class Monitor:
+    """Follows one piece of work. This base logs warnings; subclasses show the rest."""
+
+    def __init__(self) -> None:
+        self._cancelled = threading.Event()
+
+    def progress(self, stage: str, done: int, total: int, unit: Unit = "bytes") -> None:
+        """Note how far `stage` has come. A total of 0 means unknown."""
+
+    def weight_loaded(self, name: str) -> None:
+        """Note that a weight of the plan is now in place."""
+
+    def warn(self, message: str) -> None:
+        logging.getLogger("numadeck").warning(message)
+
+    def cancel(self) -> None:
+        """Ask the work to stop. Safe from any thread."""
+        self._cancelled.set()
+
+    def check(self) -> None:
+        """Raise `CancelledError` once `cancel` has been called."""
+        if self._cancelled.is_set():
+            raise CancelledError
