@@ -1,0 +1,186 @@
+"""Choosing the device, dtype and backend, with the reason for each choice."""
+
+import os
+import re
+from typing import cast
+
+import msgspec
+
+from numadeck.errors import DeviceError, SettingsError
+from numadeck.hardware.probe import ACCELERATOR_KINDS, DeviceFacts, DeviceKind, Probe
+from numadeck.settings import BackendName, Dtype, Settings
+
+_DTYPES: dict[str, Dtype] = {
+    **dict.fromkeys(("fp16", "float16", "half"), "fp16"),
+    **dict.fromkeys(("bf16", "bfloat16"), "bf16"),
+    **dict.fromkeys(("fp32", "float32", "full"), "fp32"),
+}
+_DEVICE = re.compile(r"(cuda|npu|mps|cpu)(?:\s*:\s*([0-9]{1,6}))?")
+
+
+class ResolvedDevice(msgspec.Struct, frozen=True):
+    """Where and how a model runs. Each reason is a phrase to show beside its choice."""
+
+    name: str = "cpu"  # As torch spells it: "cpu", "mps", "cuda:0", "npu:1".
+    kind: DeviceKind = "cpu"
+    index: int = 0
+    dtype: Dtype = "fp32"
+    backend: BackendName = "native"
+    label: str = "CPU"
+    device_reason: str = ""
+    dtype_reason: str = ""
+    backend_reason: str = ""
+    # An accelerator's own memory; None on the CPU, whose memory the topology describes.
+    total_bytes: int | None = None
+    free_bytes: int | None = None  # Now, and within `Settings.memory_fraction`.
+
+
+class DeviceChoice(msgspec.Struct, frozen=True):
+    kind: DeviceKind
+    index: int
+    facts: DeviceFacts
+    reason: str
+
+    @property
+    def name(self) -> str:
+        return device_name(self.kind, self.index)
+
+
+def device_name(kind: DeviceKind, index: int) -> str:
+    return f"{kind}:{index}" if kind in ("cuda", "npu") else kind
+
+
+def device_label(kind: DeviceKind, index: int, facts: DeviceFacts) -> str:
+    return f"{device_name(kind, index).upper().replace(':', ' ')} ({facts.model})"
+
+
+def parse_device(text: str) -> tuple[DeviceKind, int | None] | None:
+    """The kind and index in a device's name, or None for auto."""
+    cleaned = text.strip().lower()
+    if cleaned in ("", "auto"):
+        return None
+    if not (match := _DEVICE.fullmatch(cleaned)):
+        raise SettingsError(
+            f"{text!r} is not a device.", "Use auto, cpu, cuda, cuda:N, npu, npu:N or mps."
+        )
+    return cast(DeviceKind, match[1]), None if match[2] is None else int(match[2])
+
+
+def parse_dtype(text: str) -> Dtype | None:
+    """The dtype that any of its spellings names, or None for auto."""
+    cleaned = text.strip().lower()
+    if cleaned in ("", "auto"):
+        return None
+    if cleaned not in _DTYPES:
+        raise SettingsError(f"{text!r} is not a dtype.", f"Use auto, {', '.join(_DTYPES)}.")
+    return _DTYPES[cleaned]
+
+
+def explicit_or_environment(explicit: str, variable: str) -> tuple[str, str]:
+    """The text that decides a setting, and where it came from."""
+    if explicit.strip().lower() in ("", "auto"):
+        return os.environ.get(variable, ""), f"set by {variable}"
+    return explicit, "chosen explicitly"
+
+
+def choose_device(
+    asked: str = "auto", probe: Probe | None = None, *, native: bool = False
+) -> DeviceChoice:
+    """The explicit device, else `NUMADECK_DEVICE`, else the best one present."""
+    probe = probe or Probe()
+    text, origin = explicit_or_environment(asked, "NUMADECK_DEVICE")
+    try:
+        parsed = parse_device(text)
+    except SettingsError as error:
+        raise SettingsError(f"{error.cause[:-1]} ({origin}).", error.remedy) from None
+    if parsed:
+        kind, index = parsed[0], parsed[1] or 0
+        return DeviceChoice(kind, index, _require(kind, index, origin, probe), origin)
+    if native:
+        return DeviceChoice("cpu", 0, probe.survey("cpu").devices[0], "the native backend needs it")
+    unusable = []
+    for kind in ACCELERATOR_KINDS:
+        if probe.rule_out(kind) is None:
+            survey = probe.survey(kind)
+            if survey.devices:
+                return DeviceChoice(kind, 0, survey.devices[0], "the first accelerator found")
+            unusable.append(f"{kind.upper()} is unusable: {survey.problem}")
+    reason = "; ".join(unusable) or "no accelerator was found"
+    return DeviceChoice("cpu", 0, probe.survey("cpu").devices[0], reason)
+
+
+def resolve_device(settings: Settings, probe: Probe | None = None) -> ResolvedDevice:
+    """Settle `device`, `dtype` and `backend`. An absent device is a `DeviceError`."""
+    probe = probe or Probe()
+    choice = choose_device(settings.device, probe, native=settings.backend == "native")
+    backend, backend_reason = _choose_backend(settings, choice)
+    dtype, dtype_reason = _choose_dtype(settings.dtype, choice)
+    if backend == "native" and dtype != "fp32":
+        dtype_reason += "; only torch uses it, the native backend computes in fp32"
+    total = free = None
+    if choice.kind != "cpu":
+        total = choice.facts.total_bytes
+        cap = int(total * (settings.memory_fraction or 1.0))
+        free = min(cap, probe.free_bytes(choice.kind, choice.index))
+    return ResolvedDevice(
+        name=choice.name,
+        kind=choice.kind,
+        index=choice.index,
+        dtype=dtype,
+        backend=backend,
+        label=device_label(choice.kind, choice.index, choice.facts),
+        device_reason=choice.reason,
+        dtype_reason=dtype_reason,
+        backend_reason=backend_reason,
+        total_bytes=total,
+        free_bytes=free,
+    )
+
+
+def default_dtype(choice: DeviceChoice) -> tuple[Dtype, str]:
+    if choice.kind == "cpu":
+        return "fp32", "the CPU default"
+    if choice.kind != "cuda":
+        return "fp16", f"the {choice.kind.upper()} default"
+    if choice.facts.supports_bf16:
+        return "bf16", "this GPU supports bf16"
+    return "fp16", "this GPU lacks bf16"
+
+
+def _require(kind: DeviceKind, index: int, origin: str, probe: Probe) -> DeviceFacts:
+    survey = probe.survey(kind)
+    if not survey.devices:
+        raise DeviceError(
+            f"Device {kind} ({origin}) is not available: {survey.problem}.",
+            "Install what is missing, or choose the device cpu.",
+        )
+    if index >= len(survey.devices):
+        names = ", ".join(device_name(kind, present) for present in range(len(survey.devices)))
+        raise DeviceError(
+            f"Device {kind}:{index} ({origin}) does not exist.", f"This machine has {names}."
+        )
+    return survey.devices[index]
+
+
+def _choose_backend(settings: Settings, choice: DeviceChoice) -> tuple[BackendName, str]:
+    if settings.backend == "native" and choice.kind != "cpu":
+        raise SettingsError(
+            f"The native backend runs only on the CPU, not on {choice.name} ({choice.reason}).",
+            "Choose the backend torch or the device cpu.",
+        )
+    if settings.backend != "auto":
+        return settings.backend, "chosen explicitly"
+    if choice.kind == "cpu":
+        return "native", "the CPU default"
+    return "torch", f"only torch runs on {choice.kind.upper()}"
+
+
+def _choose_dtype(asked: str, choice: DeviceChoice) -> tuple[Dtype, str]:
+    text, origin = explicit_or_environment(asked, "NUMADECK_DTYPE")
+    try:
+        dtype = parse_dtype(text)
+    except SettingsError as error:
+        raise SettingsError(f"{error.cause[:-1]} ({origin}).", error.remedy) from None
+    if dtype == "bf16" and choice.kind in ("npu", "mps") and not choice.facts.supports_bf16:
+        raise DeviceError(f"{choice.name} cannot compute in bf16 ({origin}).", "Use fp16 or fp32.")
+    return (dtype, origin) if dtype else default_dtype(choice)

@@ -1,0 +1,159 @@
+"""Finding accelerators: a cheap look first, and torch only when that is promising."""
+
+import importlib
+import importlib.util
+import os
+import platform
+import sys
+from pathlib import Path
+from typing import Any, Literal
+
+import msgspec
+
+from numadeck.hardware.memo import memoized
+
+DeviceKind = Literal["cuda", "npu", "mps", "cpu"]
+ACCELERATOR_KINDS: tuple[DeviceKind, ...] = ("cuda", "npu", "mps")  # In order of preference.
+
+_GPU_DRIVER_FILES = (
+    "/dev/nvidiactl",
+    "/proc/driver/nvidia",
+    "/dev/nvgpu",  # Jetson
+    "/dev/dxg",  # WSL
+    "/dev/kfd",  # ROCm, which torch also calls "cuda"
+)
+_NO_GPU_DRIVER = "no GPU driver is loaded"
+_NO_TORCH_NPU = "the torch_npu package is not installed"
+_NO_APPLE_SILICON = "this is not a Mac with Apple silicon"
+
+
+class DeviceFacts(msgspec.Struct, frozen=True):
+    """What never changes about one device."""
+
+    model: str
+    total_bytes: int
+    capability: tuple[int, int] | None = None
+    supports_bf16: bool = False
+
+
+class Survey(msgspec.Struct, frozen=True):
+    """The devices of one kind, by index, or why there are none."""
+
+    devices: tuple[DeviceFacts, ...] = ()
+    problem: str = ""
+
+
+class Probe:
+    """Looks at this machine. Replace it to resolve for hardware that is not here."""
+
+    def rule_out(self, kind: DeviceKind) -> str | None:
+        """Why there can be no such device, as far as shows without importing torch."""
+        if kind == "cuda" and not _has_gpu_driver():
+            return _NO_GPU_DRIVER
+        if kind == "npu" and importlib.util.find_spec("torch_npu") is None:
+            return _NO_TORCH_NPU
+        if kind == "mps" and (sys.platform, platform.machine()) != ("darwin", "arm64"):
+            return _NO_APPLE_SILICON
+        return None
+
+    def survey(self, kind: DeviceKind) -> Survey:
+        """The devices that torch can use."""
+        return _survey(kind)
+
+    def free_bytes(self, kind: DeviceKind, index: int) -> int:
+        """What this process could still allocate on an accelerator, its own cache included."""
+        module = torch_module(kind)
+        if kind == "mps":
+            return max(0, int(module.recommended_max_memory() - module.current_allocated_memory()))
+        cached = module.memory_reserved(index) - module.memory_allocated(index)
+        return int(module.mem_get_info(index)[0] + cached)
+
+
+def enable_mps_fallback() -> None:
+    """Let operations that Metal lacks run on the CPU. torch reads this once, as it is imported."""
+    os.environ.setdefault("PYTORCH_ENABLE_MPS_FALLBACK", "1")
+
+
+def import_torch() -> Any:
+    enable_mps_fallback()
+    return importlib.import_module("torch")
+
+
+def torch_module(kind: DeviceKind) -> Any:
+    """`torch.cuda`, `torch.npu`, `torch.mps` or `torch.cpu`."""
+    torch = import_torch()
+    if kind == "npu":
+        importlib.import_module("torch_npu")  # Registers the device type.
+    return getattr(torch, kind)
+
+
+@memoized
+def cpu_model() -> str:
+    try:
+        lines = Path("/proc/cpuinfo").read_text(errors="replace").splitlines()
+    except OSError:
+        lines = []
+    names = (line.partition(":")[2].strip() for line in lines if line.startswith("model name"))
+    return next(names, "") or platform.machine()
+
+
+def _has_gpu_driver() -> bool:
+    return any(Path(path).exists() for path in _GPU_DRIVER_FILES)
+
+
+@memoized
+def _survey(kind: DeviceKind) -> Survey:
+    if kind == "cpu":
+        import psutil
+
+        return Survey((DeviceFacts(cpu_model(), psutil.virtual_memory().total, None, True),))
+    try:
+        return {"cuda": _survey_cuda, "npu": _survey_npu, "mps": _survey_mps}[kind]()
+    except (ImportError, OSError, RuntimeError) as error:
+        return Survey(problem=f"its runtime failed to start ({str(error).strip()})")
+
+
+def _survey_cuda() -> Survey:
+    torch = import_torch()
+    problems = []
+    if not torch.backends.cuda.is_built():
+        problems.append(f"torch {torch.__version__} was built without CUDA (CPU-only)")
+    elif torch.cuda.is_available():
+        found = map(torch.cuda.get_device_properties, range(torch.cuda.device_count()))
+        # Before Ampere, torch only emulates bf16.
+        return Survey(
+            tuple(
+                DeviceFacts(gpu.name, gpu.total_memory, (gpu.major, gpu.minor), gpu.major >= 8)
+                for gpu in found
+            )
+        )
+    if not _has_gpu_driver():
+        problems.append(_NO_GPU_DRIVER)
+    if not problems and (visible := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None:
+        problems.append(f"torch finds no GPU with CUDA_VISIBLE_DEVICES={visible!r}")
+    fallback = "torch finds no GPU; the driver may be too old for this torch"
+    return Survey(problem=", and ".join(problems) or fallback)
+
+
+def _survey_npu() -> Survey:
+    if importlib.util.find_spec("torch_npu") is None:
+        return Survey(problem=_NO_TORCH_NPU)
+    npu = torch_module("npu")
+    if not npu.is_available():
+        return Survey(problem="torch_npu finds no device; the Ascend driver may be missing")
+    found = map(npu.get_device_properties, range(npu.device_count()))
+    bf16 = bool(npu.is_bf16_supported())
+    return Survey(tuple(DeviceFacts(card.name, card.total_memory, None, bf16) for card in found))
+
+
+def _survey_mps() -> Survey:
+    if platform.system() != "Darwin":
+        return Survey(problem=_NO_APPLE_SILICON)
+    torch = import_torch()
+    mps = torch.backends.mps
+    if not mps.is_built():
+        return Survey(problem=f"torch {torch.__version__} was built without MPS")
+    if not mps.is_available():
+        return Survey(problem="this macOS is too old for torch's Metal support")
+    total = torch.mps.recommended_max_memory()
+    return Survey((DeviceFacts(mps.get_name(), total, None, mps.is_macos_or_newer(14, 0)),))
