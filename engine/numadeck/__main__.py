@@ -1,0 +1,5 @@
+"""`python -m numadeck`."""
+
+from numadeck.cli.main import main
+
+main()

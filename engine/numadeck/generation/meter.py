@@ -1,0 +1,57 @@
+"""Running totals of a model's work, for live charts."""
+
+from dataclasses import dataclass, replace
+
+
+@dataclass(frozen=True, slots=True)
+class Totals:
+    prefill_tokens: int = 0
+    prefill_s: float = 0.0
+    decode_tokens: int = 0
+    decode_s: float = 0.0
+    drafted_tokens: int = 0
+    accepted_tokens: int = 0
+
+    def since(self, earlier: "Totals") -> "Totals":
+        return Totals(*(getattr(self, name) - getattr(earlier, name) for name in self.__slots__))
+
+    @property
+    def prefill_tps(self) -> float | None:
+        return self.prefill_tokens / self.prefill_s if self.prefill_tokens else None
+
+    @property
+    def decode_tps(self) -> float | None:
+        return self.decode_tokens / self.decode_s if self.decode_tokens else None
+
+    @property
+    def acceptance(self) -> float | None:
+        return self.accepted_tokens / self.drafted_tokens if self.drafted_tokens else None
+
+
+class Meter:
+    """One thread at a time adds; any thread may read `totals`, which is swapped whole."""
+
+    def __init__(self, parent: "Meter | None" = None) -> None:
+        self.totals = Totals()
+        self._parent = parent
+
+    def prefilled(self, tokens: int, seconds: float) -> None:
+        old = self.totals
+        self.totals = replace(
+            old, prefill_tokens=old.prefill_tokens + tokens, prefill_s=old.prefill_s + seconds
+        )
+        if self._parent:
+            self._parent.prefilled(tokens, seconds)
+
+    def decoded(self, tokens: int, seconds: float, drafted: int = 0, accepted: int = 0) -> None:
+        old = self.totals
+        self.totals = Totals(
+            old.prefill_tokens,
+            old.prefill_s,
+            old.decode_tokens + tokens,
+            old.decode_s + seconds,
+            old.drafted_tokens + drafted,
+            old.accepted_tokens + accepted,
+        )
+        if self._parent:
+            self._parent.decoded(tokens, seconds, drafted, accepted)

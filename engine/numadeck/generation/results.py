@@ -1,0 +1,57 @@
+"""What a model answers. Plain data, safe to import in the window."""
+
+from typing import Literal
+
+import msgspec
+
+FinishReason = Literal["stop", "length"]
+
+
+class TokenLogprob(msgspec.Struct, frozen=True):
+    """A token's log-probability under the model, before temperature, penalty and filters."""
+
+    token: int
+    text: str
+    logprob: float
+    alternatives: tuple["TokenLogprob", ...] = ()  # The likeliest tokens, best first.
+
+
+class ReplyStats(msgspec.Struct, frozen=True):
+    """Counts and measured times of one reply. Time spent in the caller's loop is left out."""
+
+    finish_reason: FinishReason
+    prompt_tokens: int
+    cached_tokens: int  # Prompt tokens that were already in the KV cache.
+    generated_tokens: int  # Includes the model's end-of-reply token, if it came.
+    first_token_s: float
+    prefill_tps: float  # Over the prompt tokens that were not cached.
+    decode_tps: float  # Over the tokens after the first; 0 when there were none.
+    drafted_tokens: int = 0
+    accepted_tokens: int = 0
+    compile_s: float = 0.0  # Not counted in the two rates.
+
+
+class Piece(msgspec.Struct, frozen=True):
+    """The next part of a reply. Only the last piece has `stats`.
+
+    `text` can trail `tokens`: half a character, or the start of a stop string, is held back.
+    """
+
+    text: str
+    tokens: tuple[int, ...] = ()
+    logprobs: tuple[TokenLogprob, ...] = ()  # One for each token, when asked for.
+    stats: ReplyStats | None = None
+
+
+class LabelScore(msgspec.Struct, frozen=True):
+    label: str
+    logit: float
+    probability: float
+
+
+class Reward(msgspec.Struct, frozen=True):
+    """A reward head's value at every token. The last one judges the whole text."""
+
+    tokens: tuple[str, ...]
+    scores: tuple[float, ...]
+    score: float

@@ -1,0 +1,139 @@
+"""What a client can ask of the engine. Each docstring names the result."""
+
+from typing import Literal
+
+import msgspec
+
+from numadeck.generation.options import Sampling
+from numadeck.settings import Settings
+
+
+class Command(msgspec.Struct, frozen=True, tag=True, kw_only=True):
+    """Work that waits its turn behind earlier work."""
+
+    id: int = 0  # The client numbers a command that has no id yet.
+
+
+class Query(Command, frozen=True):
+    """A command that is answered beside running work, and never changes the model."""
+
+
+class Cancel(Command, frozen=True):
+    """Has no result of its own. Use `EngineClient.cancel`."""
+
+    target: int
+
+
+class DescribeMachine(Query, frozen=True):
+    """`MachineDescribed`, with what these settings resolve to."""
+
+    settings: Settings = msgspec.field(default_factory=Settings)
+
+
+class ListLibrary(Query, frozen=True):
+    """`LibraryListed`: the hub cache and these folders."""
+
+    folders: tuple[str, ...] = ()
+
+
+class Plan(Query, frozen=True):
+    """`Planned`. A newer `Plan` cancels an older one that is still unanswered."""
+
+    settings: Settings
+
+
+class Load(Command, frozen=True):
+    """`Loaded`. A loaded model is replaced, but only once the new one is on disk and fits."""
+
+    settings: Settings
+
+
+class Unload(Command, frozen=True):
+    """`Done`."""
+
+
+class ChatMessage(msgspec.Struct, frozen=True):
+    role: str
+    content: str
+
+
+class Chat(Command, frozen=True):
+    """`Replied`, after `Text` events."""
+
+    messages: tuple[ChatMessage, ...]
+    sampling: Sampling = msgspec.field(default_factory=Sampling)
+
+
+class Generate(Command, frozen=True):
+    """Continues raw text: `Replied`, after `Text` events."""
+
+    prompt: str
+    sampling: Sampling = msgspec.field(default_factory=Sampling)
+
+
+class Embed(Command, frozen=True):
+    """`Embedded`."""
+
+    texts: tuple[str, ...]
+
+
+class Classify(Command, frozen=True):
+    """`Classified`."""
+
+    text: str
+
+
+class ScoreReward(Command, frozen=True):
+    """`Rewarded`."""
+
+    text: str
+
+
+class Bench(Command, frozen=True):
+    """`Benched`."""
+
+    prefill: int = 256
+    decode: int = 64
+    depth: int = 0
+    repeats: int = 3
+
+
+class ProvePlacement(Command, frozen=True):
+    """`PlacementProved`."""
+
+
+class ProbeBandwidth(Command, frozen=True):
+    """`BandwidthProbed`. Later plans and loads carry their ceiling."""
+
+
+class DeviceAction(Command, frozen=True):
+    """`Done`. `memory_cap` takes `fraction`; `snapshot` takes a `path` on the engine's machine."""
+
+    action: Literal["free_cache", "reset_peak", "memory_cap", "snapshot"]
+    device: str
+    fraction: float = 1.0
+    path: str = ""
+
+
+class ClearCompileCache(Command, frozen=True):
+    """`Done`."""
+
+
+AnyCommand = (
+    Cancel
+    | DescribeMachine
+    | ListLibrary
+    | Plan
+    | Load
+    | Unload
+    | Chat
+    | Generate
+    | Embed
+    | Classify
+    | ScoreReward
+    | Bench
+    | ProvePlacement
+    | ProbeBandwidth
+    | DeviceAction
+    | ClearCompileCache
+)
