@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 import msgspec
+import psutil
 
 from numadeck.hardware.memo import memoized
 
@@ -68,6 +69,10 @@ class Probe:
         cached = module.memory_reserved(index) - module.memory_allocated(index)
         return int(module.mem_get_info(index)[0] + cached)
 
+    def peer_access(self, kind: DeviceKind, index: int, peer: int) -> bool:
+        """Whether one device reads another's memory directly."""
+        return index == peer or bool(torch_module(kind).can_device_access_peer(index, peer))
+
 
 def enable_mps_fallback() -> None:
     """Let operations that Metal lacks run on the CPU. torch reads this once, as it is imported."""
@@ -104,8 +109,6 @@ def _has_gpu_driver() -> bool:
 @memoized
 def _survey(kind: DeviceKind) -> Survey:
     if kind == "cpu":
-        import psutil
-
         return Survey((DeviceFacts(cpu_model(), psutil.virtual_memory().total, None, True),))
     try:
         return {"cuda": _survey_cuda, "npu": _survey_npu, "mps": _survey_mps}[kind]()

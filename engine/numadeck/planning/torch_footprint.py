@@ -1,0 +1,132 @@
+"""How the torch backend stores weights, and the bytes that it takes. Never imports torch."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from numadeck.architectures.operations import Embed, ProjectHeads
+from numadeck.architectures.program import Program
+from numadeck.architectures.weights import Weight
+from numadeck.hardware.devices import ResolvedDevice
+from numadeck.planning.footprint import BLOCKS, round_up, row_bytes
+from numadeck.settings import Dtype, Format, KvFormat, Settings
+
+# Rows and columns come in these multiples for the packed int4 matmul; with the wider columns it
+# runs its fastest tiling.
+INT4_ROWS, INT4_COLUMNS = 32, 128
+FOUR_BIT_FORMATS = ("q4_0", "q4_1", "q4_k")
+_PAD = 32
+_SUPER_BLOCK_BYTES = {"q4_k": 148}  # Its 6-bit scales are held as whole bytes.
+
+Kernel = Literal["int4", "int8"]
+
+
+@dataclass(frozen=True, slots=True)
+class Storage:
+    """One matrix as it lies on the device. `rows` and `columns` include zero padding."""
+
+    format: Format
+    rows: int
+    columns: int
+    transposed: bool = False
+    pad_stride: bool = False
+    kernel: Kernel | None = None  # The packed matmul that serves it, if that passes its check.
+
+
+def packed_kernels(kind: str, dtype: Dtype) -> tuple[Kernel, ...]:
+    """torch's packed matmuls that are worth using. On the CPU only bf16 ones are vectorised."""
+    if kind == "cpu" and dtype == "bf16":
+        return "int4", "int8"
+    return ("int4",) if kind == "mps" or (kind, dtype) == ("cuda", "bf16") else ()
+
+
+def padded_stride(length: int) -> int:
+    """An aligned length that is no large power of two, whose rows would share cache sets."""
+    return round_up(length, 2 * _PAD) + _PAD
+
+
+def unpack_limit(kind: str) -> int:
+    """The most weights that are unpacked at a time. On the CPU they should stay in cache."""
+    return 1 << 20 if kind == "cpu" else 1 << 25
+
+
+def storage_of(
+    weight: Weight, format: Format, program: Program, settings: Settings, kind: str, dtype: Dtype
+) -> Storage:
+    """Apply the weight layout: the user's choices, else the family's."""
+    is_plain = BLOCKS[format][0] == 1
+    rows, columns = weight.rows, round_up(weight.columns, BLOCKS[format][0])
+    is_head = weight.role == "head" or bool(program.head and program.head.linear.weight is weight)
+    is_table = any(
+        isinstance(op, Embed) and weight in (op.table, op.positions) for op in program.prologue
+    )
+    is_head_stack = weight.role not in ("gate", "up", "down") and any(
+        isinstance(op, ProjectHeads) and op.stack is weight for op in program.operations
+    )
+    if is_head_stack or (is_table and not is_head):
+        return Storage(format, rows, columns)
+
+    def is_on(switch: str, *, by_default: bool = True) -> bool:
+        chosen = getattr(settings.layout, switch)
+        return bool(by_default and getattr(program.layout, switch) if chosen is None else chosen)
+
+    if weight.role in ("query", "key", "value") and is_on("pad_attention"):
+        rows = padded_stride(rows)
+    if is_plain:
+        # The CPU multiplies transposed 16-bit matrices slower, fp16 ones ten times so.
+        helps = kind != "cpu" or format == "fp32"
+        transposed = is_on("transpose_head" if is_head else "transpose_layers", by_default=helps)
+        return Storage(format, rows, columns, transposed, is_on("pad_gemm"))
+    kernel: Kernel = "int4" if format in FOUR_BIT_FORMATS else "int8"
+    if kernel == "int4" and is_on("pad_4bit"):
+        rows, columns = round_up(rows, INT4_ROWS), round_up(columns, INT4_COLUMNS)
+    # Rows cannot be looked up in the int4 kernel's private order.
+    suits = rows % INT4_ROWS == 0 and not is_table if kernel == "int4" else format != "q6_k"
+    usable = suits and kernel in packed_kernels(kind, dtype)
+    return Storage(format, rows, columns, kernel=kernel if usable else None)
+
+
+def weight_bytes(
+    weight: Weight, format: Format, program: Program, settings: Settings, device: ResolvedDevice
+) -> int:
+    """Exact, except that matrices which the backend joins share one `pad_gemm` margin."""
+    if weight.is_vector:
+        return 4 * weight.columns
+    stored = storage_of(weight, format, program, settings, device.kind, device.dtype)
+    rows, columns = stored.rows, stored.columns
+    if stored.pad_stride and stored.transposed:
+        rows = padded_stride(rows)
+    elif stored.pad_stride:
+        columns = padded_stride(columns)
+    if stored.kernel == "int4":
+        row = columns // 32 * (16 + 2 * BLOCKS[device.dtype][1])
+    elif stored.kernel == "int8":
+        row = row_bytes("q8_0", columns)
+    elif format in _SUPER_BLOCK_BYTES:
+        row = columns // BLOCKS[format][0] * _SUPER_BLOCK_BYTES[format]
+    else:
+        row = row_bytes(format, columns)
+    return weight.count * rows * row
+
+
+def cache_bytes(program: Program, kv: KvFormat, context: int) -> int:
+    """One sequence's KV cache, at most: 16-bit dtypes do without the gain of an fp16 entry."""
+    gain = 4 if kv == "fp16" else 0
+    total = 0
+    for attend in program.attentions:
+        widths = [attend.key_width] + [attend.value_width] * (attend.value is not None)
+        total += attend.kv_heads * context * sum(row_bytes(kv, width) + gain for width in widths)
+    return total
+
+
+def scratch_bytes(program: Program, batch: int, context: int, device: ResolvedDevice) -> int:
+    """An estimate of the temporaries in the largest step."""
+    matrices = [weight for weight in program.weights if not weight.is_vector]
+    inner = max((weight.rows for weight in matrices if weight.role == "up"), default=0)
+    values = batch * (2 * sum(program.buffers.values()) + 4 * inner)
+    if program.attentions:
+        attend = program.attentions[0]
+        values += batch * context * (2 * attend.heads if attend.alibi else 2)  # The mask.
+        values += 2 * context * attend.kv_heads * (attend.key_width + attend.value_width)
+    largest = max((weight.rows * weight.columns for weight in matrices), default=0)
+    unpacked = 3 * 4 * min(2 * largest, unpack_limit(device.kind))
+    return values * BLOCKS[device.dtype][1] + unpacked
