@@ -1,0 +1,61 @@
+"""The decode speed that memory allows a plan."""
+
+from collections import defaultdict
+
+import msgspec
+
+from numadeck.planning.plan import LoadPlan
+from numadeck.planning.traffic import Traffic
+
+
+class Link(msgspec.Struct, frozen=True):
+    """One cell of the heat map: a node's CPUs reading one node's memory, alone."""
+
+    cpu_node: int
+    memory_node: int
+    threads: int
+    bytes_per_second: float
+
+
+class Bandwidth(msgspec.Struct, frozen=True):
+    links: tuple[Link, ...]
+    total_bytes_per_second: float  # Every node at once, each from its nearest memory.
+    problem: str | None = None  # Set when memory could not be bound, which blurs the links.
+
+
+class Ceiling(msgspec.Struct, frozen=True):
+    tokens_per_second: float
+    bytes_per_token: int
+    bottleneck: str  # A phrase, such as "node 1 reading the memory of node 0".
+
+
+def decode_ceiling(plan: LoadPlan, traffic: Traffic, bandwidth: Bandwidth) -> Ceiling | None:
+    """None when the plan runs on an accelerator, or on nodes that were not measured.
+
+    A token takes as long as the busiest of three resources: a node's CPUs, which read their links
+    one after another; a node's memory, at the best rate that any reader got from it; the machine.
+    """
+    rates = {(link.cpu_node, link.memory_node): link.bytes_per_second for link in bandwidth.links}
+    routes: dict[tuple[int, int], int] = defaultdict(int)
+    for flow in traffic.flows:
+        route = plan.shards[flow.shard].node, flow.memory_node
+        routes[route] += flow.weight_bytes + flow.cache_bytes
+    if plan.device != "cpu" or not routes or not routes.keys() <= rates.keys():
+        return None
+    total = sum(routes.values())
+    whole = total / bandwidth.total_bytes_per_second, "the memory bandwidth of the machine"
+    if plan.backend == "torch" or len(rates) == 1:
+        return Ceiling(1 / whole[0], total, whole[1])
+
+    limits = []
+    for node in sorted({memory for _, memory in routes}):
+        served = sum(size for (_, memory), size in routes.items() if memory == node)
+        best = max(rate for (_, memory), rate in rates.items() if memory == node)
+        limits.append((served / best, f"the memory of node {node}"))
+    for node in sorted({cpus for cpus, _ in routes}):
+        times = {route[1]: routes[route] / rates[route] for route in routes if route[0] == node}
+        slowest = max(times, key=times.__getitem__)
+        source = "its own memory" if slowest == node else f"the memory of node {slowest}"
+        limits.append((sum(times.values()), f"node {node} reading {source}"))
+    seconds, bottleneck = max([*limits, whole], key=lambda limit: limit[0])
+    return Ceiling(1 / seconds, total, bottleneck)

@@ -1,0 +1,158 @@
+"""Whether a plan fits each node, the host, its control group and its device."""
+
+from collections import Counter
+from collections.abc import Iterable, Mapping
+from typing import Literal
+
+import msgspec
+
+from numadeck.architectures.program import Program
+from numadeck.hardware.devices import ResolvedDevice
+from numadeck.hardware.machine import Topology
+from numadeck.planning.plan import LoadPlan
+
+# The process without a model, and what the tokenizer, logits and sampler add for each token of
+# the vocabulary. benchmarks/numa.py holds these against a measured peak.
+_BASE_BYTES = {"native": 64 << 20, "torch": 360 << 20}
+_BYTES_PER_TOKEN = 900
+
+
+class Credit(msgspec.Struct, frozen=True):
+    """Memory that comes free because the loaded model is about to be replaced."""
+
+    node_bytes: dict[int, int] = {}
+    device_bytes: dict[str, int] = {}
+
+
+class Pool(msgspec.Struct, frozen=True):
+    """One bar of the fit display: a node's memory, a device's, or the host's for torch."""
+
+    label: str
+    node: int | None
+    weight_bytes: int
+    cache_bytes: int
+    scratch_bytes: int
+    headroom_bytes: int  # Includes the credit.
+    total_bytes: int
+
+    @property
+    def needed_bytes(self) -> int:
+        return self.weight_bytes + self.cache_bytes + self.scratch_bytes
+
+    @property
+    def fits(self) -> bool:
+        return self.needed_bytes <= self.headroom_bytes
+
+
+class Fit(msgspec.Struct, frozen=True):
+    """A plan's needs with its context full, against the memory that it runs in."""
+
+    fits: bool
+    peak_bytes: int  # The sum of the next four.
+    weight_bytes: int
+    cache_bytes: int
+    scratch_bytes: int
+    base_bytes: int  # The process itself; 0 on an accelerator.
+    headroom_bytes: int  # Includes the credit.
+    limited_by: Literal["host", "cgroup", "device"]
+    pools: tuple[Pool, ...]
+    problems: tuple[str, ...]  # One sentence for each shortage.
+
+
+def credit_for(plan: LoadPlan, resident: Mapping[int, int]) -> Credit:
+    """What unloading `plan` frees, given this process's resident bytes on each node.
+
+    KV cache that was never used holds no pages, so the plan alone would promise too much.
+    """
+    parts = zip(shard_weight_bytes(plan), plan.cache.shard_bytes, plan.scratch_bytes, strict=True)
+    planned = by_memory_node(plan, map(sum, parts))
+    if plan.device != "cpu":
+        return Credit(device_bytes={plan.device: sum(shard_weight_bytes(plan))})
+    if plan.backend == "torch":
+        share = min(1.0, planned.total() / max(1, sum(resident.values())))
+        return Credit({node: int(share * size) for node, size in resident.items()})
+    return Credit({node: min(size, resident.get(node, 0)) for node, size in planned.items()})
+
+
+def check_fit(
+    plan: LoadPlan,
+    program: Program,
+    topology: Topology,
+    device: ResolvedDevice,
+    credit: Credit | None = None,
+) -> Fit:
+    credit = credit or Credit()
+    weights = shard_weight_bytes(plan)
+    needs = sum(weights), sum(plan.cache.shard_bytes), sum(plan.scratch_bytes)
+    limited_by: Literal["host", "cgroup", "device"]
+    if device.free_bytes is not None:
+        limited_by, base, where = "device", 0, f"on {device.label}"
+        headroom = device.free_bytes + credit.device_bytes.get(device.name, 0)
+        whole = Pool(device.label, None, *needs, headroom, device.total_bytes or headroom)
+    else:
+        is_host = topology.headroom_bytes == topology.available_bytes
+        limited_by = "host" if is_host else "cgroup"
+        where = "on this machine" if is_host else "under the cgroup memory limit"
+        base = _BASE_BYTES[plan.backend] + _BYTES_PER_TOKEN * (program.vocabulary or 0)
+        headroom = topology.headroom_bytes + sum(credit.node_bytes.values())
+        whole = Pool("Memory", None, *needs, headroom, topology.memory_bytes)
+
+    peak = sum(needs) + base
+    pools = _node_pools(plan, weights, topology, credit) if plan.backend == "native" else (whole,)
+    problems = []
+    if peak > headroom:
+        problems.append(
+            f"The model needs {format_bytes(peak)}, but {format_bytes(headroom)} is free {where}."
+        )
+    if len(pools) > 1 or len(topology.memory_nodes) > 1 or not problems:
+        problems += [
+            f"{pool.label} needs {format_bytes(pool.needed_bytes)}, "
+            f"but has {format_bytes(pool.headroom_bytes)} free."
+            for pool in pools
+            if pool.node is not None and not pool.fits
+        ]
+    return Fit(not problems, peak, *needs, base, headroom, limited_by, pools, tuple(problems))
+
+
+def shard_weight_bytes(plan: LoadPlan) -> tuple[int, ...]:
+    shards = range(len(plan.shards))
+    return tuple(sum(weight.shard_bytes[at] for weight in plan.weights) for at in shards)
+
+
+def by_memory_node(plan: LoadPlan, shard_bytes: Iterable[int]) -> Counter[int]:
+    totals: Counter[int] = Counter()
+    for shard, size in zip(plan.shards, shard_bytes, strict=True):
+        totals[shard.memory_node] += size
+    return totals
+
+
+def format_bytes(count: float) -> str:
+    for unit in ("B", "KiB", "MiB", "GiB"):
+        if abs(count) < 999.5:
+            return f"{count:.3g} {unit}"
+        count /= 1024
+    return f"{count:,.2f} TiB"
+
+
+def _node_pools(
+    plan: LoadPlan, weights: tuple[int, ...], topology: Topology, credit: Credit
+) -> tuple[Pool, ...]:
+    parts = [
+        by_memory_node(plan, sizes)
+        for sizes in (weights, plan.cache.shard_bytes, plan.scratch_bytes)
+    ]
+    return tuple(
+        Pool(
+            label=f"Node {node}",
+            node=node,
+            weight_bytes=parts[0][node],
+            cache_bytes=parts[1][node],
+            scratch_bytes=parts[2][node],
+            headroom_bytes=min(
+                topology.node(node).available_bytes + credit.node_bytes.get(node, 0),
+                topology.headroom_bytes + sum(credit.node_bytes.values()),
+            ),
+            total_bytes=topology.node(node).memory_bytes,
+        )
+        for node in sorted(parts[0])
+    )

@@ -1,0 +1,101 @@
+"""The format of each weight and of the KV cache."""
+
+from numadeck.architectures.operations import Embed
+from numadeck.architectures.program import Program
+from numadeck.architectures.weights import Weight
+from numadeck.checkpoints.checkpoint import Checkpoint
+from numadeck.hardware.devices import ResolvedDevice
+from numadeck.settings import Format, KvFormat, Settings
+
+MIXED = "mixed"  # The source encoding of a stack whose matrices differ.
+
+_PLAIN: dict[str, Format] = {"fp32": "fp32", "fp16": "fp16", "bf16": "bf16"}
+_BLOCKS: dict[str, Format] = {
+    "q4_0": "q4_0", "q8_0": "q8_0", "q4_1": "q4_1", "q4_k": "q4_k", "q6_k": "q6_k",
+}  # fmt: skip
+_UNQUANTIZED = {*_PLAIN, "f64", "fp64"}
+_SCORE_HEAD_PARAMETERS = 1 << 20
+
+
+class FormatRules:
+    """Applies `quant`, `head_quant` and `kv` to one model."""
+
+    def __init__(
+        self, checkpoint: Checkpoint, program: Program, settings: Settings, device: ResolvedDevice
+    ) -> None:
+        self._program = program
+        self._settings = settings
+        tensors = checkpoint.tensors
+        self._encodings = {
+            weight: {tensors[source.tensor].encoding for source in weight.sources}
+            for weight in program.weights
+        }
+        self._positions = {op.positions for op in program.prologue if isinstance(op, Embed)}
+        is_quantized = any(
+            not found <= _UNQUANTIZED
+            for weight, found in self._encodings.items()
+            if not weight.is_vector
+        )
+        # None keeps what the source has.
+        self.quant: Format | None
+        if settings.quant != "auto":
+            self.quant, self.quant_reason = settings.quant, "chosen explicitly"
+        elif is_quantized:
+            self.quant, self.quant_reason = None, "a quantized source keeps its formats"
+        elif device.backend == "torch":
+            self.quant, self.quant_reason = device.dtype, "torch keeps weights in its dtype"
+        else:
+            self.quant, self.quant_reason = "q8_0", "the native default, close to lossless"
+
+    @property
+    def head_reason(self) -> str:
+        if self._settings.head_quant != "auto":
+            return "chosen explicitly"
+        if self.quant == "q4_0":
+            return "4 bits would cost the most quality here"
+        return "the same as the layers" if self.quant else self.quant_reason
+
+    @property
+    def kv(self) -> tuple[KvFormat, str]:
+        if self._settings.kv != "auto":
+            return self._settings.kv, "chosen explicitly"
+        if self.quant == "fp32":
+            return "fp32", "the weights are fp32"
+        return "fp16", "half the memory of fp32"
+
+    def source_encoding(self, weight: Weight) -> str:
+        found = self._encodings[weight]
+        return next(iter(found)) if len(found) == 1 else MIXED
+
+    def format(self, weight: Weight) -> Format:
+        if weight.is_vector or weight.role == "router" or weight in self._positions:
+            return "fp32"
+        if weight.role not in ("embedding", "head"):
+            return self.quant or self._kept(weight)
+        if self._is_score_head(weight):
+            return "fp32"
+        if self._settings.head_quant != "auto":
+            return self._settings.head_quant
+        if self.quant == "q4_0":
+            return self._kept_blocks(weight) or "q8_0"
+        return self.quant or self._kept(weight)
+
+    def _is_score_head(self, weight: Weight) -> bool:
+        return (
+            weight.role == "head"
+            and weight.rows != self._program.vocabulary
+            and weight.parameters <= _SCORE_HEAD_PARAMETERS
+        )
+
+    def _kept(self, weight: Weight) -> Format:
+        if self._encodings[weight] <= _UNQUANTIZED:
+            return _PLAIN.get(self.source_encoding(weight), "fp32")
+        return self._kept_blocks(weight) or "q8_0"
+
+    def _kept_blocks(self, weight: Weight) -> Format | None:
+        """Blocks run along rows, so they survive only where whole rows are copied."""
+        blocks = _BLOCKS.get(self.source_encoding(weight))
+        is_copied = blocks and all(
+            source.transform == "none" and not source.stored_transposed for source in weight.sources
+        )
+        return blocks if is_copied else None

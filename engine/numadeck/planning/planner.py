@@ -1,0 +1,155 @@
+"""Build the load plan: a pure function of tensor headers, settings and topology."""
+
+from collections import Counter
+from collections.abc import Mapping
+from itertools import pairwise
+
+from numadeck.architectures.operations import Embed
+from numadeck.architectures.program import Program
+from numadeck.architectures.weights import Weight
+from numadeck.checkpoints.checkpoint import Checkpoint
+from numadeck.errors import SettingsError
+from numadeck.hardware.devices import ResolvedDevice
+from numadeck.hardware.machine import Topology
+from numadeck.planning import footprint, torch_footprint
+from numadeck.planning.division import cache_owners, row_bounds
+from numadeck.planning.formats import FormatRules
+from numadeck.planning.plan import CachePlan, LoadPlan, Shard, WeightPlan
+from numadeck.planning.shards import choose_shards
+from numadeck.settings import Format, KvFormat, Settings, Store
+
+DEFAULT_CONTEXT = 4096
+MAX_CONTEXT = 1 << 24
+
+
+def build_plan(
+    checkpoint: Checkpoint,
+    program: Program,
+    settings: Settings,
+    topology: Topology,
+    device: ResolvedDevice,
+    formats: Mapping[str, Format] | None = None,
+) -> LoadPlan:
+    """`formats` overrides the format of matrices, by weight name. The plan may not fit."""
+    formats = formats or {}
+    _check_overrides(program, settings, formats)
+    rules = FormatRules(checkpoint, program, settings, device)
+    shards = choose_shards(settings, topology).shards
+    is_torch = device.backend == "torch"
+    if is_torch:
+        cpus = tuple(cpu for shard in shards for cpu in shard.cpus)
+        shards = (Shard(shards[0].node, shards[0].memory_node, cpus),)
+    threads = tuple(len(shard.cpus) for shard in shards)
+
+    def plan_weight(weight: Weight) -> WeightPlan:
+        format = formats.get(weight.name) or rules.format(weight)
+        store = _store(weight, program, settings)
+        bounds = row_bounds(weight.rows, threads, _head_width(weight, program))
+        sizes = (
+            (torch_footprint.weight_bytes(weight, format, program, settings, device),)
+            if is_torch
+            else _shard_bytes(weight, format, store, bounds)
+        )
+        encoding = rules.source_encoding(weight)
+        return WeightPlan(
+            weight.name, weight.role, weight.layer, format, encoding, store, bounds, sizes
+        )
+
+    context = _context(program, settings)
+    batch = min(settings.batch, context)
+    return LoadPlan(
+        backend=device.backend,
+        device=device.name,
+        dtype=device.dtype,
+        batch=batch,
+        shards=shards,
+        weights=tuple(plan_weight(weight) for weight in program.weights),
+        cache=_plan_cache(program, rules.kv[0], context, threads, is_torch),
+        scratch_bytes=_scratch_bytes(program, batch, context, threads, device),
+    )
+
+
+def _check_overrides(program: Program, settings: Settings, formats: Mapping[str, Format]) -> None:
+    matrices = {weight.name for weight in program.weights if not weight.is_vector}
+    if unknown := sorted(formats.keys() - matrices):
+        raise SettingsError(
+            f"This model has no matrix named {', '.join(unknown)}.",
+            "Make the mixed plan for this model again.",
+        )
+    for role, store in settings.role_placement.items():
+        if role in ("norm", "bias") and store != "mirror":
+            raise SettingsError(
+                f"The role {role} cannot be stored as {store}: every thread reads all of it.",
+                "Leave it mirrored.",
+            )
+
+
+def _store(weight: Weight, program: Program, settings: Settings) -> Store:
+    if weight.is_vector:
+        return "mirror"
+    chosen = settings.role_placement
+    if program.head and weight is program.head.linear.weight:
+        # A tied embedding is multiplied as the head, and only looked up as the embedding.
+        is_tied = any(isinstance(op, Embed) and op.table is weight for op in program.prologue)
+        as_embedding = chosen.get("embedding") if is_tied else None
+        return chosen.get("head") or as_embedding or settings.placement
+    if weight.role == "embedding":
+        return chosen.get("embedding", "first")
+    return chosen.get(weight.role, "mirror" if weight.role == "router" else settings.placement)
+
+
+def _head_width(weight: Weight, program: Program) -> int:
+    if weight.role not in ("query", "key", "value") or not program.attentions:
+        return 1
+    attend = program.attentions[0]
+    return attend.value_width if weight.role == "value" else attend.key_width
+
+
+def _shard_bytes(
+    weight: Weight, format: Format, store: Store, bounds: tuple[int, ...]
+) -> tuple[int, ...]:
+    shards = len(bounds) - 1
+    if weight.is_vector:
+        return (footprint.vector_bytes(weight.columns),) * shards
+    if store == "split":
+        rows = [stop - start for start, stop in pairwise(bounds)]
+    else:
+        rows = [weight.rows] + [weight.rows if store == "mirror" else 0] * (shards - 1)
+    return tuple(weight.count * footprint.matrix_bytes(format, own, weight.columns) for own in rows)
+
+
+def _context(program: Program, settings: Settings) -> int:
+    if settings.context is None:
+        return min(program.max_context, DEFAULT_CONTEXT)
+    tables = [op.positions for op in program.prologue if isinstance(op, Embed) and op.positions]
+    limit = tables[0].rows if tables else MAX_CONTEXT
+    if not 1 <= settings.context <= limit:
+        why = f": this model has learned {limit:,} positions" if tables else ""
+        raise SettingsError(
+            f"A context of {settings.context:,} tokens cannot be used{why}.",
+            f"Choose from 1 to {limit:,}.",
+        )
+    return settings.context
+
+
+def _plan_cache(
+    program: Program, format: KvFormat, context: int, threads: tuple[int, ...], is_torch: bool
+) -> CachePlan:
+    if not program.attentions:
+        return CachePlan(format, context, (), (0,) * len(threads))
+    attend = program.attentions[0]
+    owners = cache_owners(attend.kv_heads, -(-context // footprint.CACHE_TILE), threads)
+    if is_torch:
+        size = torch_footprint.cache_bytes(program, format, context)
+        return CachePlan(format, context, owners, (size,))
+    size = len(program.attentions) * footprint.cache_tile_bytes(format, attend)
+    owned = Counter(owners)
+    return CachePlan(format, context, owners, tuple(size * owned[at] for at in range(len(threads))))
+
+
+def _scratch_bytes(
+    program: Program, batch: int, context: int, threads: tuple[int, ...], device: ResolvedDevice
+) -> tuple[int, ...]:
+    if device.backend == "torch":
+        return (torch_footprint.scratch_bytes(program, batch, context, device),)
+    return tuple(footprint.scratch_bytes(program, batch, context, count) for count in threads)

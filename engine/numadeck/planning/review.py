@@ -1,0 +1,146 @@
+"""Everything to show about a plan before it loads, and the refusal of one that does not fit."""
+
+from collections.abc import Mapping
+from typing import Literal, get_args
+
+import msgspec
+from msgspec.structs import replace
+
+from numadeck.architectures.program import Program
+from numadeck.checkpoints.checkpoint import Checkpoint
+from numadeck.errors import FitError
+from numadeck.hardware.advice import Advice, advise
+from numadeck.hardware.devices import ResolvedDevice
+from numadeck.hardware.machine import Topology
+from numadeck.planning.alternatives import find_alternatives
+from numadeck.planning.conversions import Conversion, list_conversions
+from numadeck.planning.fit import Credit, Fit, check_fit
+from numadeck.planning.formats import FormatRules
+from numadeck.planning.plan import LoadPlan
+from numadeck.planning.planner import build_plan
+from numadeck.planning.shards import choose_shards, describe_shards
+from numadeck.planning.traffic import Traffic, count_traffic
+from numadeck.settings import Auto, Format, Quant, Settings
+
+Chosen = Literal["nodes", "threads", "quant", "head_quant", "kv", "context"]
+
+
+class Choice(msgspec.Struct, frozen=True):
+    value: str
+    reason: str
+
+
+class FormatOption(msgspec.Struct, frozen=True):
+    """What one value of `quant` would take, with the other settings unchanged."""
+
+    quant: Quant | Auto
+    weight_bytes: int
+    peak_bytes: int
+    fits: bool
+
+
+class PlanReview(msgspec.Struct, frozen=True):
+    plan: LoadPlan
+    fit: Fit
+    would_fit: tuple[str, ...]  # Changes to the settings; empty when the plan fits.
+    choices: dict[Chosen, Choice]
+    formats: tuple[FormatOption, ...]
+    conversions: tuple[Conversion, ...]
+    traffic: Traffic  # From an empty cache.
+    advice: tuple[Advice, ...]
+    warnings: tuple[str, ...]
+
+
+def review_plan(
+    checkpoint: Checkpoint,
+    program: Program,
+    settings: Settings,
+    topology: Topology,
+    device: ResolvedDevice,
+    credit: Credit | None = None,
+    formats: Mapping[str, Format] | None = None,
+) -> PlanReview:
+    """Plan and explain. A plan that does not fit is reported here and refused by `require_fit`."""
+
+    def fit_of(changed: Settings) -> Fit:
+        # Overrides belong to the `quant` that they were made for.
+        own = formats if changed.quant == settings.quant else None
+        other = build_plan(checkpoint, program, changed, topology, device, own)
+        return check_fit(other, program, topology, device, credit)
+
+    plan = build_plan(checkpoint, program, settings, topology, device, formats)
+    fit = check_fit(plan, program, topology, device, credit)
+    fits = {quant: fit_of(replace(settings, quant=quant)) for quant in ("auto", *get_args(Quant))}
+    rules = FormatRules(checkpoint, program, settings, device)
+    cpus = tuple(cpu for shard in plan.shards for cpu in shard.cpus)
+    return PlanReview(
+        plan=plan,
+        fit=fit,
+        would_fit=() if fit.fits else find_alternatives(settings, plan, fit, topology, fit_of),
+        choices=_choices(plan, program, settings, topology, rules),
+        formats=tuple(
+            FormatOption(quant, own.weight_bytes, own.peak_bytes, own.fits)
+            for quant, own in fits.items()
+        ),
+        conversions=list_conversions(checkpoint, program, plan),
+        traffic=count_traffic(plan, program),
+        advice=advise(topology, cpus),
+        warnings=_warnings(plan, program, settings, fit),
+    )
+
+
+def require_fit(review: PlanReview, settings: Settings) -> None:
+    """Raise `FitError`, saying what would fit, unless the plan fits or the user overrides."""
+    if review.fit.fits or settings.overcommit:
+        return
+    remedy = (
+        f"It would fit with {', or with '.join(review.would_fit)}."
+        if review.would_fit
+        else "No format or context makes it fit: free memory or choose a smaller model."
+    )
+    raise FitError(" ".join(review.fit.problems), f"{remedy} Set overcommit to load it anyway.")
+
+
+def _choices(
+    plan: LoadPlan, program: Program, settings: Settings, topology: Topology, rules: FormatRules
+) -> dict[Chosen, Choice]:
+    def formats_of(*, ends: bool) -> str:
+        found = (
+            planned.format
+            for weight, planned in zip(program.weights, plan.weights, strict=True)
+            if not weight.is_vector and weight.role != "router"
+            if (weight.role in ("embedding", "head")) == ends
+        )
+        return " + ".join(dict.fromkeys(found))
+
+    shards = choose_shards(settings, topology)
+    if settings.context is not None:
+        context_reason = "chosen explicitly"
+    elif plan.cache.context == program.max_context:
+        context_reason = "the model's own limit"
+    else:
+        context_reason = f"a modest default; the model allows {program.max_context:,}"
+    return {
+        "nodes": Choice(describe_shards(plan.shards), shards.nodes_reason),
+        "threads": Choice(str(sum(len(each.cpus) for each in plan.shards)), shards.threads_reason),
+        "quant": Choice(formats_of(ends=False), rules.quant_reason),
+        "head_quant": Choice(formats_of(ends=True), rules.head_reason),
+        "kv": Choice(*rules.kv),
+        "context": Choice(str(plan.cache.context), context_reason),
+    }
+
+
+def _warnings(plan: LoadPlan, program: Program, settings: Settings, fit: Fit) -> tuple[str, ...]:
+    found = []
+    if settings.overcommit and not fit.fits:
+        found.append(" ".join((*fit.problems, "It may run out of memory: overcommit is set.")))
+    if plan.cache.context > program.max_context:
+        found.append(
+            f"The context of {plan.cache.context:,} exceeds the {program.max_context:,} tokens "
+            "that this model was made for; replies may degrade past that."
+        )
+    if settings.threads and settings.threads < len(plan.shards):
+        found.append(f"Running {len(plan.shards)} threads, because each shard needs one.")
+    if plan.backend == "torch" and (settings.nodes or settings.cpus):
+        found.append("The torch backend binds neither memory nor threads to the chosen nodes.")
+    return tuple(found)
