@@ -28,7 +28,6 @@ class ReplyStats(msgspec.Struct, frozen=True):
     decode_tps: float  # Over the tokens after the first; 0 when there were none.
     drafted_tokens: int = 0
     accepted_tokens: int = 0
-    compile_s: float = 0.0  # Not counted in the two rates.
 
 
 class Piece(msgspec.Struct, frozen=True):
