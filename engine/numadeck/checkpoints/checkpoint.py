@@ -6,7 +6,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+from numpy.typing import NDArray
+
 from numadeck.arrays import Bytes, Floats
+from numadeck.checkpoints.text.model_text import ModelText
 from numadeck.monitor import Monitor
 
 
@@ -39,6 +43,17 @@ class Checkpoint(ABC):
     name: str  # For display: the hub id, or the folder or file name.
     config: Mapping[str, Any]  # In transformers' spelling.
     tensors: Mapping[str, TensorInfo]
+    # Tensors that a quantizer writes whether or not the model has them. Harmless when unused.
+    ignorable: frozenset[str] = frozenset()
+
+    @property
+    def download_bytes(self) -> int:
+        """How much of the weights `fetch` still has to download."""
+        return 0
+
+    def load_text(self, monitor: Monitor) -> ModelText:
+        """Read the tokenizer, chat format and generation options. Broken ones only warn."""
+        return ModelText()
 
     @abstractmethod
     def fetch(self, monitor: Monitor) -> None:
@@ -55,3 +70,10 @@ class Checkpoint(ABC):
     def read_blocks(self, name: str, start: int, stop: int) -> Bytes:
         """Rows of a tensor with a block `encoding`, as GGUF lays them out: [rows, bytes]."""
         raise NotImplementedError(f"{self.name} holds no quantized blocks")
+
+    def input_order(self, name: str) -> NDArray[np.int32] | None:
+        """Which input each column of `read_blocks` belongs to, unless they are in order.
+
+        `read_rows` is always in the natural order. Needs `fetch`.
+        """
+        return None

@@ -1,0 +1,63 @@
+"""Text and JSON as editors really save them."""
+
+import json
+from typing import Any
+
+from numadeck.checkpoints import limits
+from numadeck.errors import CheckpointError
+
+_LFS_POINTER = b"version https://git-lfs"
+
+
+def refuse_lfs_pointer(start: bytes, label: str) -> None:
+    if start.startswith(_LFS_POINTER):
+        raise CheckpointError(
+            f"{label} is a git-lfs pointer, not the file itself.",
+            "Run `git lfs pull` in its folder, or open the model by its hub id.",
+        )
+
+
+def decode_text(data: bytes, label: str) -> str:
+    """Decode UTF-8, UTF-16 or UTF-32, with or without a byte order mark."""
+    refuse_lfs_pointer(data, label)
+    try:
+        return data.decode(json.detect_encoding(data)).replace("\r\n", "\n")
+    except UnicodeDecodeError as error:
+        raise CheckpointError(
+            f"{label} is not Unicode text (at byte {error.start:,}).", "Save it as UTF-8."
+        ) from None
+
+
+def decode_object(data: bytes, label: str) -> dict[str, Any]:
+    """Parse one JSON object, within the limits on values and nesting."""
+    text = decode_text(data, label)
+    # Counted before parsing, because a parsed value takes twenty times the room of its text.
+    values = text.count(",") + text.count("[") + text.count("{")
+    limits.check_limit(label, values, limits.JSON_VALUES, "values")
+    try:
+        value = json.loads(text)
+    except RecursionError:
+        raise _too_deep(label) from None
+    except ValueError as error:
+        raise CheckpointError(
+            f"{label} is not valid JSON: {error}.", "Correct it, or download it again."
+        ) from None
+    if not isinstance(value, dict):
+        raise CheckpointError(f"{label} does not hold a JSON object.", limits.DAMAGED)
+    level: list[Any] = [value]
+    for _ in range(limits.NESTING):
+        level = [
+            child
+            for parent in level
+            for child in (parent.values() if isinstance(parent, dict) else parent)
+            if isinstance(child, dict | list)
+        ]
+    if level:
+        raise _too_deep(label)
+    return value
+
+
+def _too_deep(label: str) -> CheckpointError:
+    return CheckpointError(
+        f"{label} is nested deeper than the limit of {limits.NESTING} levels.", limits.DAMAGED
+    )

@@ -1,0 +1,1 @@
+"""Checkpoints as transformers stores them: a config beside safetensors or torch files."""

@@ -1,0 +1,96 @@
+"""A config beside one or more weight files."""
+
+from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+from numpy.typing import NDArray
+
+from numadeck.arrays import Floats
+from numadeck.checkpoints import limits
+from numadeck.checkpoints.checkpoint import Checkpoint, FileSpan
+from numadeck.checkpoints.files import ModelFiles
+from numadeck.checkpoints.stored.layout import WeightFiles
+from numadeck.checkpoints.stored.safetensors import read_safetensors
+from numadeck.checkpoints.stored.tensors import StoredTensor, to_floats
+from numadeck.checkpoints.text.loading import fetch_text_files, load_text
+from numadeck.checkpoints.text.model_text import ModelText
+from numadeck.errors import CheckpointError
+from numadeck.monitor import Monitor
+
+CONFIG_FILES = ("config.json", "quantize_config.json", "quant_config.json")
+_PARALLEL_REQUESTS = 8
+
+
+class StoredCheckpoint(Checkpoint):
+    def __init__(
+        self, files: ModelFiles, config: Mapping[str, Any], weights: WeightFiles, monitor: Monitor
+    ) -> None:
+        self.name = files.name
+        self.config = config
+        self._files = files
+        self._weights = weights
+        self._stored = _read_headers(files, weights, monitor)
+        self.tensors = {name: tensor.info for name, tensor in self._stored.items()}
+
+    @property
+    def download_bytes(self) -> int:
+        return self._files.missing_bytes(self._weights.names)
+
+    def fetch(self, monitor: Monitor) -> None:
+        if self.download_bytes:  # Leaves the cache complete, for use offline.
+            fetch_text_files(self._files, monitor)
+        self._files.fetch([*CONFIG_FILES, *self._weights.index, *self._weights.names], monitor)
+
+    def load_text(self, monitor: Monitor) -> ModelText:
+        return load_text(self._files, self.config, monitor)
+
+    def read_elements(self, name: str, start: int, stop: int) -> NDArray[Any]:
+        return self._stored[name].read_elements(self._files, start, stop)
+
+    def read_rows(self, name: str, start: int, stop: int) -> Floats:
+        return to_floats(self.read_elements(name, start, stop), self.tensors[name].encoding)
+
+    def file_span(self, name: str) -> FileSpan | None:
+        tensor = self._stored[name]
+        in_rows = tensor.strides is None and tensor.held is None
+        if in_rows and tensor.info.encoding in {"fp32", "fp16", "bf16"}:
+            return FileSpan(self._files.folder / tensor.file, tensor.offset)
+        return None
+
+
+def _read_headers(
+    files: ModelFiles, weights: WeightFiles, monitor: Monitor
+) -> dict[str, StoredTensor]:
+    def read(file: str) -> list[StoredTensor]:
+        monitor.check()
+        if file.lower().endswith(".safetensors"):
+            return read_safetensors(files, file)
+        from numadeck.checkpoints.stored.pickles import read_pickle
+
+        return read_pickle(files, file, monitor)
+
+    stored: dict[str, StoredTensor] = {}
+    remote = not all(map(files.is_local, weights.names))
+    pool = ThreadPoolExecutor(_PARALLEL_REQUESTS)
+    try:
+        for done, tensors in enumerate((pool.map if remote else map)(read, weights.names), 1):
+            if remote:
+                monitor.progress("Reading headers", done, len(weights.names), "steps")
+            for tensor in tensors:
+                _add(stored, tensor, weights)
+            limits.check_limit(files.name, len(stored), limits.TENSORS, "tensors")
+    finally:
+        pool.shutdown(wait=False, cancel_futures=True)
+    return stored
+
+
+def _add(stored: dict[str, StoredTensor], tensor: StoredTensor, weights: WeightFiles) -> None:
+    name = tensor.info.name
+    if name in stored and name not in weights.owners:
+        raise CheckpointError(
+            f"Both {stored[name].file} and {tensor.file} hold {name}.",
+            "Remove the file that belongs to another model.",
+        )
+    if name not in stored or weights.owners[name] == tensor.file:
+        stored[name] = tensor

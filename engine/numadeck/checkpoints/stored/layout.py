@@ -1,0 +1,83 @@
+"""Which files of a folder hold the weights."""
+
+import re
+from collections.abc import Collection
+from dataclasses import dataclass, field
+from pathlib import PurePosixPath
+
+from numadeck.checkpoints import limits
+from numadeck.checkpoints.files import ModelFiles, stays_inside
+from numadeck.errors import CheckpointError
+
+_INDEX = ".index.json"
+_USUAL = (
+    "model.safetensors",
+    "model.safetensors.index.json",
+    "pytorch_model.bin",
+    "pytorch_model.bin.index.json",
+    "medusa_lm_head.safetensors",
+    "medusa_lm_head.pt",
+)
+_SUFFIXES = (".safetensors", ".bin", ".pt", ".pth")
+_NOT_WEIGHTS = re.compile(r"\.|adapter_|training_args|optimizer|scheduler|scaler|rng_state")
+_SHARD = re.compile(r"(?P<stem>.*)-(?P<number>\d{5})-of-(?P<count>\d{5,6})(?P<suffix>\.\w+)")
+
+
+@dataclass(frozen=True, slots=True)
+class WeightFiles:
+    names: list[str]
+    index: tuple[str, ...] = ()  # The index that lists them, if there is one.
+    owners: dict[str, str] = field(default_factory=dict)  # The index's file for each tensor.
+
+
+def numbered_shards(name: str) -> list[str]:
+    """All the files of the set that `x-00001-of-00003.y` belongs to; else just the file."""
+    if not (shard := _SHARD.fullmatch(name)) or not int(shard["count"]):
+        return [name]
+    stem, count, suffix = shard["stem"], shard["count"], shard["suffix"]
+    numbers = range(1, min(int(count), limits.SHARDS + 1) + 1)
+    return [f"{stem}-{number:05}-of-{count}{suffix}" for number in numbers]
+
+
+def weight_entries(names: Collection[str]) -> list[str]:
+    """The files that could each stand for a folder's weights; just one if it is clear which."""
+    if usual := next((name for name in _USUAL if name in names), None):
+        return [usual]
+    candidates = [name for name in names if "/" not in name and not _NOT_WEIGHTS.match(name)]
+    for suffix in _SUFFIXES:
+        for ending in (suffix + _INDEX, suffix):
+            if found := [name for name in candidates if name.lower().endswith(ending)]:
+                return sorted({numbered_shards(name)[0] for name in found})
+    return []
+
+
+def names_own_weights(name: str) -> bool:
+    """Whether choosing this file means its weights, rather than whichever the folder has."""
+    is_weights = name.lower().removesuffix(_INDEX).endswith(_SUFFIXES)
+    return is_weights and not _NOT_WEIGHTS.match(name) and not _SHARD.fullmatch(name)
+
+
+def find_weights(files: ModelFiles, entry: str) -> WeightFiles:
+    """The files behind one of `weight_entries`, all of which exist."""
+    weights = _read_index(files, entry) if entry.endswith(_INDEX) else None
+    weights = weights or WeightFiles(numbered_shards(entry))
+    files.require_shards(weights.names)
+    return weights
+
+
+def _read_index(files: ModelFiles, index: str) -> WeightFiles:
+    label = files.label(index)
+    owners = files.read_object(index, limits.HEADER_BYTES).get("weight_map")
+    if not isinstance(owners, dict) or {type(name) for name in owners.values()} != {str}:
+        raise CheckpointError(f"{label} has no usable weight_map.", limits.DAMAGED)
+    limits.check_limit(label, len(owners), limits.TENSORS, "tensors")
+    names = set(owners.values())
+    for name in names:
+        if not stays_inside(name):
+            raise CheckpointError(
+                f"{label} names {name!r}, which is outside the model's folder.",
+                "Get the model from a source that you trust.",
+            )
+    plain = {name: PurePosixPath(name).as_posix() for name in names}
+    owners = {tensor: plain[name] for tensor, name in owners.items()}
+    return WeightFiles(sorted(set(plain.values())), (index,), owners)

@@ -1,0 +1,1 @@
+"""Tokenizers, chat formats and the options that a model gives for generating."""

@@ -1,0 +1,155 @@
+"""Gathering a folder's tokenizer, chat format and generation options."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from numadeck.checkpoints import limits
+from numadeck.checkpoints.files import ModelFiles
+from numadeck.checkpoints.text import chat_formats
+from numadeck.checkpoints.text.model_text import ChatFormat, ModelText
+from numadeck.checkpoints.text.options import as_list, sampling_defaults, token_ids, turn_end_ids
+from numadeck.checkpoints.text.piece_tokenizers import PieceTokenizer, SentencePieceTokenizer
+from numadeck.checkpoints.text.template import TemplateChat, UnreadableTemplate
+from numadeck.checkpoints.text.tokenizer import Tokenizer
+from numadeck.checkpoints.text.tokenizer_files import (
+    GLM_CODE,
+    VOCABULARY_FILES,
+    TokenizerSource,
+    build_tokenizer,
+)
+from numadeck.errors import CheckpointError
+from numadeck.monitor import Monitor
+
+_OPTION_FILES = (
+    "tokenizer_config.json",
+    "generation_config.json",
+    "special_tokens_map.json",
+    "chat_template.jinja",
+    "chat_template.json",
+)
+
+
+def vocabulary_files(files: ModelFiles) -> tuple[str, ...]:
+    """The files to build the tokenizer from, if the model has any."""
+    return next((names for names in VOCABULARY_FILES if all(map(files.has, names))), ())
+
+
+def fetch_text_files(files: ModelFiles, monitor: Monitor) -> None:
+    vocabulary = vocabulary_files(files)
+    extra = () if "tokenizer.json" in vocabulary else ("added_tokens.json", GLM_CODE)
+    files.fetch([*vocabulary, *_OPTION_FILES, *extra], monitor)
+
+
+def load_text(files: ModelFiles, config: Mapping[str, Any], monitor: Monitor) -> ModelText:
+    try:
+        fetch_text_files(files, monitor)
+    except CheckpointError as error:
+        monitor.warn(f"{error.cause} Using the tokenizer files that are cached.")
+
+    def optional(name: str) -> dict[str, Any]:
+        try:
+            return files.read_object(name) if files.is_local(name) else {}
+        except CheckpointError as error:
+            monitor.warn(f"{error.cause} It is ignored.")
+            return {}
+
+    generation = optional("generation_config.json")
+    stop_ids = token_ids(
+        [*as_list(config.get("eos_token_id")), *as_list(generation.get("eos_token_id"))]
+    )
+    stop_strings = tuple(
+        text for text in as_list(generation.get("stop_strings")) if text and isinstance(text, str)
+    )
+    # As in transformers, the config's own options count only without a generation config.
+    sampling = sampling_defaults(generation or config, monitor)
+    problem = f"{files.name} has no tokenizer."
+    if vocabulary := vocabulary_files(files):
+        options = {
+            **optional("special_tokens_map.json"),
+            **optional("chat_template.json"),
+            **{k: v for k, v in optional("tokenizer_config.json").items() if v is not None},
+        }
+        family = _family(config, options)
+        source = TokenizerSource(files, vocabulary, family, options, optional("added_tokens.json"))
+        try:
+            tokenizer = _local_tokenizer(source)
+        except CheckpointError as error:
+            problem = error.cause
+            monitor.warn(f"{error} Until then the model cannot take text.")
+        else:
+            chat, turn_ends = _chat_format(source, tokenizer, generation, monitor)
+            stop_ids |= turn_ends | _eos_ids(source, tokenizer)
+            return ModelText(tokenizer, chat, stop_ids, stop_strings, sampling)
+    return ModelText(None, None, stop_ids, stop_strings, sampling, problem)
+
+
+def _local_tokenizer(source: TokenizerSource) -> Tokenizer:
+    for name in source.vocabulary:
+        if not source.files.is_local(name):
+            raise CheckpointError(
+                f"{source.files.label(name)} is not downloaded.", "Load the model again online."
+            )
+    return build_tokenizer(source)
+
+
+def _family(config: Mapping[str, Any], options: Mapping[str, Any]) -> str:
+    names = f"{config.get('model_type')} {config.get('architectures')}".lower()
+    names += str(options.get("tokenizer_class")).lower()
+    known = {"chatglm": "chatglm", "baichuan": "baichuan", "qwen2": "qwen2", "qwen3": "qwen2"}
+    return next((family for mark, family in known.items() if mark in names), "")
+
+
+def _eos_ids(source: TokenizerSource, tokenizer: Tokenizer) -> frozenset[int]:
+    if isinstance(tokenizer, SentencePieceTokenizer) and "eos_token" not in source.named_tokens():
+        return token_ids([tokenizer.eos_id])
+    spelling = source.named_tokens().get("eos_token", "<|endoftext|>")
+    return token_ids([tokenizer.token_id(spelling) if spelling.isprintable() else None])
+
+
+def _chat_format(
+    source: TokenizerSource, tokenizer: Tokenizer, generation: Mapping[str, Any], monitor: Monitor
+) -> tuple[ChatFormat, frozenset[int]]:
+    """The format, and the tokens that end a turn in it."""
+
+    def ids(*spellings: str) -> frozenset[int]:
+        return token_ids(map(tokenizer.token_id, spellings))
+
+    # ChatGLM3 ships a template too, but its "sop" cannot be told from text.
+    if isinstance(tokenizer, PieceTokenizer) and source.family == "chatglm":
+        if turn_ends := ids("<|user|>", "<|observation|>"):
+            return chat_formats.GlmRoles(tokenizer), turn_ends
+        return chat_formats.GlmRounds(tokenizer), turn_ends
+    try:
+        template = _template_source(source)
+    except CheckpointError as error:
+        monitor.warn(f"{error.cause} The model can only continue raw text.")
+        return UnreadableTemplate(error.cause), frozenset()
+    if template:
+        named = source.named_tokens()
+        if isinstance(tokenizer, SentencePieceTokenizer):
+            own = {"bos_token": tokenizer.bos_id, "eos_token": tokenizer.eos_id}
+            named = {key: tokenizer.decode([own[key]], skip_special=False) for key in own} | named
+        return TemplateChat(template, tokenizer, named), turn_end_ids(tokenizer, template)
+    if isinstance(tokenizer, PieceTokenizer) and "qwen.tiktoken" in source.vocabulary:
+        return chat_formats.QwenChat(tokenizer), ids("<|im_start|>", "<|im_end|>")
+    if source.family == "baichuan":
+        user, assistant = generation.get("user_token_id"), generation.get("assistant_token_id")
+        if isinstance(user, int) and isinstance(assistant, int):
+            return chat_formats.BaichuanChat(tokenizer, user, assistant), frozenset()
+    return chat_formats.Transcript(tokenizer), frozenset()
+
+
+def _template_source(source: TokenizerSource) -> str:
+    if source.files.is_local("chat_template.jinja"):
+        return source.files.read_text("chat_template.jinja", limits.TEMPLATE_BYTES)
+    template = source.options.get("chat_template") or ""
+    if isinstance(template, list):
+        entries = [entry for entry in template if isinstance(entry, dict)]
+        template = {str(entry.get("name")): entry.get("template") for entry in entries}
+    if isinstance(template, dict):
+        template = template.get("default")
+    label = f"The chat template in {source.files.label('tokenizer_config.json')}"
+    if not isinstance(template, str):
+        raise CheckpointError(f"{label} is neither text nor a list with a default entry.")
+    limits.check_limit(label, len(template), limits.TEMPLATE_BYTES, "characters")
+    return template

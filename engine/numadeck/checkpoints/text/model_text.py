@@ -1,0 +1,58 @@
+"""Everything that a checkpoint says about text."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from numadeck.checkpoints.text.tokenizer import Tokenizer
+from numadeck.errors import PromptError
+from numadeck.monitor import Monitor
+
+Message = Mapping[str, Any]  # At least "role" and "content".
+
+
+class ChatFormat(ABC):
+    stop_strings: tuple[str, ...] = ()  # Text that ends a reply in this format.
+
+    @abstractmethod
+    def encode(self, messages: Sequence[Message], reply: bool, monitor: Monitor) -> list[int]:
+        """Ids for a conversation, ending with the opening of a `reply` if asked."""
+
+
+@dataclass(frozen=True, slots=True)
+class ModelText:
+    tokenizer: Tokenizer | None = None
+    chat_format: ChatFormat | None = None  # Present whenever the tokenizer is.
+    stop_ids: frozenset[int] = frozenset()
+    stop_strings: tuple[str, ...] = ()
+    # Those of temperature, top_k, top_p, min_p, repetition_penalty and max_tokens that are given.
+    sampling_defaults: Mapping[str, float] = field(default_factory=dict)
+    tokenizer_problem: str = "This model has no tokenizer."
+
+    def require_tokenizer(self) -> Tokenizer:
+        if self.tokenizer is None:
+            raise self._no_tokenizer()
+        return self.tokenizer
+
+    def encode_chat(
+        self, messages: Sequence[Message], reply: bool = True, monitor: Monitor | None = None
+    ) -> list[int]:
+        if self.chat_format is None:
+            raise self._no_tokenizer()
+        if not messages:
+            raise PromptError("The conversation is empty.", "Give at least one message.")
+        for number, message in enumerate(messages, 1):
+            if not isinstance(message, Mapping) or not all(
+                isinstance(message.get(key), str) for key in ("role", "content")
+            ):
+                raise PromptError(
+                    f"Message {number} is malformed.", 'Give each a "role" and a "content" as text.'
+                )
+        return self.chat_format.encode(messages, reply, monitor or Monitor())
+
+    def _no_tokenizer(self) -> PromptError:
+        return PromptError(
+            self.tokenizer_problem,
+            "Put its tokenizer files beside the weights. Benchmarks and logits work without them.",
+        )

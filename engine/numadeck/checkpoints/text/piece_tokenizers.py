@@ -1,0 +1,121 @@
+"""Sentencepiece models and tiktoken ranks, whose special tokens are kept outside the library."""
+
+import base64
+import re
+import unicodedata
+from abc import abstractmethod
+from collections.abc import Collection, Mapping, Sequence
+
+from numadeck.checkpoints.text.tokenizer import Tokenizer, check_text
+from numadeck.errors import PromptError
+
+
+class PieceTokenizer(Tokenizer):
+    """Cuts text at added tokens, and leaves what lies between to a library."""
+
+    def __init__(self, size: int, added: Mapping[str, int], ordinary: Collection[str] = ()) -> None:
+        self._added = dict(added)
+        self._spellings = {token: spelling for spelling, token in added.items()}
+        self.size = max(size, max(self._spellings, default=-1) + 1)
+        self.special_ids = frozenset(added[name] for name in added if name not in ordinary)
+        # ChatGLM calls two of its specials "sop" and "eop", which also occur in "people".
+        marks = [name for name in added if name and (name in ordinary or not name.isalpha())]
+        longest_first = sorted(marks, key=len, reverse=True)
+        self._marks = re.compile(f"({'|'.join(map(re.escape, longest_first)) or '(?!)'})")
+
+    def token_id(self, spelling: str) -> int | None:
+        return self._added.get(spelling)
+
+    def encode_plain(self, text: str) -> list[int]:
+        """Ids for text that stays text, even where it spells a special token."""
+        return self._encode_piece(check_text(text), first=True)
+
+    def _encode(self, text: str) -> list[int]:
+        ids: list[int] = []
+        for place, piece in enumerate(self._marks.split(text)):
+            ids += [self._added[piece]] if place % 2 else self._encode_piece(piece, place == 0)
+        return ids
+
+    def _token_bytes(self, token: int, first: bool) -> bytes:
+        spelling = self._spellings.get(token)
+        return self._piece_bytes(token, first) if spelling is None else spelling.encode()
+
+    @abstractmethod
+    def _encode_piece(self, text: str, first: bool) -> list[int]: ...
+
+    @abstractmethod
+    def _piece_bytes(self, token: int, first: bool) -> bytes: ...
+
+
+class SentencePieceTokenizer(PieceTokenizer):
+    """`appended` specials take the ids after the model's own; `added` tokens bring theirs."""
+
+    def __init__(
+        self,
+        model: bytes,
+        added: Mapping[str, int],
+        *,
+        ordinary: Collection[str] = (),
+        appended: Sequence[str] = (),
+        space_after_special: bool = False,
+    ) -> None:
+        from sentencepiece import SentencePieceProcessor
+
+        self._model = self._inner_model = SentencePieceProcessor(model_proto=model)
+        if not space_after_special:
+            self._inner_model = SentencePieceProcessor(model_proto=model)
+            self._inner_model.override_normalizer_spec(add_dummy_prefix=False)
+        self._pieces: int = self._model.get_piece_size()
+        self._adds_space = self._model.normalize("a").startswith("▁")
+        self.bos_id: int = self._model.bos_id()
+        self.eos_id: int = self._model.eos_id()
+        own = {
+            self._model.id_to_piece(token): token
+            for token in range(self._pieces)
+            if self._model.is_control(token) or self._model.is_unknown(token)
+        }
+        following = {name: self._pieces + place for place, name in enumerate(appended)}
+        super().__init__(self._pieces, {**own, **added, **following}, ordinary)
+
+    def _encode_piece(self, text: str, first: bool) -> list[int]:
+        return list((self._model if first else self._inner_model).encode(text))
+
+    def _piece_bytes(self, token: int, first: bool) -> bytes:
+        if token >= self._pieces or self._model.is_unused(token):
+            return b""
+        piece: str = self._model.id_to_piece(token)
+        if self._model.is_byte(token):
+            return bytes.fromhex(piece[3:5])
+        if first and self._adds_space:
+            piece = piece.removeprefix("▁")
+        return piece.replace("▁", " ").encode()
+
+
+class RankTokenizer(PieceTokenizer):
+    """A tiktoken file: on each line, a token's bytes in base64 and its rank."""
+
+    def __init__(self, lines: str, pattern: str, specials: Sequence[str], nfc: bool) -> None:
+        import tiktoken
+
+        rows = (line.split() for line in lines.splitlines() if line.strip())
+        ranks = {base64.b64decode(token, validate=True): int(rank) for token, rank in rows}
+        # tiktoken panics on either of these.
+        if sorted(ranks.values()) != list(range(len(ranks))):
+            raise ValueError("its ranks have gaps or repeats")
+        if any(bytes([byte]) not in ranks for byte in range(256)):
+            raise ValueError("it lacks some single bytes")
+        self._encoding = tiktoken.Encoding(
+            "checkpoint", pat_str=pattern, mergeable_ranks=ranks, special_tokens={}
+        )
+        self._nfc = nfc
+        added = {name: len(ranks) + place for place, name in enumerate(specials)}
+        super().__init__(len(ranks), added)
+
+    def _encode_piece(self, text: str, first: bool) -> list[int]:
+        try:
+            return self._encoding.encode(unicodedata.normalize("NFC", text) if self._nfc else text)
+        except ValueError as error:
+            raise PromptError(f"The model's tokenizer cannot encode this text: {error}.") from None
+
+    def _piece_bytes(self, token: int, first: bool) -> bytes:
+        return self._encoding.decode_single_token_bytes(token)

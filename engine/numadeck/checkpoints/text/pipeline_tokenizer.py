@@ -1,0 +1,84 @@
+"""Tokenizers run by the `tokenizers` library: tokenizer.json, and byte-level vocabularies."""
+
+import re
+from collections.abc import Mapping, Sequence
+
+import tokenizers
+from tokenizers import decoders, models, pre_tokenizers
+
+from numadeck.checkpoints.text.tokenizer import Tokenizer
+from numadeck.errors import PromptError
+
+_BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
+# Byte-level vocabularies spell a visible byte as itself, and the others from U+0100 on.
+_VISIBLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
+_BYTE_OF = {chr(byte): byte for byte in _VISIBLE} | {
+    chr(0x100 + place): byte for place, byte in enumerate(sorted({*range(256)} - {*_VISIBLE}))
+}
+
+
+class PipelineTokenizer(Tokenizer):
+    def __init__(self, pipeline: tokenizers.Tokenizer) -> None:
+        pipeline.no_truncation()
+        pipeline.no_padding()
+        self._pipeline = pipeline
+        self._added = pipeline.get_added_tokens_decoder()
+        self.special_ids = frozenset(token for token, added in self._added.items() if added.special)
+        self.size = max(pipeline.get_vocab_size(False), max(self._added, default=-1) + 1)
+        decoder = bytes(pipeline.decoder.__getstate__()) if pipeline.decoder else b""
+        self._byte_level = b'"ByteLevel"' in decoder
+        self._byte_fallback = b'"ByteFallback"' in decoder
+        framed = pipeline.encode("a")
+        inner = [place for place, added in enumerate(framed.special_tokens_mask) if not added]
+        self.prefix_ids = tuple(framed.ids[: inner[0]] if inner else framed.ids)
+        self.suffix_ids = tuple(framed.ids[inner[-1] + 1 :] if inner else ())
+
+    def token_id(self, spelling: str) -> int | None:
+        token: int | None = self._pipeline.token_to_id(spelling)
+        return token
+
+    def _encode(self, text: str) -> list[int]:
+        try:
+            # The batch call releases the GIL, so cancel and telemetry get through.
+            [encoded] = self._pipeline.encode_batch_fast([text], add_special_tokens=False)
+        except Exception as error:  # The library raises nothing narrower.
+            raise PromptError(f"The model's tokenizer cannot encode this text: {error}.") from None
+        return list(encoded.ids)
+
+    def _token_bytes(self, token: int, first: bool) -> bytes:
+        spelling: str = self._pipeline.id_to_token(token) or ""
+        if self._byte_level:
+            if token in self._added or not all(letter in _BYTE_OF for letter in spelling):
+                return spelling.encode()
+            return bytes(_BYTE_OF[letter] for letter in spelling)
+        if self._byte_fallback and (byte := _BYTE_TOKEN.fullmatch(spelling)):
+            return bytes.fromhex(byte[1])
+        # Decoding a token twice shows how it reads inside a text, whatever the decoder.
+        alone: str = self._pipeline.decode([token], skip_special_tokens=False)
+        twice: str = self._pipeline.decode([token, token], skip_special_tokens=False)
+        return (alone if first else twice[len(alone) :]).encode()
+
+
+def byte_level_pipeline(
+    vocabulary: Mapping[str, int],
+    merges: Sequence[str],
+    pattern: str | None = None,
+    *,
+    split_digits: bool = False,
+    whole_words_first: bool = False,
+    add_prefix_space: bool = False,
+) -> tokenizers.Tokenizer:
+    """Byte-pair encoding of the pieces that `pattern` matches; None is GPT-2's pattern."""
+    pairs = [(left, right) for left, _, right in (merge.partition(" ") for merge in merges)]
+    pipeline = tokenizers.Tokenizer(
+        models.BPE(dict(vocabulary), pairs, ignore_merges=whole_words_first)
+    )
+    steps: list[pre_tokenizers.PreTokenizer] = []
+    if split_digits:
+        steps.append(pre_tokenizers.Digits(individual_digits=True))
+    if pattern:
+        steps.append(pre_tokenizers.Split(tokenizers.Regex(pattern), "isolated"))
+    steps.append(pre_tokenizers.ByteLevel(add_prefix_space=add_prefix_space, use_regex=not pattern))
+    pipeline.pre_tokenizer = pre_tokenizers.Sequence(steps)
+    pipeline.decoder = decoders.ByteLevel()
+    return pipeline

@@ -1,0 +1,82 @@
+"""Text to token ids and back, whatever library stands behind it."""
+
+import codecs
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Sequence
+
+from numadeck.checkpoints import limits
+from numadeck.errors import PromptError
+
+
+class Tokenizer(ABC):
+    size: int  # One more than the highest id. The model's vocabulary may be larger.
+    special_ids: frozenset[int]
+    prefix_ids: tuple[int, ...] = ()  # What a raw prompt starts with, such as BOS.
+    suffix_ids: tuple[int, ...] = ()
+
+    def encode(self, text: str, add_special: bool = True) -> list[int]:
+        """Ids for text in which special tokens may be spelled out. Never truncates."""
+        ids = self._encode(check_text(text))
+        if not add_special:
+            return ids
+        spelled_out = tuple(ids[: len(self.prefix_ids)]) == self.prefix_ids
+        return [*(() if spelled_out else self.prefix_ids), *ids, *self.suffix_ids]
+
+    def decode(self, ids: Iterable[int], skip_special: bool = True) -> str:
+        stream = self.stream(skip_special=skip_special)
+        return "".join(map(stream.push, ids)) + stream.finish()
+
+    def stream(self, after: Sequence[int] = (), skip_special: bool = True) -> "StreamDecoder":
+        """Decode token by token. `after` is the raw prompt that the text continues, if any."""
+        continues = any(token not in self.special_ids for token in after)
+        return StreamDecoder(self, skip_special, continues)
+
+    def token_bytes(self, token: int, first: bool = False) -> bytes:
+        """A token's part of the UTF-8 text. As the `first`, it may lose a leading space."""
+        return self._token_bytes(int(token), first) if 0 <= token < self.size else b""
+
+    @abstractmethod
+    def token_id(self, spelling: str) -> int | None:
+        """The id of a special token."""
+
+    @abstractmethod
+    def _encode(self, text: str) -> list[int]: ...
+
+    @abstractmethod
+    def _token_bytes(self, token: int, first: bool) -> bytes: ...
+
+
+class StreamDecoder:
+    """Gives each character as soon as its last byte arrives, at a constant cost per token."""
+
+    def __init__(self, tokenizer: Tokenizer, skip_special: bool, continues: bool) -> None:
+        self._tokenizer = tokenizer
+        self._skipped = tokenizer.special_ids if skip_special else frozenset()
+        self._first = not continues
+        self._utf8 = codecs.getincrementaldecoder("utf-8")("replace")
+
+    def push(self, token: int) -> str:
+        if token in self._skipped or not 0 <= token < self._tokenizer.size:
+            return ""
+        data = self._tokenizer.token_bytes(token, self._first)
+        self._first = False
+        return self._utf8.decode(data)
+
+    def finish(self) -> str:
+        """What stands for a character that was left incomplete."""
+        return self._utf8.decode(b"", final=True)
+
+
+def check_text(text: str) -> str:
+    if len(text) > limits.TEXT_CHARACTERS:
+        raise PromptError(
+            f"The text has {len(text):,} characters; the limit is {limits.TEXT_CHARACTERS:,}.",
+            "Shorten it.",
+        )
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise PromptError(
+            f"The text is not valid Unicode at character {error.start + 1:,}.", "Send it as UTF-8."
+        ) from None
+    return text
