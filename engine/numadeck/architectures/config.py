@@ -1,0 +1,105 @@
+"""Typed access to a model's config, with the family's own defaults behind it."""
+
+import math
+from collections.abc import Mapping
+from typing import Any, TypeVar, cast
+
+import msgspec
+
+from numadeck.architectures.operations import Activation
+from numadeck.errors import CheckpointError, UnsupportedModelError
+
+T = TypeVar("T")
+
+_ACTIVATIONS: dict[str, Activation] = {
+    "silu": "silu",
+    "swish": "silu",
+    "gelu": "gelu",
+    "gelu_new": "gelu_tanh",
+    "gelu_fast": "gelu_tanh",
+    "gelu_pytorch_tanh": "gelu_tanh",
+    "relu": "relu",
+}
+
+
+def invalid_config(problem: str) -> CheckpointError:
+    return CheckpointError(
+        f"The model's config is not usable: {problem}.",
+        "Correct config.json, or download the model again.",
+    )
+
+
+def unsupported(feature: str) -> UnsupportedModelError:
+    return UnsupportedModelError(
+        f"This model uses {feature}, which numadeck does not implement.",
+        "Choose a checkpoint without it.",
+    )
+
+
+class Config:
+    """A key that is left out takes its default; a null one counts as unset, as in transformers.
+
+    Where several keys are given they are spellings of one setting, and the first one set wins.
+    """
+
+    def __init__(
+        self, values: Mapping[str, Any], defaults: Mapping[str, Any] | None = None
+    ) -> None:
+        self.values = values
+        self._defaults = defaults or {}
+
+    def with_defaults(self, **defaults: object) -> "Config":
+        """Add defaults. Earlier ones win, so a family overrides the one that it builds on."""
+        return Config(self.values, {**defaults, **self._defaults})
+
+    def with_values(self, **values: object) -> "Config":
+        return Config({**self.values, **values}, self._defaults)
+
+    def optional(self, kind: type[T], *keys: str) -> T | None:
+        stated = [key for key in keys if key in self.values]
+        source = self.values if stated else self._defaults
+        for key in keys:
+            if (value := source.get(key)) is not None:
+                try:
+                    return msgspec.convert(value, kind, strict=False)
+                except msgspec.ValidationError as error:
+                    raise invalid_config(f"{key} is {value!r} ({error})") from None
+        return None
+
+    def required(self, kind: type[T], *keys: str) -> T:
+        value = self.optional(kind, *keys)
+        if value is None:
+            raise invalid_config(f"{keys[0]} is not set")
+        return value
+
+    def size(self, *keys: str) -> int:
+        return cast(int, _positive(keys[0], self.required(int, *keys)))
+
+    def optional_size(self, *keys: str) -> int | None:
+        return self.size(*keys) if self.optional(int, *keys) else None
+
+    def number(self, *keys: str) -> float:
+        return _positive(keys[0], self.required(float, *keys))
+
+    def optional_number(self, *keys: str) -> float | None:
+        return self.number(*keys) if self.optional(float, *keys) else None
+
+    def flag(self, *keys: str) -> bool:
+        return bool(self.optional(bool, *keys))
+
+    def activation(self, *keys: str) -> Activation:
+        name = self.required(str, *keys)
+        if name.lower() not in _ACTIVATIONS:
+            raise unsupported(f"the activation {name!r}")
+        return _ACTIVATIONS[name.lower()]
+
+    def refuse(self, key: str, feature: str) -> None:
+        """Stop if the config switches `feature` on."""
+        if self.values.get(key):
+            raise unsupported(f"{feature} ({key})")
+
+
+def _positive(key: str, value: float) -> float:
+    if not 0 < value < math.inf:
+        raise invalid_config(f"{key} is {value}, but must be above zero")
+    return value

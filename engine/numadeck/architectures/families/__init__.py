@@ -1,0 +1,1 @@
+"""One file for each family, stating how it differs from the others."""

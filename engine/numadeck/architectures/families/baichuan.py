@@ -1,0 +1,38 @@
+"""Baichuan: Llama with packed attention. Only its sizes tell the variants apart."""
+
+from dataclasses import replace
+
+from numadeck.architectures.alibi import alibi_slopes
+from numadeck.architectures.config import Config
+from numadeck.architectures.families.llama import (
+    llama,
+)
+from numadeck.architectures.family import TRANSPOSED, Family
+from numadeck.architectures.names import QKV, Packed, PackedMap
+from numadeck.architectures.operations import Alibi
+from numadeck.architectures.spec import (
+    DecoderSpec,
+)
+
+_HIDDEN_SIZE_WITH_ROPE = 4096  # The 7B models; the 13B ones use ALiBi.
+_BAICHUAN2_VOCABULARY = 125696
+
+
+def baichuan(config: Config) -> DecoderSpec:
+    spec = llama(config.with_defaults(vocab_size=64000, max_position_embeddings=4096))
+    spec = replace(
+        spec,
+        names=replace(spec.names, packed=PackedMap(Packed("self_attn.W_pack", QKV))),
+        normalized_head=spec.vocabulary == _BAICHUAN2_VOCABULARY,
+    )
+    is_first_7b = "BaiChuanForCausalLM" in (config.optional(list[str], "architectures") or [])
+    if is_first_7b or spec.hidden_size == _HIDDEN_SIZE_WITH_ROPE:
+        return spec
+    alibi = Alibi(alibi_slopes(spec.layers[0].attention.heads))
+    context = config.optional_size("model_max_length") or spec.max_context
+    return replace(spec, max_context=context).with_attention(rope=None, alibi=alibi)
+
+
+FAMILY = Family(
+    "Baichuan", "baichuan", ("BaichuanForCausalLM", "BaiChuanForCausalLM"), baichuan, TRANSPOSED
+)

@@ -1,0 +1,43 @@
+"""Mixtral: Mistral with routed experts in every layer."""
+
+from dataclasses import replace
+
+from numadeck.architectures.config import Config
+from numadeck.architectures.families.llama import (
+    NAMES,
+    with_llama_defaults,
+)
+from numadeck.architectures.families.mistral import mistral
+from numadeck.architectures.family import TRANSPOSED, Family
+from numadeck.architectures.names import ExpertNames
+from numadeck.architectures.operations import Routing
+from numadeck.architectures.spec import DecoderSpec, ExpertsSpec
+
+_NAMES = replace(
+    NAMES,
+    routers=("block_sparse_moe.gate.weight", *NAMES.routers),
+    experts=(
+        ExpertNames(*(f"block_sparse_moe.experts.{{}}.w{number}.weight" for number in (1, 3, 2))),
+        *NAMES.experts,
+    ),
+)
+
+
+def mixtral_experts(config: Config) -> ExpertsSpec:
+    config = with_llama_defaults(config).with_defaults(num_local_experts=8, num_experts_per_tok=2)
+    return ExpertsSpec(
+        config.size("num_local_experts", "num_experts"),
+        config.size("intermediate_size"),
+        config.activation("hidden_act"),
+        Routing(config.size("num_experts_per_tok")),
+    )
+
+
+def mixtral(config: Config) -> DecoderSpec:
+    config = config.with_defaults(
+        intermediate_size=14336, rms_norm_eps=1e-5, rope_theta=1e6, sliding_window=None
+    )
+    return replace(mistral(config), names=_NAMES).with_experts(mixtral_experts(config))
+
+
+FAMILY = Family("Mixtral", "mixtral", ("MixtralForCausalLM",), mixtral, TRANSPOSED)

@@ -1,0 +1,21 @@
+"""What the registry knows about a family."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from numadeck.architectures.config import Config
+from numadeck.architectures.spec import DecoderSpec
+from numadeck.settings import WeightLayout
+
+TRANSPOSED_LAYERS = WeightLayout(transpose_layers=True, pad_4bit=True)
+TRANSPOSED = WeightLayout(transpose_layers=True, transpose_head=True, pad_4bit=True)
+
+
+@dataclass(frozen=True)
+class Family:
+    name: str
+    model_type: str
+    architectures: tuple[str, ...]  # Those that generate text.
+    describe: Callable[[Config], DecoderSpec]
+    layout: WeightLayout = WeightLayout()
+    other_stems: tuple[str, ...] = ()  # Besides `name`, what its other architectures start with.

@@ -1,0 +1,127 @@
+"""Maps a checkpoint's config and headers to a program, before any weight is read."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+from msgspec import structs
+
+from numadeck.architectures.config import Config
+from numadeck.architectures.ledger import Ledger
+from numadeck.architectures.lowering import harmless_tensors, lower
+from numadeck.architectures.operations import RouteExperts
+from numadeck.architectures.program import Program
+from numadeck.architectures.registry import Resolution, resolve
+from numadeck.architectures.spec import DecoderSpec
+from numadeck.architectures.summary import ModelSummary, TensorRow
+from numadeck.architectures.tasks import configured_labels, numbered_labels
+from numadeck.architectures.weights import Weight
+from numadeck.checkpoints.checkpoint import Checkpoint, TensorInfo
+from numadeck.monitor import Monitor
+from numadeck.settings import Auto, Task
+
+
+@dataclass(frozen=True)
+class MappedModel:
+    spec: DecoderSpec
+    program: Program
+    summary: ModelSummary
+    stored: Mapping[str, TensorInfo]
+
+    @property
+    def task(self) -> Task:
+        return self.summary.task
+
+    @cached_property
+    def tensors(self) -> tuple[TensorRow, ...]:
+        """Every stored tensor in order of use, and then those skipped."""
+        made: dict[str, list[Weight]] = {}
+        for weight in self.program.weights:
+            for tensor in dict.fromkeys(source.tensor for source in weight.sources):
+                made.setdefault(tensor, []).append(weight)
+        made |= {name: [] for name in self.stored if name not in made}
+        return tuple(
+            TensorRow(
+                name,
+                self.stored[name].shape,
+                self.stored[name].encoding,
+                tuple(dict.fromkeys(weight.role for weight in weights)),
+                tuple(weight.name for weight in weights),
+            )
+            for name, weights in made.items()
+        )
+
+
+def map_checkpoint(
+    checkpoint: Checkpoint, task: Task | Auto = "auto", monitor: Monitor | None = None
+) -> MappedModel:
+    """Raise a `CheckpointError` that says why, unless every tensor is accounted for."""
+    ledger = Ledger(checkpoint.tensors)
+    mapped = _map(Config(checkpoint.config, {"_name_or_path": checkpoint.name}), task, ledger)
+    is_harmless = harmless_tensors(mapped.spec, mapped.task).fullmatch
+    ledger.settle(checkpoint.name, mapped.summary.family, is_harmless)
+    for message in ledger.warnings:
+        (monitor or Monitor()).warn(message)
+    return mapped
+
+
+def implied_tensors(
+    config: Mapping[str, Any], task: Task | Auto = "auto"
+) -> dict[str, tuple[int, ...]]:
+    """The names and shapes that a checkpoint of this config usually stores."""
+    ledger = Ledger(None)
+    _map(Config(config), task, ledger)
+    return ledger.needed
+
+
+def _map(config: Config, asked: Task | Auto, ledger: Ledger) -> MappedModel:
+    resolution = resolve(config)
+    named = config.optional(list[str], "architectures")
+    if named and resolution.architecture not in named:
+        ledger.warn(f"{named[0]} is unknown; its model_type runs it as {resolution.family.name}.")
+    task = resolution.task if asked == "auto" else asked
+    spec = resolution.family.describe(config)
+    has_labels = task in ("classify", "reward")
+    labels = configured_labels(config) if has_labels else None
+    program = lower(spec, task, len(labels) if labels else None, ledger)
+    program = replace(program, layout=resolution.family.layout)
+    if has_labels and program.head:
+        labels = labels or numbered_labels(program.head.linear.weight.rows)
+    summary = _summarize(resolution, task, spec, program, labels or ())
+    return MappedModel(spec, program, summary, ledger.stored)
+
+
+def _summarize(
+    resolution: Resolution, task: Task, spec: DecoderSpec, program: Program, labels: tuple[str, ...]
+) -> ModelSummary:
+    routed = [op for op in program.operations if isinstance(op, RouteExperts)]
+    parameters = sum(weight.parameters for weight in program.weights)
+    idle = sum(
+        (stack.count - op.routing.top_k) * stack.rows * stack.columns
+        for op in routed
+        for stack in (op.gate, op.up, op.down)
+    )
+    summary = ModelSummary(
+        family=resolution.family.name,
+        architecture=resolution.architecture,
+        task=task,
+        parameters=parameters,
+        active_parameters=parameters - idle,
+        layers=len(spec.layers),
+        hidden_size=spec.hidden_size,
+        heads=program.attentions[0].heads,
+        kv_heads=program.attentions[0].kv_heads,
+        vocabulary=spec.vocabulary,
+        context=spec.max_context,
+        labels=labels,
+    )
+    if not routed:
+        return summary
+    down = routed[0].down
+    return structs.replace(
+        summary,
+        experts=down.count,
+        active_experts=routed[0].routing.top_k,
+        expert_storage="fused" if down.sources[0].runs else "one by one",
+    )
