@@ -126,6 +126,8 @@ class Binder:
         ledger, name = self.ledger, f"{self.prefix}{module}.bias"
         if not ledger.has_headers or is_configured == (name in ledger.stored):
             return is_configured
+        if name in ledger.skipped:
+            return False
         if is_configured and any(other.endswith(f".{module}.bias") for other in ledger.biases):
             return True  # Other layers have it, so this one is missing.
         ledger.skipped.add(name)

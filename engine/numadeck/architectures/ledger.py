@@ -16,11 +16,13 @@ class Ledger:
     Without `stored`, it only collects what a config implies.
     """
 
-    def __init__(self, stored: Mapping[str, TensorInfo] | None) -> None:
+    def __init__(
+        self, stored: Mapping[str, TensorInfo] | None, ignorable: Iterable[str] = ()
+    ) -> None:
         self.stored = stored or {}
         self.has_headers = stored is not None
         self.needed: dict[str, tuple[int, ...]] = {}
-        self.skipped: set[str] = set()
+        self.skipped = set(ignorable)
         self.warnings: dict[str, None] = {}
 
     @cached_property

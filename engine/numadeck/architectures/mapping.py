@@ -57,7 +57,7 @@ def map_checkpoint(
     checkpoint: Checkpoint, task: Task | Auto = "auto", monitor: Monitor | None = None
 ) -> MappedModel:
     """Raise a `CheckpointError` that says why, unless every tensor is accounted for."""
-    ledger = Ledger(checkpoint.tensors)
+    ledger = Ledger(checkpoint.tensors, checkpoint.ignorable)
     mapped = _map(Config(checkpoint.config, {"_name_or_path": checkpoint.name}), task, ledger)
     is_harmless = harmless_tensors(mapped.spec, mapped.task).fullmatch
     ledger.settle(checkpoint.name, mapped.summary.family, is_harmless)

@@ -11,7 +11,7 @@ from numadeck.architectures.config import Config, invalid_config, unsupported
 from numadeck.architectures.rope import DynamicRope, LongRope, Rope
 
 # Set from a GGUF file's stored factors: one divisor for each pair's frequency.
-STORED_FACTORS = "rope_frequency_factors"
+STORED_FACTORS = "rope_freq_factors"
 
 
 def rope_settings(config: Config) -> Config:

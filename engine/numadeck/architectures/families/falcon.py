@@ -56,7 +56,8 @@ def falcon(config: Config) -> DecoderSpec:
         activation="gelu",
         tie_word_embeddings=True,
     )
-    hidden, heads = config.size("n_embed", "hidden_size"), config.size("num_attention_heads")
+    hidden = config.size("n_embed", "hidden_size")
+    heads = config.size("num_attention_heads")
     width, bias, settings = hidden // heads, config.flag("bias"), rope_settings(config)
     attention = AttentionSpec(
         heads,

@@ -42,6 +42,7 @@ NAMES = TensorNames(
     experts=(
         ExpertNames(*(f"mlp.experts.{{}}.{part}_proj.weight" for part in ("gate", "up", "down"))),
         ExpertNames(*(f"mlp.experts.{part}_proj" for part in ("gate_up", "gate_up", "down"))),
+        ExpertNames(*(f"mlp.experts.{part}_proj" for part in ("gate", "up", "down"))),
     ),
 )
 
