@@ -27,26 +27,22 @@ def find_alternatives(
         whole = (base | change for change in changes)
         return next((each for each in whole if fit_of(replace(settings, **each)).fits), None)
 
-    spreading = [_splitting(settings), list(_other_nodes(plan, fit, topology))]
+    split: _Change = {"placement": "split", "role_placement": {}}
+    nodes = list(_other_nodes(plan, fit, topology))
     halvings = range((plan.cache.context - 1).bit_length() - 1, CACHE_TILE.bit_length() - 2, -1)
     contexts: list[_Change] = [{"context": 1 << bits} for bits in halvings]
     quants: list[_Change] = [{"quant": quant} for quant in ("bf16", "q8_0", "q4_0")]
-    kinds = (*spreading, quants, contexts, [{"kv": "q8_0"}])
+    kinds = ([split], nodes, quants, contexts, [{"kv": "q8_0"}])
     found = [change for kind in kinds if (change := first_fitting(kind, {}))]
     if not found:
-        spread = {key: value for kind in spreading if kind for key, value in kind[0].items()}
+        layouts = ({}, split, *(split | change for change in nodes))
         smallest = {"quant": "q4_0", "head_quant": "q4_0", "kv": "q8_0"}
-        bases = (layout | formats for formats in (*quants[1:], smallest) for layout in ({}, spread))
+        bases = (layout | formats for formats in (*quants[1:], smallest) for layout in layouts)
         # Most bases fail even with the shortest context, which one plan shows.
         hopeful = (base for base in bases if first_fitting(contexts[-1:] or [{}], base))
         if (base := next(hopeful, None)) and (change := first_fitting([{}, *contexts], base)):
             found = [change]
     return tuple(_describe(change, settings) for change in found)
-
-
-def _splitting(settings: Settings) -> list[_Change]:
-    is_split = settings.placement == "split" and not settings.role_placement
-    return [] if is_split else [{"placement": "split", "role_placement": {}}]
 
 
 def _other_nodes(plan: LoadPlan, fit: Fit, topology: Topology) -> Iterator[_Change]:

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterator
+from dataclasses import replace
 from itertools import pairwise
 
 import msgspec
@@ -72,7 +73,8 @@ def count_traffic(plan: LoadPlan, program: Program, depth: int = 0) -> Traffic:
             exchanged += _FLOAT * outputs * (stop - start) * copies
 
     cache: Counter[tuple[int, int]] = Counter()
-    for attend, layers in Counter(program.attentions).items():
+    for window, layers in Counter(each.window for each in program.attentions).items():
+        attend = replace(program.attentions[0], window=window)
         positions, crossing = _attention(plan, attend, depth, remote_copies)
         tile = footprint.cache_tile_bytes(plan.cache.format, attend)
         for shard, count in positions.items():

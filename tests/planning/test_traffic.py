@@ -1,0 +1,68 @@
+import pytest
+
+from numadeck.hardware.devices import ResolvedDevice
+from numadeck.planning.ceiling import Bandwidth, Link, decode_ceiling
+from numadeck.planning.traffic import count_traffic
+from tests.planning.machines import two_sockets
+from tests.planning.shapes import Shape, eight_billion, thirty_billion_experts
+
+MACHINE = two_sockets()
+BANDWIDTH = Bandwidth(
+    tuple(
+        Link(cpus, home, 4, 100e9 if cpus == home else 25e9) for cpus in (0, 1) for home in (0, 1)
+    ),
+    200e9,
+)
+
+
+def traffic_of(shape, depth=0, **settings):
+    return count_traffic(shape.plan(MACHINE, **settings), shape.program, depth)
+
+
+def test_only_the_chosen_experts_are_read():
+    # Its makers give 3.3 billion active parameters, of which the embedding's 0.3 are not read.
+    traffic = traffic_of(thirty_billion_experts(), quant="fp16")
+    assert traffic.weight_bytes == pytest.approx(2 * 3.04e9, rel=0.01)
+
+
+def test_a_tied_embedding_is_read_once_and_a_mirror_no_more_than_a_split():
+    sizes = {traffic_of(Shape(tied=True)), traffic_of(Shape(), placement="mirror")}
+    assert len({traffic.weight_bytes for traffic in sizes}) == 1
+
+
+def test_the_cache_read_grows_with_depth_up_to_the_window():
+    position = 2 * 4 * (2 * 32 * 2 + 8)  # Layers, KV heads, then fp16 key and value and two gains.
+    assert traffic_of(Shape(), 999).cache_bytes == 1000 * position
+    assert traffic_of(Shape(window=100), 999).cache_bytes == 100 * position
+
+
+def test_barriers_and_crossing_bytes_of_a_small_model():
+    traffic = traffic_of(Shape(layers=3))
+    assert traffic.barriers == 3 * 6 + 3
+    query, keys_and_values, attention, output, inner, down = 256, 256, 256, 256, 512, 256
+    layer = query + keys_and_values + attention + output + inner + down
+    assert traffic.exchanged_bytes == 4 * (3 * layer + 1000 - 512)
+    assert traffic.remote_read_bytes == 0
+    assert traffic_of(Shape(), nodes=(0, 0)).exchanged_bytes == 0
+
+
+@pytest.mark.parametrize(
+    ("settings", "rate", "bottleneck"),
+    [
+        ({}, 200e9, "the memory of node"),
+        ({"nodes": (1,)}, 100e9, "the memory of node 1"),
+        ({"placement": "first"}, 50e9, "node 1 reading the memory of node 0"),
+    ],
+)
+def test_the_ceiling_names_its_bottleneck(settings, rate, bottleneck):
+    shape = eight_billion()
+    plan = shape.plan(MACHINE, quant="fp16", **settings)
+    ceiling = decode_ceiling(plan, count_traffic(plan, shape.program), BANDWIDTH)
+    assert ceiling.tokens_per_second == pytest.approx(rate / (2 * 7.505e9), rel=0.002)
+    assert ceiling.bottleneck.startswith(bottleneck)
+
+
+def test_host_bandwidth_is_no_ceiling_for_an_accelerator():
+    shape = Shape()
+    plan = shape.plan(MACHINE, ResolvedDevice("cuda:0", "cuda", backend="torch"))
+    assert decode_ceiling(plan, count_traffic(plan, shape.program), BANDWIDTH) is None
