@@ -3,7 +3,7 @@
 import math
 import numbers
 from collections.abc import Iterable, Iterator
-from typing import TypedDict
+from typing import Any, TypedDict
 
 import msgspec
 
@@ -66,22 +66,19 @@ class Sampling(msgspec.Struct, frozen=True, forbid_unknown_fields=True, omit_def
             yield "logprobs", f"a whole number from 0 to {MAX_LOGPROBS}"
 
 
-def parse_sampling(keywords: SamplingKeywords) -> Sampling:
-    """Validate keywords. None takes the default, and one stop string needs no list."""
+def parse_sampling(keywords: SamplingKeywords, base: Sampling | None = None) -> Sampling:
+    """`base` with keywords applied. None changes nothing, and one stop string needs no list."""
     names = Sampling.__struct_fields__
     if unknown := [name for name in keywords if name not in names]:
         raise SettingsError(
             f"There is no sampling option called {', '.join(unknown)}.",
             f"The options are {', '.join(names)}.",
         )
-    values = {name: value for name, value in keywords.items() if value is not None}
-    stop = values.get("stop", ())
-    values["stop"] = tuple(stop) if _is_list(stop) else (stop,)  # type: ignore[arg-type]
-    return Sampling(**values)  # type: ignore[arg-type]
-
-
-def _is_list(value: object) -> bool:
-    return isinstance(value, Iterable) and not isinstance(value, str)
+    values: dict[str, Any] = msgspec.structs.asdict(base or Sampling())
+    values |= {name: value for name, value in keywords.items() if value is not None}
+    stop = values["stop"]
+    is_list = isinstance(stop, Iterable) and not isinstance(stop, str)
+    return Sampling(**values | {"stop": tuple(stop) if is_list else (stop,)})
 
 
 def _is_within(value: object, lowest: float, highest: float) -> bool:

@@ -49,8 +49,12 @@ class LabelScore(msgspec.Struct, frozen=True):
 
 
 class Reward(msgspec.Struct, frozen=True):
-    """A reward head's value at every token. The last one judges the whole text."""
+    """A reward head's verdict at every token.
+
+    A score is the head's output or, if it has several, the probability of its last label.
+    """
 
     tokens: tuple[str, ...]
     scores: tuple[float, ...]
-    score: float
+    score: float  # The last token's, which judges the whole text.
+    outputs: tuple[tuple[float, ...], ...]  # [tokens, labels], as the head gives them.

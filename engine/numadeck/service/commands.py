@@ -6,6 +6,7 @@ import msgspec
 
 from numadeck.generation.options import Sampling
 from numadeck.settings import Settings
+from numadeck.tuning.bench_report import Workload
 
 
 class Command(msgspec.Struct, frozen=True, tag=True, kw_only=True):
@@ -92,10 +93,7 @@ class ScoreReward(Command, frozen=True):
 class Bench(Command, frozen=True):
     """`Benched`."""
 
-    prefill: int = 256
-    decode: int = 64
-    depth: int = 0
-    repeats: int = 3
+    workload: Workload = msgspec.field(default_factory=Workload)
 
 
 class ProvePlacement(Command, frozen=True):

@@ -1,0 +1,69 @@
+"""From a model's address to a preview of its load, without touching a weight."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from numadeck.architectures.mapping import MappedModel, map_checkpoint
+from numadeck.checkpoints.checkpoint import Checkpoint
+from numadeck.checkpoints.opening import open_checkpoint
+from numadeck.errors import SettingsError
+from numadeck.generation.preview import Preview
+from numadeck.hardware.devices import resolve_device
+from numadeck.hardware.topology import read_topology
+from numadeck.monitor import Monitor
+from numadeck.planning.fit import Credit
+from numadeck.planning.review import review_plan
+from numadeck.settings import Auto, Format, Settings, Task
+
+
+@dataclass(frozen=True)
+class Inspection:
+    """An opened and mapped checkpoint. Keep it while other settings change."""
+
+    checkpoint: Checkpoint
+    mapped: MappedModel
+    warnings: tuple[str, ...] = ()
+
+
+class _WarningCollector(Monitor):
+    def __init__(self) -> None:
+        super().__init__()
+        self.warnings: list[str] = []
+
+    def warn(self, message: str) -> None:
+        self.warnings.append(message)
+
+
+def inspect_model(model: str, task: Task | Auto, monitor: Monitor) -> Inspection:
+    checkpoint = open_checkpoint(model, monitor)
+    monitor.check()
+    collector = _WarningCollector()
+    mapped = map_checkpoint(checkpoint, task, collector)
+    return Inspection(checkpoint, mapped, tuple(collector.warnings))
+
+
+def preview_load(
+    inspection: Inspection,
+    settings: Settings,
+    credit: Credit | None = None,
+    formats: Mapping[str, Format] | None = None,
+) -> Preview:
+    """`credit` is the memory of a model about to be replaced; `formats` overrides by weight."""
+    checkpoint, mapped = inspection.checkpoint, inspection.mapped
+    if settings.draft and mapped.task != "generate":
+        raise SettingsError(
+            f"Drafting speeds up generation, but the task is {mapped.task}.", "Turn draft off."
+        )
+    device = resolve_device(settings)
+    topology = read_topology()
+    review = review_plan(checkpoint, mapped.program, settings, topology, device, credit, formats)
+    return Preview(
+        settings=settings,
+        name=checkpoint.name,
+        summary=mapped.summary,
+        tensors=mapped.tensors,
+        download_bytes=checkpoint.download_bytes,
+        device=device,
+        review=review,
+        warnings=(*inspection.warnings, *review.warnings),
+    )

@@ -1,0 +1,162 @@
+"""Open, map, plan, check the fit, fetch and load."""
+
+import os
+import time
+import traceback
+from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+from dataclasses import dataclass
+from typing import cast
+
+from msgspec.structs import replace
+
+from numadeck.architectures.program import Program
+from numadeck.arrays import Floats
+from numadeck.backends.backend import Backend, LoadRequest
+from numadeck.checkpoints.checkpoint import Checkpoint
+from numadeck.checkpoints.text.model_text import ModelText
+from numadeck.errors import FitError, SettingsError
+from numadeck.generation.drafter import Drafter
+from numadeck.generation.inspection import Inspection, inspect_model, preview_load
+from numadeck.generation.meter import Meter
+from numadeck.generation.model import Model
+from numadeck.generation.options import Sampling, SamplingKeywords, parse_sampling
+from numadeck.generation.preview import LoadFacts, Preview
+from numadeck.generation.runner import Runner
+from numadeck.hardware.advice import advise
+from numadeck.hardware.devices import resolve_device
+from numadeck.generation.heap import release_free_memory
+from numadeck.hardware.topology import read_topology
+from numadeck.monitor import Monitor
+from numadeck.planning.fit import Credit
+from numadeck.planning.review import require_fit, review_plan
+from numadeck.settings import DEFAULT_MODEL, Settings
+from numadeck.settings_parser import parse_settings
+
+
+@dataclass(frozen=True)
+class Prepared:
+    """A model that fits and is on disk."""
+
+    inspection: Inspection
+    preview: Preview
+    seconds: float = 0.0  # Spent on preparing it, apart from the download.
+
+
+def load(model: str | os.PathLike[str] = DEFAULT_MODEL, **settings: object) -> Model:
+    """Load a hub id, a folder or a file. The keywords are those of the command line's flags."""
+    return Model(load_runner(parse_settings({"model": model, **settings}), Monitor()))
+
+
+def load_runner(settings: Settings, monitor: Monitor) -> Runner:
+    return load_prepared(prepare(settings, monitor), monitor)
+
+
+def prepare(settings: Settings, monitor: Monitor, credit: Credit | None = None) -> Prepared:
+    """Everything that can be done while another model is still loaded."""
+    started = time.perf_counter()
+    inspection = inspect_model(settings.model, settings.task, monitor)
+    preview = preview_load(inspection, settings, credit)
+    require_fit(preview.review, settings)
+    for warning in preview.warnings:
+        monitor.warn(warning)
+    seconds = time.perf_counter() - started
+    inspection.checkpoint.fetch(monitor)
+    return Prepared(inspection, replace(preview, download_bytes=0), seconds)
+
+
+def load_prepared(
+    prepared: Prepared,
+    monitor: Monitor,
+    meter: Meter | None = None,
+    importance: Mapping[str, Floats] | None = None,
+) -> Runner:
+    """Load the weights. After a failure or a cancel, nothing of them is left in memory."""
+    try:
+        return _load(prepared, monitor, meter or Meter(), importance or {})
+    except BaseException as error:
+        # The caller may keep the error, whose frames would keep half a model.
+        traceback.clear_frames(error.__traceback__)
+        release_free_memory()
+        if isinstance(error, MemoryError):
+            remedy = "Choose a smaller format or context, or free some memory."
+            raise FitError(
+                f"Memory ran out while loading {prepared.preview.name}.", remedy
+            ) from None
+        raise
+
+
+def create_backend(request: LoadRequest, monitor: Monitor) -> Backend:
+    monitor.check()
+    if request.plan.backend == "native":
+        from numadeck.backends.native.backend import NativeBackend
+
+        return NativeBackend(request, monitor)
+    from numadeck.backends.torch.backend import TorchBackend
+
+    return TorchBackend(request, monitor)
+
+
+def _load(
+    prepared: Prepared, monitor: Monitor, meter: Meter, importance: Mapping[str, Floats]
+) -> Runner:
+    started = time.perf_counter()
+    checkpoint, preview = prepared.inspection.checkpoint, prepared.preview
+    program, plan = prepared.inspection.mapped.program, preview.review.plan
+    with ExitStack() as undo:
+        # The tokenizer's parser uses one core, and the weights' loader releases the GIL.
+        with ThreadPoolExecutor(1) as pool:
+            coming_text = pool.submit(checkpoint.load_text, monitor)
+            request = LoadRequest(checkpoint, program, plan, preview.settings, importance)
+            backend = create_backend(request, monitor)
+            undo.callback(backend.close)
+            text = coming_text.result()
+        if drafter := _load_drafter(preview, program, text, monitor):
+            undo.callback(drafter.close)
+        monitor.check()
+        seconds = prepared.seconds + time.perf_counter() - started
+        facts = _facts(backend, text, seconds, monitor)
+        runner = Runner(prepared.inspection, preview, facts, backend, text, drafter, meter)
+        undo.pop_all()
+    return runner
+
+
+def _load_drafter(
+    preview: Preview, program: Program, text: ModelText, monitor: Monitor
+) -> Drafter | None:
+    if not preview.settings.draft:
+        return None
+    from numadeck.generation.drafting.loading import load_drafter
+
+    def load_backend(checkpoint: Checkpoint, draft: Program) -> Backend:
+        context = min(preview.review.plan.cache.context, draft.max_context)
+        settings = replace(preview.settings, context=context, role_placement={})
+        review = review_plan(checkpoint, draft, settings, read_topology(), resolve_device(settings))
+        require_fit(review, settings)
+        checkpoint.fetch(monitor)
+        return create_backend(LoadRequest(checkpoint, draft, review.plan, settings), monitor)
+
+    return load_drafter(preview.settings, program, text.tokenizer, load_backend, monitor)
+
+
+def _facts(backend: Backend, text: ModelText, seconds: float, monitor: Monitor) -> LoadFacts:
+    try:
+        sampling = parse_sampling(cast(SamplingKeywords, text.sampling_defaults))
+    except SettingsError as error:
+        monitor.warn(f"The model's sampling defaults are ignored: {error.cause}")
+        sampling = Sampling()
+    # Each backend has only its own half of these, and naming torch's class would import torch.
+    compile_s = getattr(backend, "compile_seconds", 0.0)
+    problems = getattr(backend, "binding_problem", None), getattr(backend, "pinning_problem", None)
+    cpus = tuple(cpu for shard in backend.plan.shards for cpu in shard.cpus)
+    return LoadFacts(
+        load_s=seconds - compile_s,
+        has_tokenizer=text.tokenizer is not None,
+        sampling=sampling,
+        advice=advise(read_topology(), cpus, *problems),
+        isa=getattr(backend, "isa", None),
+        compile_s=compile_s,
+        compile_mode=getattr(backend, "compile_mode", "off"),
+        fast_paths=getattr(backend, "fast_paths", ()),
+    )

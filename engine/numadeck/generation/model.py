@@ -1,0 +1,77 @@
+"""The public face of a loaded model."""
+
+from collections.abc import Generator, Iterable, Mapping, Sequence
+from typing import Any, Self, Unpack
+
+from numadeck.arrays import Floats
+from numadeck.generation import tasks
+from numadeck.generation.options import SamplingKeywords, parse_sampling
+from numadeck.generation.results import LabelScore, Piece, Reward
+from numadeck.generation.runner import Runner
+from numadeck.monitor import Monitor
+from numadeck.settings import Task
+
+
+class Model:
+    """A model from `numadeck.load`. Threads may share it; their calls take turns."""
+
+    def __init__(self, runner: Runner) -> None:
+        self._runner = runner
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        return f"<numadeck.Model {self._runner.preview.name!r}, task {self.task}>"
+
+    @property
+    def task(self) -> Task:
+        return self._runner.preview.summary.task
+
+    @property
+    def context(self) -> int:
+        """The most tokens that a prompt and its reply can have together."""
+        return self._runner.preview.review.plan.cache.context
+
+    def chat(
+        self, messages: Sequence[Mapping[str, Any]], **sampling: Unpack[SamplingKeywords]
+    ) -> Generator[Piece, None, None]:
+        """Stream the reply to messages, each with a "role" and a "content"."""
+        options = parse_sampling(sampling, self._runner.facts.sampling)
+        return self._runner.chat(messages, options, Monitor())
+
+    def generate(
+        self, prompt: str | Sequence[int], **sampling: Unpack[SamplingKeywords]
+    ) -> Generator[Piece, None, None]:
+        """Stream the continuation of raw text or token ids."""
+        options = parse_sampling(sampling, self._runner.facts.sampling)
+        return self._runner.generate(prompt, options, Monitor())
+
+    def tokenize(self, text: str) -> list[int]:
+        """The ids that `generate` would read, with any start token."""
+        return self._runner.encode(text)
+
+    def logits(self, tokens: Sequence[int]) -> Floats:
+        """The head's outputs at every token, from an empty cache: [tokens, vocabulary]."""
+        return tasks.logits(self._runner, tokens, Monitor())
+
+    def embed(self, texts: str | Iterable[str | Sequence[int]]) -> Floats:
+        """A unit vector for one text, or [texts, hidden size] for several."""
+        if isinstance(texts, str):
+            return self.embed([texts]).reshape(-1)
+        return tasks.embed(self._runner, list(texts), Monitor())
+
+    def classify(self, text: str | Sequence[int]) -> tuple[LabelScore, ...]:
+        """Each label with its logit and probability, in the model's order."""
+        return tasks.classify(self._runner, text, Monitor())
+
+    def reward(self, text: str | Sequence[int]) -> Reward:
+        """The reward head's score at every token."""
+        return tasks.reward(self._runner, text, Monitor())
+
+    def close(self) -> None:
+        """Free the weights, the KV cache and the threads."""
+        self._runner.close()

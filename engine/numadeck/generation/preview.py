@@ -1,0 +1,36 @@
+"""What is known about a model before and after it loads. Plain data, safe in the window."""
+
+import msgspec
+
+from numadeck.architectures.summary import ModelSummary, TensorRow
+from numadeck.generation.options import Sampling
+from numadeck.hardware.advice import Advice
+from numadeck.hardware.devices import ResolvedDevice
+from numadeck.planning.review import PlanReview
+from numadeck.settings import CompileMode, Settings
+
+
+class Preview(msgspec.Struct, frozen=True):
+    """What loading would do, from the config and tensor headers alone."""
+
+    settings: Settings
+    name: str
+    summary: ModelSummary
+    tensors: tuple[TensorRow, ...]
+    download_bytes: int
+    device: ResolvedDevice
+    review: PlanReview
+    warnings: tuple[str, ...]  # The checkpoint's and the plan's.
+
+
+class LoadFacts(msgspec.Struct, frozen=True):
+    """What only loading could tell."""
+
+    load_s: float  # Without downloading and compiling.
+    has_tokenizer: bool
+    sampling: Sampling  # The model's own defaults.
+    advice: tuple[Advice, ...]
+    isa: str | None = None  # Native only.
+    compile_s: float = 0.0
+    compile_mode: CompileMode = "off"  # What really runs, after any fallback.
+    fast_paths: tuple[str, ...] = ()

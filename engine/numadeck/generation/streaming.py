@@ -1,0 +1,67 @@
+"""Turns chosen tokens into the pieces of a reply."""
+
+from collections.abc import Collection, Sequence
+
+import numpy as np
+
+from numadeck.arrays import Floats
+from numadeck.checkpoints.text.tokenizer import Tokenizer
+from numadeck.generation.decoding import Decoding
+from numadeck.generation.results import Piece, TokenLogprob
+from numadeck.generation.sampling import log_softmax, top_tokens
+from numadeck.generation.stopping import StopFilter
+
+
+class ReplyText:
+    """Decodes one reply as it grows. `after` is the raw prompt that it continues, if any."""
+
+    def __init__(
+        self,
+        tokenizer: Tokenizer,
+        *,
+        after: Sequence[int],
+        stop_tokens: Collection[int],
+        stop_strings: Sequence[str],
+        alternatives: int | None,
+    ) -> None:
+        self._tokenizer = tokenizer
+        self._decoder = tokenizer.stream(after)
+        self._stop_tokens = stop_tokens
+        self._stops = StopFilter(stop_strings)
+        self._alternatives = alternatives
+
+    def piece(self, decoding: Decoding, chosen: Sequence[tuple[int, Floats]]) -> Piece:
+        """What one step adds. Ends the decoding at a stop string."""
+        text = ""
+        for count, (token, _) in enumerate(chosen, 1):
+            if token not in self._stop_tokens:
+                text += self._stops.push(self._decoder.push(token))
+            if self._stops.has_stopped:
+                decoding.stop_before(len(chosen) - count)
+                chosen = chosen[:count]
+                break
+        if decoding.finish_reason:
+            text += self._stops.push(self._decoder.finish()) + self._stops.flush()
+        logprobs: tuple[TokenLogprob, ...] = ()
+        if self._alternatives is not None:
+            logprobs = tuple(self._logprob(*each, self._alternatives) for each in chosen)
+        stats = decoding.stats() if decoding.finish_reason else None
+        return Piece(text, tuple(token for token, _ in chosen), logprobs, stats)
+
+    def _logprob(self, token: int, logits: Floats, count: int) -> TokenLogprob:
+        values = log_softmax(logits)
+
+        def describe(token: int, alternatives: tuple[TokenLogprob, ...] = ()) -> TokenLogprob:
+            text = token_text(self._tokenizer, token)
+            return TokenLogprob(token, text, float(values[token]), alternatives)
+
+        if count == 0:
+            return describe(token)
+        best = top_tokens(values, min(count, len(values)))
+        ranked = best[np.argsort(-values[best], kind="stable")][:count]
+        return describe(token, tuple(map(describe, ranked.tolist())))
+
+
+def token_text(tokenizer: Tokenizer, token: int) -> str:
+    """One token alone, for display. Part of a character shows as its escaped bytes."""
+    return tokenizer.token_bytes(token).decode(errors="backslashreplace")

@@ -1,0 +1,5 @@
+"""`python -m numadeck.service`: the engine process."""
+
+from numadeck.service.process import serve
+
+serve()

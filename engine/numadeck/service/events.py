@@ -1,0 +1,185 @@
+"""What the engine tells a client."""
+
+from typing import Self
+
+import msgspec
+
+from numadeck import errors
+from numadeck.checkpoints.choices import ChoiceNeededError, ModelChoice
+from numadeck.checkpoints.library_entry import LibraryEntry
+from numadeck.generation.preview import LoadFacts, Preview
+from numadeck.generation.results import LabelScore, ReplyStats, Reward, TokenLogprob
+from numadeck.hardware.device_report import DeviceSample
+from numadeck.monitor import Unit
+from numadeck.planning.ceiling import Bandwidth, Ceiling
+from numadeck.planning.placement import Placement
+from numadeck.service.machine_report import MachineReport
+from numadeck.tuning.bench_report import BenchReport
+
+
+class Event(msgspec.Struct, frozen=True, tag=True, kw_only=True):
+    id: int = 0  # The command that it is about, or 0.
+
+
+class Ready(Event, frozen=True):
+    pid: int
+
+
+class Log(Event, frozen=True):
+    """A line that the engine, a library or ssh printed."""
+
+    text: str
+
+
+class Sample(Event, frozen=True):
+    """Measured now. A rate is None when no such work was done since the last sample."""
+
+    time_s: float  # Unix time.
+    resident_bytes: int
+    node_bytes: dict[int, int]
+    limit_bytes: int  # The host's memory, or the control group's limit if that is lower.
+    device: DeviceSample | None = None
+    prefill_tps: float | None = None
+    decode_tps: float | None = None
+    acceptance: float | None = None  # The share of drafted tokens that were kept.
+
+
+class EngineEnded(Event, frozen=True):
+    """Made by the client. The model is gone; the next command starts a new engine."""
+
+    cause: str
+    remedy: str
+    to_cancel: bool = False  # The client ended it, because a cancel went unanswered.
+
+
+class Warned(Event, frozen=True):
+    text: str
+
+
+class Progress(Event, frozen=True):
+    stage: str
+    done: int
+    total: int  # 0 when unknown.
+    unit: Unit
+
+
+class ModelUnloaded(Event, frozen=True):
+    """Sent by `Unload`, and by a `Load` that replaces a model."""
+
+
+class LoadStarted(Event, frozen=True):
+    """The weights are on disk, and now go where this plan says."""
+
+    preview: Preview
+
+
+class WeightsLoaded(Event, frozen=True):
+    names: tuple[str, ...]
+
+
+class Text(Event, frozen=True):
+    text: str
+    tokens: int
+
+
+class Result(Event, frozen=True):
+    """The last event of a command."""
+
+
+class Done(Result, frozen=True):
+    message: str = ""
+
+
+class Failed(Result, frozen=True):
+    kind: str  # The name of a class in `numadeck.errors`.
+    cause: str
+    remedy: str
+    choices: tuple[ModelChoice, ...] = ()  # When the address stands for several models.
+
+    @classmethod
+    def from_error(cls, error: errors.NumadeckError, command_id: int = 0) -> Self:
+        kind = next(base for base in type(error).__mro__ if base.__module__ == errors.__name__)
+        choices = tuple(error.choices) if isinstance(error, ChoiceNeededError) else ()
+        # A file name that is not UTF-8 could not be sent as it is.
+        cause, remedy = (text.encode(errors="replace").decode() for text in error.args)
+        return cls(kind.__name__, cause, remedy, choices, id=command_id)
+
+    def to_error(self) -> errors.NumadeckError:
+        kind: type[errors.NumadeckError] = getattr(errors, self.kind)
+        return kind(self.cause, self.remedy)
+
+
+class MachineDescribed(Result, frozen=True):
+    machine: MachineReport
+
+
+class LibraryListed(Result, frozen=True):
+    entries: tuple[LibraryEntry, ...]
+
+
+class Planned(Result, frozen=True):
+    preview: Preview
+    ceiling: Ceiling | None  # Once the bandwidth has been probed.
+
+
+class Loaded(Result, frozen=True):
+    preview: Preview
+    facts: LoadFacts
+    ceiling: Ceiling | None
+
+
+class Replied(Result, frozen=True):
+    text: str
+    stats: ReplyStats
+    logprobs: tuple[TokenLogprob, ...] = ()
+
+
+class Embedded(Result, frozen=True):
+    vectors: tuple[tuple[float, ...], ...]
+
+
+class Classified(Result, frozen=True):
+    scores: tuple[LabelScore, ...]
+
+
+class Rewarded(Result, frozen=True):
+    reward: Reward
+
+
+class Benched(Result, frozen=True):
+    report: BenchReport
+
+
+class PlacementProved(Result, frozen=True):
+    proof: Placement
+
+
+class BandwidthProbed(Result, frozen=True):
+    bandwidth: Bandwidth
+    ceiling: Ceiling | None  # For the loaded model, if there is one.
+
+
+AnyEvent = (
+    Ready
+    | Log
+    | Sample
+    | Warned
+    | Progress
+    | ModelUnloaded
+    | LoadStarted
+    | WeightsLoaded
+    | Text
+    | Done
+    | Failed
+    | MachineDescribed
+    | LibraryListed
+    | Planned
+    | Loaded
+    | Replied
+    | Embedded
+    | Classified
+    | Rewarded
+    | Benched
+    | PlacementProved
+    | BandwidthProbed
+)

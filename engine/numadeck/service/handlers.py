@@ -1,0 +1,135 @@
+"""What each command does. A new command needs its message, its result and a function here."""
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import msgspec
+
+from numadeck.checkpoints.library import scan_library
+from numadeck.generation import tasks
+from numadeck.generation.results import Piece, TokenLogprob
+from numadeck.hardware import compiling, device_report
+from numadeck.hardware.topology import read_topology
+from numadeck.planning.fit import format_bytes
+from numadeck.service import commands, events
+from numadeck.service.events import Result
+from numadeck.service.job import Job
+from numadeck.service.machine import describe_machine
+from numadeck.service.session import Session
+from numadeck.tuning.bench import run_bench
+
+
+def handle(session: Session, job: Job) -> Result:
+    return _HANDLERS[type(job.command)](session, job, job.command)
+
+
+def _describe_machine(session: Session, job: Job, command: commands.DescribeMachine) -> Result:
+    return events.MachineDescribed(describe_machine(command.settings))
+
+
+def _list_library(session: Session, job: Job, command: commands.ListLibrary) -> Result:
+    return events.LibraryListed(tuple(scan_library(command.folders, job)))
+
+
+def _plan(session: Session, job: Job, command: commands.Plan) -> Result:
+    preview = session.preview(command.settings, job)
+    return events.Planned(preview, session.ceiling(preview))
+
+
+def _load(session: Session, job: Job, command: commands.Load) -> Result:
+    runner = session.load(command.settings, job)
+    return events.Loaded(runner.preview, runner.facts, session.ceiling(runner.preview))
+
+
+def _unload(session: Session, job: Job, command: commands.Unload) -> Result:
+    session.unload(job)
+    return events.Done()
+
+
+def _chat(session: Session, job: Job, command: commands.Chat) -> Result:
+    messages = [msgspec.structs.asdict(message) for message in command.messages]
+    return _relay(session.require_runner().chat(messages, command.sampling, job), job)
+
+
+def _generate(session: Session, job: Job, command: commands.Generate) -> Result:
+    return _relay(session.require_runner().generate(command.prompt, command.sampling, job), job)
+
+
+def _relay(reply: Iterable[Piece], job: Job) -> Result:
+    texts: list[str] = []
+    logprobs: list[TokenLogprob] = []
+    for piece in reply:
+        job.text(piece.text, len(piece.tokens))
+        texts.append(piece.text)
+        logprobs += piece.logprobs
+    assert piece.stats is not None
+    return events.Replied("".join(texts), piece.stats, tuple(logprobs))
+
+
+def _embed(session: Session, job: Job, command: commands.Embed) -> Result:
+    vectors = tasks.embed(session.require_runner(), command.texts, job)
+    return events.Embedded(tuple(map(tuple, vectors.tolist())))
+
+
+def _classify(session: Session, job: Job, command: commands.Classify) -> Result:
+    return events.Classified(tasks.classify(session.require_runner(), command.text, job))
+
+
+def _score_reward(session: Session, job: Job, command: commands.ScoreReward) -> Result:
+    return events.Rewarded(tasks.reward(session.require_runner(), command.text, job))
+
+
+def _bench(session: Session, job: Job, command: commands.Bench) -> Result:
+    return events.Benched(run_bench(session.require_runner(), command.workload, job))
+
+
+def _prove_placement(session: Session, job: Job, command: commands.ProvePlacement) -> Result:
+    return events.PlacementProved(session.require_runner().prove_placement())
+
+
+def _probe_bandwidth(session: Session, job: Job, command: commands.ProbeBandwidth) -> Result:
+    from numadeck.backends.native.bandwidth import probe_bandwidth
+
+    session.bandwidth = probe_bandwidth(read_topology(), job)
+    ceiling = session.ceiling(session.runner.preview) if session.runner else None
+    return events.BandwidthProbed(session.bandwidth, ceiling)
+
+
+def _device_action(session: Session, job: Job, command: commands.DeviceAction) -> Result:
+    device = command.device
+    match command.action:
+        case "free_cache":
+            device_report.free_cache(device)
+            return events.Done(f"Freed the cache of {device}.")
+        case "reset_peak":
+            device_report.reset_peak(device)
+            return events.Done(f"Reset the peak of {device}.")
+        case "memory_cap":
+            device_report.set_memory_cap(device, command.fraction)
+            return events.Done(f"Capped {device} at {command.fraction:.0%} of its memory.")
+        case "snapshot":
+            device_report.save_snapshot(device, command.path)
+            return events.Done(f"Saved {command.path}.")
+
+
+def _clear_compile_cache(session: Session, job: Job, command: commands.ClearCompileCache) -> Result:
+    return events.Done(f"Freed {format_bytes(compiling.clear_compile_cache())}.")
+
+
+_HANDLERS: dict[type[commands.Command], Callable[[Session, Job, Any], Result]] = {
+    commands.DescribeMachine: _describe_machine,
+    commands.ListLibrary: _list_library,
+    commands.Plan: _plan,
+    commands.Load: _load,
+    commands.Unload: _unload,
+    commands.Chat: _chat,
+    commands.Generate: _generate,
+    commands.Embed: _embed,
+    commands.Classify: _classify,
+    commands.ScoreReward: _score_reward,
+    commands.Bench: _bench,
+    commands.ProvePlacement: _prove_placement,
+    commands.ProbeBandwidth: _probe_bandwidth,
+    commands.DeviceAction: _device_action,
+    commands.ClearCompileCache: _clear_compile_cache,
+}

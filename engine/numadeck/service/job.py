@@ -1,0 +1,90 @@
+"""One command inside the engine: its monitor, and the events that it sends."""
+
+import threading
+import time
+from collections.abc import Callable
+
+import msgspec
+
+from numadeck.monitor import Monitor, Unit
+from numadeck.service.commands import Command
+from numadeck.service.events import Event, Progress, Result, Text, Warned, WeightsLoaded
+
+# Every event wakes the window, on a core that the model would like to have.
+_COALESCE_S = 0.05
+
+
+class Job(Monitor):
+    """Gathers frequent notices into few events, and sends nothing after its one result."""
+
+    def __init__(self, command: Command, send: Callable[[Event], None]) -> None:
+        super().__init__()
+        self.command = command
+        self.prompt_tps: float | None = None  # While a long prompt is being read.
+        self._send = send
+        self._lock = threading.RLock()
+        self._is_finished = False
+        self._flushed_at = 0.0
+        self._progress: Progress | None = None
+        self._latest: tuple[Progress, float] | None = None
+        self._weights: list[str] = []
+        self._text = ""
+        self._tokens = 0
+
+    def progress(self, stage: str, done: int, total: int, unit: Unit = "bytes") -> None:
+        event, now = Progress(stage, done, total, unit), time.monotonic()
+        with self._lock:
+            previous, then = self._latest or (None, now)
+            self._latest, self.prompt_tps = (event, now), None
+            if previous is None or previous.stage != stage:
+                self.emit(event)
+                return
+            if unit == "tokens" and previous.done < done < total and now > then:
+                self.prompt_tps = (done - previous.done) / (now - then)
+            self._progress = event
+            self._flush_if_due()
+
+    def weight_loaded(self, name: str) -> None:
+        with self._lock:
+            self._weights.append(name)
+            self._flush_if_due()
+
+    def warn(self, message: str) -> None:
+        self.emit(Warned(message))
+
+    def text(self, text: str, tokens: int) -> None:
+        with self._lock:
+            self._text += text
+            self._tokens += tokens
+            self._flush_if_due()
+
+    def emit(self, event: Event) -> None:
+        """Send an event now, after everything that was gathered."""
+        with self._lock:
+            self.flush()
+            self._send_own(event)
+
+    def finish(self, result: Result) -> None:
+        with self._lock:
+            self.emit(result)
+            self._is_finished = True
+
+    def flush(self) -> None:
+        with self._lock:
+            gathered: list[Event] = [self._progress] if self._progress else []
+            if self._weights:
+                gathered.append(WeightsLoaded(tuple(self._weights)))
+            if self._text or self._tokens:
+                gathered.append(Text(self._text, self._tokens))
+            self._progress, self._weights, self._text, self._tokens = None, [], "", 0
+            for event in gathered:
+                self._send_own(event)
+                self._flushed_at = time.monotonic()
+
+    def _flush_if_due(self) -> None:
+        if time.monotonic() - self._flushed_at >= _COALESCE_S:
+            self.flush()
+
+    def _send_own(self, event: Event) -> None:
+        if not self._is_finished:
+            self._send(msgspec.structs.replace(event, id=self.command.id))

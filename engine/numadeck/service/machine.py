@@ -1,0 +1,37 @@
+"""Surveys the machine that the engine runs on."""
+
+import platform
+
+from numadeck import _native
+from numadeck.errors import NumadeckError
+from numadeck.hardware.advice import advise
+from numadeck.hardware.compiling import compile_readiness
+from numadeck.hardware.device_report import describe_devices
+from numadeck.hardware.devices import resolve_device
+from numadeck.hardware.topology import read_topology
+from numadeck.planning.shards import choose_shards
+from numadeck.service.machine_report import MachineReport
+from numadeck.settings import Settings
+
+
+def describe_machine(settings: Settings) -> MachineReport:
+    """Settings that the machine cannot meet are part of the report, not a failure."""
+    topology = read_topology()
+    resolved = problem = None
+    cpus: tuple[int, ...] = ()
+    try:
+        resolved = resolve_device(settings)
+        shards = choose_shards(settings, topology).shards
+        cpus = tuple(cpu for shard in shards for cpu in shard.cpus)
+    except NumadeckError as error:
+        problem = str(error)
+    return MachineReport(
+        host=platform.node(),
+        topology=topology,
+        devices=describe_devices(),
+        isas=tuple(_native.supported_isas()),
+        resolved=resolved,
+        problem=problem,
+        compile=compile_readiness(resolved.kind if resolved else "cpu"),
+        advice=advise(topology, cpus, _native.binding_problem(topology.memory_nodes[0])),
+    )

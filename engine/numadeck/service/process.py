@@ -1,0 +1,94 @@
+"""The engine process: commands on standard input, events on standard output."""
+
+import contextlib
+import ctypes
+import faulthandler
+import os
+import signal
+import sys
+import threading
+import time
+from typing import IO, NoReturn
+
+import msgspec
+
+from numadeck.errors import NumadeckError, SettingsError
+from numadeck.service.commands import AnyCommand
+from numadeck.service.dispatcher import Dispatcher
+from numadeck.service.events import Event, Failed, Ready
+from numadeck.service.handlers import handle
+from numadeck.service.session import Session
+from numadeck.service.telemetry import Telemetry
+from numadeck.service.wire import GREETING, encode_frame, read_frames
+
+_PR_SET_PDEATHSIG = 1
+_CLEAN_UP_S = 0.5
+
+
+class _Numbered(msgspec.Struct):
+    id: int = 0
+
+
+class _EventStream:
+    def __init__(self, stream: IO[bytes]) -> None:
+        self._stream = stream
+        self._lock = threading.Lock()
+        self._write(GREETING)
+
+    def send(self, event: Event) -> None:
+        self._write(encode_frame(event))
+
+    def _write(self, data: bytes) -> None:
+        # With the client gone, the end of the input is about to stop the process.
+        with self._lock, contextlib.suppress(OSError):
+            self._stream.write(data)
+            self._stream.flush()
+
+
+def serve() -> NoReturn:
+    """Answer commands until standard input ends."""
+    _end_with_parent()
+    faulthandler.enable()
+    commands, output = claim_streams()
+    events = _EventStream(output)
+    session = Session()
+    dispatcher = Dispatcher(lambda job: handle(session, job), events.send)
+    telemetry = Telemetry(session, dispatcher, events.send)
+    events.send(Ready(os.getpid()))
+    threading.Thread(target=telemetry.run, daemon=True).start()
+    threading.Thread(target=_listen, args=(commands, dispatcher, events), daemon=True).start()
+    dispatcher.work()
+    os._exit(0)  # The kernel frees a model faster than the interpreter would.
+
+
+def claim_streams() -> tuple[IO[bytes], IO[bytes]]:
+    """Take the standard streams for messages. From now on any print goes to standard error."""
+    commands, events = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb")
+    nothing = os.open(os.devnull, os.O_RDONLY)
+    os.dup2(nothing, 0)
+    os.close(nothing)
+    os.dup2(2, 1)
+    sys.stdout = sys.stderr
+    return commands, events
+
+
+def _end_with_parent() -> None:
+    """The end of the input also stops the engine, but only while no library holds the GIL."""
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, int(signal.SIGKILL), 0, 0, 0)
+
+
+def _listen(commands: IO[bytes], dispatcher: Dispatcher, events: _EventStream) -> None:
+    decoder = msgspec.msgpack.Decoder(AnyCommand)
+    try:
+        for payload in read_frames(commands):
+            try:
+                dispatcher.submit(decoder.decode(payload))
+            except (msgspec.ValidationError, NumadeckError) as error:
+                problem = SettingsError(f"The engine cannot use this command: {error}.")
+                command_id = msgspec.msgpack.decode(payload, type=_Numbered).id
+                events.send(Failed.from_error(problem, command_id))
+    finally:
+        dispatcher.stop()
+        time.sleep(_CLEAN_UP_S)
+        os._exit(0)

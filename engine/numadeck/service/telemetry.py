@@ -1,0 +1,74 @@
+"""Measured samples for the live charts."""
+
+import time
+from collections.abc import Callable
+
+from numadeck.errors import DeviceError
+from numadeck.hardware.device_report import DeviceSample, sample_device
+from numadeck.service.dispatcher import Dispatcher
+from numadeck.service.events import Event, Log, Sample
+from numadeck.service.session import Session
+
+_TICK_S = 0.25
+_IDLE_TICKS = 4
+_NOTABLE_BYTES = 1 << 20
+
+
+class Telemetry:
+    """Samples on every tick while something happens, and once a second otherwise."""
+
+    def __init__(
+        self, session: Session, dispatcher: Dispatcher, send: Callable[[Event], None]
+    ) -> None:
+        self._session = session
+        self._dispatcher = dispatcher
+        self._send = send
+        self._totals = session.meter.totals
+        self._device: str | None = None
+        self._silent_devices: set[str] = set()
+        topology = session.topology
+        limit = topology.limits.memory_limit_bytes
+        self._limit_bytes = min(topology.memory_bytes, limit or topology.memory_bytes)
+
+    def run(self) -> None:
+        quiet_ticks, resident = _IDLE_TICKS, 0
+        while True:
+            jobs = self._dispatcher.jobs
+            for job in jobs:
+                job.flush()
+            sample = self._sample(next((job.prompt_tps for job in jobs if job.prompt_tps), None))
+            has_moved = abs(sample.resident_bytes - resident) > _NOTABLE_BYTES
+            has_rate = sample.prefill_tps or sample.decode_tps
+            quiet_ticks += 1
+            if jobs or has_moved or has_rate or quiet_ticks >= _IDLE_TICKS:
+                self._send(sample)
+                quiet_ticks, resident = 0, sample.resident_bytes
+            time.sleep(_TICK_S)
+
+    def _sample(self, prompt_tps: float | None) -> Sample:
+        totals = self._session.meter.totals
+        work, self._totals = totals.since(self._totals), totals
+        node_bytes = self._session.memory.sample()
+        return Sample(
+            time_s=time.time(),
+            resident_bytes=sum(node_bytes.values()),
+            node_bytes=node_bytes,
+            limit_bytes=self._limit_bytes,
+            device=self._sample_device(),
+            prefill_tps=work.prefill_tps or prompt_tps,
+            decode_tps=work.decode_tps,
+            acceptance=work.acceptance,
+        )
+
+    def _sample_device(self) -> DeviceSample | None:
+        """The accelerator last used, so that the chart also shows it being emptied."""
+        if (plan := self._session.plan) and plan.device != "cpu":
+            self._device = plan.device
+        if self._device is None or self._device in self._silent_devices:
+            return None
+        try:
+            return sample_device(self._device)
+        except (DeviceError, RuntimeError) as error:
+            self._silent_devices.add(self._device)
+            self._send(Log(f"{self._device} can no longer be measured: {error}"))
+            return None
