@@ -1,6 +1,5 @@
 """A config beside one or more weight files."""
 
-from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -10,6 +9,7 @@ from numadeck.arrays import Floats
 from numadeck.checkpoints import limits
 from numadeck.checkpoints.checkpoint import Checkpoint, FileSpan
 from numadeck.checkpoints.files import ModelFiles
+from numadeck.checkpoints.stored.config import Config
 from numadeck.checkpoints.stored.layout import WeightFiles
 from numadeck.checkpoints.stored.safetensors import read_safetensors
 from numadeck.checkpoints.stored.tensors import StoredTensor, to_floats
@@ -18,18 +18,20 @@ from numadeck.checkpoints.text.model_text import ModelText
 from numadeck.errors import CheckpointError
 from numadeck.monitor import Monitor
 
-CONFIG_FILES = ("config.json", "quantize_config.json", "quant_config.json")
 _PARALLEL_REQUESTS = 8
 
 
 class StoredCheckpoint(Checkpoint):
     def __init__(
-        self, files: ModelFiles, config: Mapping[str, Any], weights: WeightFiles, monitor: Monitor
+        self, files: ModelFiles, config: Config, weights: WeightFiles, monitor: Monitor
     ) -> None:
         self.name = files.name
-        self.config = config
+        self.config = config.values
+        self._config = config
         self._files = files
         self._weights = weights
+        pickles = (name for name in weights.names if not name.lower().endswith(".safetensors"))
+        self._offsets_known = all(map(files.is_local, pickles))
         self._stored = _read_headers(files, weights, monitor)
         self.tensors = {name: tensor.info for name, tensor in self._stored.items()}
 
@@ -40,7 +42,15 @@ class StoredCheckpoint(Checkpoint):
     def fetch(self, monitor: Monitor) -> None:
         if self.download_bytes:  # Leaves the cache complete, for use offline.
             fetch_text_files(self._files, monitor)
-        self._files.fetch([*CONFIG_FILES, *self._weights.index, *self._weights.names], monitor)
+        self._files.fetch(
+            [*self._config.files, *self._weights.index, *self._weights.names], monitor
+        )
+        if not self._offsets_known:
+            self._stored = _read_headers(self._files, self._weights, monitor)
+            self._offsets_known = True
+
+    def is_fetched(self, name: str) -> bool:
+        return self._offsets_known and self._files.is_local(self._stored[name].file)
 
     def load_text(self, monitor: Monitor) -> ModelText:
         return load_text(self._files, self.config, monitor)

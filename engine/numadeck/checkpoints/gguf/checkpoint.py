@@ -1,0 +1,152 @@
+"""A GGUF file, or a set of them, as a checkpoint."""
+
+from collections.abc import Callable, Collection
+from pathlib import PurePosixPath
+from typing import Any, TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+from numadeck.arrays import Bytes, Floats
+from numadeck.checkpoints import limits
+from numadeck.checkpoints.checkpoint import Checkpoint, FileSpan, TensorInfo
+from numadeck.checkpoints.files import ModelFiles
+from numadeck.checkpoints.gguf.config import build_config
+from numadeck.checkpoints.gguf.header import GgufTensor, read_header
+from numadeck.checkpoints.gguf.metadata import Metadata
+from numadeck.checkpoints.gguf.text import check_tokenizer_kind, load_text
+from numadeck.checkpoints.gguf.types import TensorType
+from numadeck.checkpoints.gguf.views import View, build_views
+from numadeck.checkpoints.stored.layout import numbered_shards
+from numadeck.checkpoints.stored.tensors import check_rows
+from numadeck.checkpoints.text.model_text import ModelText
+from numadeck.errors import CheckpointError
+from numadeck.monitor import Monitor
+
+Element = TypeVar("Element", bound=np.generic)
+
+
+def gguf_entries(names: Collection[str]) -> list[str]:
+    """The first file of each GGUF model. Vision projectors and importance matrices are none."""
+    found = [name for name in names if name.lower().endswith(".gguf")]
+    models = [name for name in found if "mmproj" not in name and "imatrix.gguf" not in name]
+    return sorted({numbered_shards(name)[0] for name in models})
+
+
+class GgufCheckpoint(Checkpoint):
+    def __init__(self, files: ModelFiles, entry: str, monitor: Monitor) -> None:
+        self._files = files
+        self._parts = numbered_shards(entry)
+        files.require_shards(self._parts)
+        self._metadata, stored = _read_parts(files, self._parts, monitor)
+        self.name = PurePosixPath(self._parts[0]).name
+        if self.name.startswith("sha256-"):  # Ollama names its files by their content.
+            self.name = self._metadata.get("general.name", str) or self.name
+        config = build_config(self._metadata, stored)
+        check_tokenizer_kind(self._metadata)
+        if factors := stored.pop("rope_freqs.weight", None):
+            config["rope_freq_factors"] = _read_factors(files, factors, config["head_dim"])
+        self.config = config
+        self._views = build_views(stored, config)
+        self.tensors = {name: _describe(name, view) for name, view in self._views.items()}
+
+    @property
+    def download_bytes(self) -> int:
+        return self._files.missing_bytes(self._parts)
+
+    def fetch(self, monitor: Monitor) -> None:
+        self._files.fetch(self._parts, monitor)
+
+    def load_text(self, monitor: Monitor) -> ModelText:
+        return load_text(self._metadata, monitor)
+
+    def read_rows(self, name: str, start: int, stop: int) -> Floats:
+        view = self._views[name]
+        values = self._gather(name, start, stop, TensorType.decode)
+        if view.interleaved_head and len(view.shape) == 1:
+            return values[:, _stored_places(0, view.shape[0], view.interleaved_head)]
+        return values
+
+    def read_blocks(self, name: str, start: int, stop: int) -> Bytes:
+        return self._gather(name, start, stop, lambda _, rows: rows)
+
+    def file_span(self, name: str) -> FileSpan | None:
+        view = self._views[name]
+        if view.interleaved_head or len(view.runs) > 1:
+            return None
+        tensor = view.runs[0].tensor
+        offset = tensor.offset + view.runs[0].first_row * tensor.row_bytes
+        return FileSpan(self._files.folder / tensor.file, offset)
+
+    def _gather(
+        self,
+        name: str,
+        start: int,
+        stop: int,
+        convert: Callable[[TensorType, Bytes], NDArray[Element]],
+    ) -> NDArray[Element]:
+        check_rows(self.tensors[name], start, stop)
+        view = self._views[name]
+        if view.interleaved_head and len(view.shape) == 2 and start < stop:
+            places = _stored_places(start, stop, view.interleaved_head)
+            first, tensor = int(places.min()), view.runs[0].tensor
+            rows = self._read(tensor, first, int(places.max()) + 1 - first)
+            return convert(tensor.type, rows[places - first])
+        pieces, position = [], 0
+        for run in view.runs:
+            first, end = max(start - position, 0), min(stop - position, run.rows)
+            if first < end or (start == stop and not pieces):
+                rows = self._read(run.tensor, run.first_row + first, max(end - first, 0))
+                pieces.append(convert(run.tensor.type, rows))
+            position += run.rows
+        return pieces[0] if len(pieces) == 1 else np.concatenate(pieces)
+
+    def _read(self, tensor: GgufTensor, first: int, count: int) -> Bytes:
+        size = tensor.row_bytes
+        data = self._files.read_array(tensor.file, tensor.offset + first * size, count * size)
+        return data.reshape(count, size)
+
+
+def _stored_places(start: int, stop: int, head_size: int) -> NDArray[np.int64]:
+    """Where outputs [start, stop) lie once each head's halves are interleaved."""
+    head, within = np.divmod(np.arange(start, stop), head_size)
+    half, pair = np.divmod(within, head_size // 2)
+    places: NDArray[np.int64] = head * head_size + 2 * pair + half
+    return places
+
+
+def _read_parts(
+    files: ModelFiles, parts: list[str], monitor: Monitor
+) -> tuple[Metadata, dict[str, GgufTensor]]:
+    values: dict[str, Any] = {}
+    tensors: dict[str, GgufTensor] = {}
+    for part in parts:
+        monitor.check()
+        header = read_header(files, part)
+        values = values or header.metadata
+        for tensor in header.tensors:
+            if tensors.setdefault(tensor.name, tensor) is not tensor:
+                raise CheckpointError(f"{files.label(part)} repeats {tensor.name}.", limits.DAMAGED)
+        limits.check_limit(files.label(part), len(tensors), limits.TENSORS, "tensors")
+    metadata = Metadata(values, files.label(parts[0]))
+    if (count := metadata.get("split.count", int) or 1) != len(parts):
+        raise CheckpointError(
+            f"{metadata.label} is one of {count} parts, but is not named so.",
+            f"Name the parts NAME-00001-of-{count:05}.gguf and so on, in one folder.",
+        )
+    return metadata, tensors
+
+
+def _read_factors(files: ModelFiles, tensor: GgufTensor, head_size: int) -> list[float]:
+    if tensor.shape != (head_size // 2,):
+        raise CheckpointError(
+            f"{tensor.name} in {files.label(tensor.file)} does not fit its heads.", limits.DAMAGED
+        )
+    data = np.frombuffer(files.read(tensor.file, tensor.offset, tensor.row_bytes), np.uint8)
+    return [float(factor) for factor in tensor.type.decode(data[None])[0]]
+
+
+def _describe(name: str, view: View) -> TensorInfo:
+    encodings = sorted({run.tensor.type.encoding for run in view.runs})
+    size = sum(run.rows * run.tensor.row_bytes for run in view.runs)
+    return TensorInfo(name, view.shape, "+".join(encodings), size)

@@ -1,0 +1,179 @@
+"""The tokenizer, chat template and generation options inside a GGUF file."""
+
+import struct
+from collections.abc import Sequence
+from enum import IntEnum
+
+import numpy as np
+import tokenizers
+
+from numadeck.checkpoints import limits
+from numadeck.checkpoints.gguf.header import Strings
+from numadeck.checkpoints.gguf.metadata import Metadata
+from numadeck.checkpoints.text import patterns
+from numadeck.checkpoints.text.chat_formats import Transcript
+from numadeck.checkpoints.text.model_text import ChatFormat, ModelText
+from numadeck.checkpoints.text.options import sampling_defaults, token_ids, turn_end_ids
+from numadeck.checkpoints.text.piece_tokenizers import SentencePieceTokenizer
+from numadeck.checkpoints.text.pipeline_tokenizer import PipelineTokenizer, byte_level_pipeline
+from numadeck.checkpoints.text.template import TemplateChat
+from numadeck.checkpoints.text.tokenizer import Tokenizer
+from numadeck.errors import CheckpointError, UnsupportedModelError
+from numadeck.monitor import Monitor
+
+_KEY = "tokenizer.ggml."
+_GPT2_PATTERN = None
+_PRE_TOKENIZERS = {
+    **dict.fromkeys(("llama3", "llama-v3", "llama-bpe"), patterns.LLAMA3),
+    **dict.fromkeys(("qwen2", "deepseek-r1-qwen"), patterns.QWEN),
+    **dict.fromkeys(("gpt-2", "smollm", "refact", "starcoder"), _GPT2_PATTERN),
+    "tekken": patterns.TEKKEN,
+}
+_SAMPLING_KEYS = {
+    "temperature": "temp",
+    "top_k": "top_k",
+    "top_p": "top_p",
+    "min_p": "min_p",
+    "repetition_penalty": "penalty_repeat",
+}
+
+
+class _Kind(IntEnum):
+    """Token types, numbered alike in GGUF and sentencepiece."""
+
+    NORMAL = 1
+    UNKNOWN = 2
+    CONTROL = 3
+    USER_DEFINED = 4
+    UNUSED = 5
+    BYTE = 6
+
+
+def check_tokenizer_kind(metadata: Metadata) -> None:
+    """Refuse a tokenizer that could only be guessed at: wrong ids would go unnoticed."""
+    model, pre = metadata.get(_KEY + "model", str), metadata.get(_KEY + "pre", str)
+    if model not in {None, "none", "no_vocab", "llama", "gpt2"}:
+        raise UnsupportedModelError(
+            f"{metadata.label} has a tokenizer of the unknown kind {model!r:.80}.",
+            "Use the model's safetensors release.",
+        )
+    if model == "gpt2" and pre not in _PRE_TOKENIZERS:
+        raise UnsupportedModelError(
+            f"{metadata.label} has the unknown pre-tokenizer {pre or 'default'!r:.80}.",
+            f"numadeck knows {', '.join(_PRE_TOKENIZERS)}. Use the model's safetensors release.",
+        )
+
+
+def load_text(metadata: Metadata, monitor: Monitor) -> ModelText:
+    ends = (metadata.values.get(f"{_KEY}{name}_token_id") for name in ("eos", "eot", "eom"))
+    stop_ids = token_ids(ends)
+    given = {
+        key: metadata.values.get(f"general.sampling.{of}") for key, of in _SAMPLING_KEYS.items()
+    }
+    # Stored as fp32, in which 0.7 is 0.699999988.
+    given = {key: round(value, 6) for key, value in given.items() if type(value) in {int, float}}
+    sampling = sampling_defaults(given, monitor)
+    if metadata.get(_KEY + "model", str) not in {"llama", "gpt2"}:
+        return ModelText(None, None, stop_ids, (), sampling, f"{metadata.label} has no tokenizer.")
+    try:
+        tokenizer = _build_tokenizer(metadata)
+    except Exception as error:  # The libraries raise plain exceptions for a bad vocabulary.
+        reason = error.cause if isinstance(error, CheckpointError) else f"{error}."
+        problem = f"The tokenizer in {metadata.label} is unusable: {reason}"
+        monitor.warn(problem)
+        return ModelText(None, None, stop_ids, (), sampling, problem)
+
+    chat: ChatFormat = Transcript(tokenizer)
+    if isinstance(template := metadata.values.get("tokenizer.chat_template"), str) and template:
+        named = {"bos": "bos", "eos": "eos", "unk": "unknown", "pad": "padding"}
+        spellings = {
+            f"{short}_token": tokenizer.decode(_named_id(metadata, name), skip_special=False)
+            for short, name in named.items()
+        }
+        chat = TemplateChat(template, tokenizer, spellings)
+        # A generation config often stops at the end of a document too; GGUF keeps only one EOS.
+        documents = map(tokenizer.token_id, ("<|endoftext|>", "<|end_of_text|>"))
+        stop_ids |= turn_end_ids(tokenizer, template) | token_ids(documents)
+    return ModelText(tokenizer, chat, stop_ids, (), sampling)
+
+
+def _named_id(metadata: Metadata, name: str) -> tuple[int, ...]:
+    return tuple(token_ids([metadata.values.get(f"{_KEY}{name}_token_id")]))
+
+
+def _build_tokenizer(metadata: Metadata) -> Tokenizer:
+    tokens = list(metadata.require(_KEY + "tokens", Strings))
+    stored = metadata.get(_KEY + "token_type", np.ndarray)
+    kinds = [_Kind.NORMAL] * len(tokens) if stored is None else list(map(_Kind, stored.tolist()))
+    if len(kinds) != len(tokens):
+        raise CheckpointError("it has not one type for each token.", limits.DAMAGED)
+    if metadata.get(_KEY + "model", str) == "llama":
+        tokenizer, usually_bos = _sentencepiece(metadata, tokens, kinds), True
+    else:
+        pre = metadata.require(_KEY + "pre", str)
+        tokenizer = _byte_level(metadata, tokens, kinds, pre)
+        usually_bos = _PRE_TOKENIZERS[pre] in {patterns.LLAMA3, patterns.TEKKEN}
+    if metadata.values.get(_KEY + "add_bos_token", usually_bos):
+        tokenizer.prefix_ids = _named_id(metadata, "bos")
+    if metadata.values.get(_KEY + "add_eos_token"):
+        tokenizer.suffix_ids = _named_id(metadata, "eos")
+    return tokenizer
+
+
+def _byte_level(
+    metadata: Metadata, tokens: Sequence[str], kinds: Sequence[_Kind], pre: str
+) -> Tokenizer:
+    pattern = _PRE_TOKENIZERS[pre]
+    pipeline = byte_level_pipeline(
+        {token: place for place, token in enumerate(tokens)},
+        list(metadata.require(_KEY + "merges", Strings)),
+        pattern,
+        split_digits=pre in {"smollm", "refact", "starcoder"},
+        whole_words_first=pattern in {patterns.LLAMA3, patterns.TEKKEN},
+    )
+    if pattern == patterns.QWEN:
+        pipeline.normalizer = tokenizers.normalizers.NFC()
+    pipeline.add_tokens(
+        [
+            tokenizers.AddedToken(token, special=kind != _Kind.USER_DEFINED, normalized=False)
+            for token, kind in zip(tokens, kinds, strict=True)
+            if kind in {_Kind.UNKNOWN, _Kind.CONTROL, _Kind.USER_DEFINED}
+        ]
+    )
+    tokenizer = PipelineTokenizer(pipeline)
+    tokenizer.special_ids |= {place for place, kind in enumerate(kinds) if kind == _Kind.UNUSED}
+    return tokenizer
+
+
+def _sentencepiece(metadata: Metadata, tokens: Sequence[str], kinds: list[_Kind]) -> Tokenizer:
+    """Rebuild the tokenizer.model that the vocabulary came from."""
+    scores = metadata.require(_KEY + "scores", np.ndarray).tolist()
+    if len(set(scores)) == 1:  # Converted from tokenizer.json, where earlier tokens merge first.
+        scores = [-place for place in range(len(tokens))]
+    if _Kind.UNKNOWN not in kinds:
+        kinds[metadata.get(_KEY + "unknown_token_id", int) or 0] = _Kind.UNKNOWN
+    fields, seen = [], set()
+    for place, (token, score, kind) in enumerate(zip(tokens, scores, kinds, strict=True)):
+        if not token or token in seen:  # Sentencepiece accepts neither.
+            token, kind = f"[repeated {place}]", _Kind.UNUSED
+        seen.add(token)
+        piece = _message(1, token.encode()) + b"\x15" + struct.pack("<f", score) + _number(3, kind)
+        fields.append(_message(1, piece))
+    byte_pairs, byte_fallback = _number(3, 2), _number(35, _Kind.BYTE in kinds)
+    space_first = _number(3, bool(metadata.values.get(_KEY + "add_space_prefix", True)))
+    keep_spaces = _number(4, False)
+    fields += [_message(2, byte_pairs + byte_fallback), _message(3, space_first + keep_spaces)]
+    return SentencePieceTokenizer(b"".join(fields), {})
+
+
+def _number(field: int, value: int) -> bytes:
+    """A protocol buffer's integer field."""
+    return _varint(field << 3) + _varint(value)
+
+
+def _message(field: int, content: bytes) -> bytes:
+    return _varint(field << 3 | 2) + _varint(len(content)) + content
+
+
+def _varint(value: int) -> bytes:
+    return bytes([value]) if value < 128 else bytes([value & 127 | 128]) + _varint(value >> 7)
