@@ -21,6 +21,7 @@ from tests.planning.machines import (
     write_files,
 )
 
+IMPORT = "from numadeck.hardware.topology import read_topology"
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="reads Linux's own files")
 
 
@@ -33,18 +34,22 @@ def test_this_machine_agrees_with_the_system_calls():
     assert 0 < topology.headroom_bytes <= topology.memory_bytes
 
 
+def cpus_seen_after(*steps, **environment):
+    command = [sys.executable, "-c", "\n".join((*steps, "print(*read_topology().limits.cpus)"))]
+    return set(map(int, subprocess.check_output(command, env=os.environ | environment).split()))
+
+
 @linux_only
 def test_taskset_counts_but_a_library_pinning_the_main_thread_does_not():
-    allowed = sorted(os.sched_getaffinity(0))
-    pin = f"import os; os.sched_setaffinity(0, [{allowed[-1]}])"
-    load = "from numadeck.hardware.topology import read_topology"
+    allowed = os.sched_getaffinity(0)
+    pin = f"import os; os.sched_setaffinity(0, [{max(allowed)}])"
+    assert cpus_seen_after(pin, IMPORT) == {max(allowed)}
+    assert cpus_seen_after(IMPORT, pin) == allowed
 
-    def seen(*steps):
-        code = "\n".join((*steps, "print(*read_topology().limits.cpus)"))
-        return list(map(int, subprocess.check_output([sys.executable, "-c", code]).split()))
 
-    assert seen(pin, load) == allowed[-1:]
-    assert seen(load, pin) == allowed
+@linux_only
+def test_torch_binding_the_main_thread_first_does_not_shrink_the_machine():
+    assert cpus_seen_after("import torch", IMPORT, OMP_PROC_BIND="true") == os.sched_getaffinity(0)
 
 
 def test_sockets_siblings_distances_caches_and_huge_pages():

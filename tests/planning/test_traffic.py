@@ -1,10 +1,12 @@
+from pathlib import Path
+
 import pytest
 
 from numadeck.hardware.devices import ResolvedDevice
 from numadeck.planning.ceiling import Bandwidth, Link, decode_ceiling
 from numadeck.planning.traffic import count_traffic
 from tests.planning.machines import two_sockets
-from tests.planning.shapes import Shape, eight_billion, thirty_billion_experts
+from tests.planning.shapes import Shape, eight_billion, seventy_billion, thirty_billion_experts
 
 MACHINE = two_sockets()
 BANDWIDTH = Bandwidth(
@@ -66,3 +68,25 @@ def test_host_bandwidth_is_no_ceiling_for_an_accelerator():
     shape = Shape()
     plan = shape.plan(MACHINE, ResolvedDevice("cuda:0", "cuda", backend="torch"))
     assert decode_ceiling(plan, count_traffic(plan, shape.program), BANDWIDTH) is None
+
+
+@pytest.mark.parametrize(
+    ("name", "make"),
+    [
+        ("Llama 3 8B", eight_billion),
+        ("Llama 3 70B", seventy_billion),
+        ("Qwen3 30B-A3B", thirty_billion_experts),
+    ],
+)
+def test_the_manual_gives_the_counts_for_two_sockets_of_96_cores(name, make):
+    shape, topology = make(), two_sockets(96)
+    split, first = (
+        count_traffic(shape.plan(topology, quant="q4_0", placement=each), shape.program, 4095)
+        for each in ("split", "first")
+    )
+    row = (
+        f"| {name} | {split.barriers} | {(split.weight_bytes + split.cache_bytes) / 1e6:,.0f} "
+        f"| {split.exchanged_bytes / 1e6:.1f} | {split.remote_read_bytes / 1e6:,.0f} "
+        f"| {first.remote_read_bytes / 1e6:,.0f} |"
+    )
+    assert row in (Path(__file__).parents[2] / "docs/numa.md").read_text().splitlines()

@@ -1,5 +1,6 @@
 """Affinity, cpusets, and the CPU and memory limits of cgroup v1 and v2."""
 
+import ctypes
 import re
 from collections.abc import Iterable
 from functools import cache
@@ -48,7 +49,21 @@ def _status_ids(root: Path, key: str) -> tuple[int, ...]:
 @cache
 def _starting_affinity(root: Path) -> tuple[int, ...]:
     """Read once: `taskset` counts, but a library that later pins the main thread does not."""
-    return _status_ids(root, "Cpus_allowed_list")
+    own = _status_ids(root, "Cpus_allowed_list")
+    return own + _openmp_places() if own and root == Path("/") else own
+
+
+def _openmp_places() -> tuple[int, ...]:
+    """Under OMP_PROC_BIND, loading torch pins the main thread; its places are the mask it found."""
+    process = ctypes.CDLL(None)
+    if not hasattr(process, "omp_get_place_proc_ids"):
+        return ()
+    cpus: list[int] = []
+    for place in range(process.omp_get_num_places()):
+        ids = (ctypes.c_int * process.omp_get_place_num_procs(place))()
+        process.omp_get_place_proc_ids(place, ids)
+        cpus += ids
+    return tuple(cpus)
 
 
 def _cpuset(root: Path) -> tuple[int, ...]:

@@ -23,6 +23,7 @@ from numadeck.planning.traffic import Traffic, count_traffic
 from numadeck.settings import Auto, Format, Quant, Settings
 
 Chosen = Literal["nodes", "threads", "quant", "head_quant", "kv", "context"]
+_QUANTS: tuple[Quant | Auto, ...] = ("auto", *get_args(Quant))
 
 
 class Choice(msgspec.Struct, frozen=True):
@@ -70,7 +71,7 @@ def review_plan(
 
     plan = build_plan(checkpoint, program, settings, topology, device, formats)
     fit = check_fit(plan, program, topology, device, credit)
-    fits = {quant: fit_of(replace(settings, quant=quant)) for quant in ("auto", *get_args(Quant))}
+    fits = {quant: fit_of(replace(settings, quant=quant)) for quant in _QUANTS}
     rules = FormatRules(checkpoint, program, settings, device)
     cpus = tuple(cpu for shard in plan.shards for cpu in shard.cpus)
     return PlanReview(

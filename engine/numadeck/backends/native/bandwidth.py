@@ -24,7 +24,7 @@ def probe_bandwidth(topology: Topology, monitor: Monitor, size: int | None = Non
         for node in topology.cpu_nodes
         for memory_node in topology.memory_nodes
     ]
-    trials = [(route,) for route in routes]
+    trials: list[tuple[Shard, ...]] = [(route,) for route in routes]
     if readers not in trials:
         trials.append(readers)
     rates = {}
