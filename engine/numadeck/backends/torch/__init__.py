@@ -1,0 +1,1 @@
+"""The executor for any torch device."""

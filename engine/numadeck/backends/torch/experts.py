@@ -1,0 +1,60 @@
+"""Routed experts. Only the chosen ones are computed, each once for all of its tokens."""
+
+import torch
+from torch import Tensor
+
+from numadeck.architectures import operations as spec
+from numadeck.backends.torch.loading import Loader
+from numadeck.backends.torch.operations import Network, NormedOperation, Values
+
+
+class RouteExperts(NormedOperation):
+    is_static = False
+
+    def __init__(self, op: spec.RouteExperts, loader: Loader) -> None:
+        super().__init__(op, (op.target,), loader)
+        self.reads += (op.router_logits,)
+        self._routing = op.routing
+        bias = op.routing.selection_bias
+        self._selection_bias = loader.vector(bias) if bias else None
+        gate, up, down = spec.Linear(op.gate), spec.Linear(op.up), spec.Linear(op.down)
+        self._experts = [
+            Network(gate, up, down, op.activation, loader, item) for item in range(op.up.count)
+        ]
+
+    def __call__(self, values: Values) -> None:
+        inputs = self._input(values)
+        chosen, weights = self._route(values[self.reads[-1]].float())
+        if len(inputs) == 1:
+            outputs = torch.cat([self._experts[index](inputs) for index in chosen[0].tolist()])
+        else:
+            outputs = self._run_grouped(inputs, chosen)
+        weighted = outputs.view(*chosen.shape, -1) * weights.unsqueeze(2)
+        self._store(values, self.writes[0], weighted.sum(1).to(inputs.dtype))
+
+    def _route(self, logits: Tensor) -> tuple[Tensor, Tensor]:
+        routing = self._routing
+        scores = logits.softmax(1) if routing.scoring == "softmax" else logits.sigmoid()
+        ranks = scores if self._selection_bias is None else scores + self._selection_bias
+        if routing.groups > 1:
+            groups = torch.unflatten(ranks, 1, (routing.groups, -1))
+            merit = groups.topk(min(2, groups.shape[2])).values.sum(2)
+            best = merit.topk(routing.top_groups).indices
+            exclusion = torch.full_like(merit, -torch.inf).scatter(1, best, 0.0)
+            ranks = (groups + exclusion.unsqueeze(2)).flatten(1)
+        chosen = ranks.topk(routing.top_k).indices
+        weights = scores.gather(1, chosen)
+        if routing.renormalize:
+            weights = weights / (weights.sum(1, keepdim=True) + 1e-20)
+        return chosen, weights
+
+    def _run_grouped(self, inputs: Tensor, chosen: Tensor) -> Tensor:
+        """Each choice's output, in the order of `chosen`."""
+        choices = chosen.flatten().cpu()  # The one wait for the device.
+        counts = choices.bincount(minlength=len(self._experts)).tolist()
+        order = choices.argsort(stable=True).to(inputs.device)
+        batches = inputs[order // chosen.shape[1]].split_with_sizes(counts)
+        grouped = torch.cat(
+            [run(batch) for run, batch in zip(self._experts, batches, strict=True) if len(batch)]
+        )
+        return torch.empty_like(grouped).index_copy_(0, order, grouped)

@@ -1,0 +1,89 @@
+"""Loaded norms and projections: the parts that operations are made of."""
+
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from numadeck.architectures.operations import Activation, Linear, Norm
+from numadeck.backends.torch.fast_paths import FUSED_NORM, fused_rms_norm, plain_rms_norm
+from numadeck.backends.torch.loading import Loader
+
+
+def _gelu_tanh(values: Tensor) -> Tensor:
+    return functional.gelu(values, approximate="tanh")
+
+
+ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
+    "silu": functional.silu,
+    "gelu": functional.gelu,
+    "gelu_tanh": _gelu_tanh,
+    "relu": torch.relu,
+}
+
+
+class Normalizer:
+    """A norm over the last axis, always worked out in fp32."""
+
+    def __init__(self, norm: Norm, loader: Loader) -> None:
+        self.width = norm.weight.columns
+        self._weight = loader.vector(norm.weight)
+        self._bias = loader.vector(norm.bias) if norm.bias else None
+        self._epsilon = norm.epsilon
+        self._centered = norm.centered
+        self._rms_norm = fused_rms_norm if FUSED_NORM in loader.fast_paths else plain_rms_norm
+
+    def __call__(self, values: Tensor) -> Tensor:
+        if values.dtype != torch.float32:
+            return self(values.float()).to(values.dtype)
+        if self._centered:
+            return torch.layer_norm(values, (self.width,), self._weight, self._bias, self._epsilon)
+        values = self._rms_norm(values, self._weight, self._epsilon)
+        return values if self._bias is None else values + self._bias
+
+
+def optional_norm(norm: Norm | None, loader: Loader) -> Normalizer | None:
+    return Normalizer(norm, loader) if norm else None
+
+
+class Projection:
+    """Linear maps of one input. Neighbours that are stored alike share a single product."""
+
+    def __init__(self, linears: Sequence[Linear], loader: Loader, item: int = 0) -> None:
+        runs: list[list[Linear]] = []
+        for linear in linears:
+            if runs and loader.can_join((runs[-1][0].weight, item), (linear.weight, item)):
+                runs[-1].append(linear)
+            else:
+                runs.append([linear])
+        self._products = [_Product(run, loader, item) for run in runs]
+
+    def __call__(self, inputs: Tensor) -> list[Tensor]:
+        return [output for product in self._products for output in product(inputs)]
+
+
+class _Product:
+    def __init__(self, linears: Sequence[Linear], loader: Loader, item: int) -> None:
+        self._matrix = loader.matrix([(linear.weight, item) for linear in linears])
+        widths = [linear.weight.rows for linear in linears]
+        stored = [loader.stored_rows(linear.weight) for linear in linears]
+        self._is_padded = widths != stored
+        # With padding, every second piece of the result is dropped.
+        with_padding = [size for w, s in zip(widths, stored, strict=True) for size in (w, s - w)]
+        self._sizes = with_padding if self._is_padded else widths
+        self._bias: Tensor | None = None
+        if any(linear.bias for linear in linears):
+            self._bias = torch.zeros(sum(stored), dtype=loader.dtype, device=loader.device)
+            for linear, piece in zip(linears, self._bias.split_with_sizes(stored), strict=True):
+                if linear.bias:
+                    piece[: linear.weight.rows] = loader.vector(linear.bias)
+
+    def __call__(self, inputs: Tensor) -> Sequence[Tensor]:
+        outputs = self._matrix.multiply(inputs)
+        if self._bias is not None:
+            outputs = outputs + self._bias
+        if len(self._sizes) == 1:
+            return (outputs,)
+        pieces = outputs.split_with_sizes(self._sizes, 1)
+        return pieces[::2] if self._is_padded else pieces

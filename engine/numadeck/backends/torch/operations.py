@@ -1,0 +1,144 @@
+"""The program's operations in torch. They share a dict of tensors and never write into one."""
+
+from abc import ABC, abstractmethod
+
+import torch
+from torch import Tensor
+
+from numadeck.architectures import operations as spec
+from numadeck.backends.torch.layers import ACTIVATIONS, Normalizer, Projection, optional_norm
+from numadeck.backends.torch.loading import Loader
+
+# The program's buffers by name, and the step's inputs, whose names start with "@".
+Values = dict[str, Tensor]
+TOKENS = "@tokens"
+POSITIONS = "@positions"
+
+
+class Operation(ABC):
+    # Whether the same kernels run whatever the values are, as compiling needs.
+    is_static = True
+
+    def __init__(
+        self,
+        sources: tuple[str, ...],
+        targets: tuple[str, ...],
+        scale: float = 1.0,
+        accumulate: bool = False,
+    ) -> None:
+        self.reads = (*sources, *targets) if accumulate else sources
+        self.writes = targets
+        self._scale = scale
+        self._accumulate = accumulate
+
+    @abstractmethod
+    def __call__(self, values: Values) -> None: ...
+
+    def _store(self, values: Values, target: str, result: Tensor) -> None:
+        if self._scale != 1:
+            result = result * self._scale
+        values[target] = values[target] + result if self._accumulate else result
+
+
+class Embed(Operation):
+    def __init__(self, op: spec.Embed, loader: Loader) -> None:
+        sources = (TOKENS, POSITIONS) if op.positions else (TOKENS,)
+        super().__init__(sources, (op.target,), op.scale)
+        self._table = loader.readable(op.table)
+        self._positions = loader.readable(op.positions) if op.positions else None
+        self._dtype = loader.dtype
+
+    def __call__(self, values: Values) -> None:
+        target = self.writes[0]
+        self._store(values, target, self._table.read(values[TOKENS], self._dtype))
+        if self._positions is not None:
+            values[target] = values[target] + self._positions.read(values[POSITIONS], self._dtype)
+
+
+class Normalize(Operation):
+    def __init__(self, op: spec.Normalize, loader: Loader) -> None:
+        super().__init__((op.source,), (op.target,), accumulate=op.accumulate)
+        self._norm = Normalizer(op.norm, loader)
+
+    def __call__(self, values: Values) -> None:
+        self._store(values, self.writes[0], self._norm(values[self.reads[0]]))
+
+
+class NormedOperation(Operation):
+    """An operation on one buffer, which it may normalise first."""
+
+    def __init__(
+        self,
+        op: spec.Project | spec.FeedForward | spec.RouteExperts,
+        targets: tuple[str, ...],
+        loader: Loader,
+    ) -> None:
+        super().__init__((op.source,), targets, op.scale, op.accumulate)
+        self._norm = optional_norm(op.norm, loader)
+
+    def _input(self, values: Values) -> Tensor:
+        source = values[self.reads[0]]
+        return source if self._norm is None else self._norm(source)
+
+
+class Project(NormedOperation):
+    def __init__(self, op: spec.Project, loader: Loader) -> None:
+        super().__init__(op, tuple(target for target, _ in op.outputs), loader)
+        self._projection = Projection([linear for _, linear in op.outputs], loader)
+
+    def __call__(self, values: Values) -> None:
+        for target, result in zip(self.writes, self._projection(self._input(values)), strict=True):
+            self._store(values, target, result)
+
+
+class ProjectHeads(Operation):
+    def __init__(self, op: spec.ProjectHeads, loader: Loader) -> None:
+        super().__init__((op.source,), (op.target,))
+        self._stack = loader.readable(op.stack)
+        self._heads = op.stack.count
+        self._carried = op.carried
+
+    def __call__(self, values: Values) -> None:
+        width = self._stack.columns
+        heads = torch.unflatten(values[self.reads[0]], 1, (self._heads, width + self._carried))
+        matrices = torch.unflatten(self._stack.read(slice(None), heads.dtype), 0, (self._heads, -1))
+        result = heads[..., :width].transpose(0, 1).bmm(matrices.transpose(1, 2)).transpose(0, 1)
+        if self._carried:
+            result = torch.cat((result, heads[..., width:]), 2)
+        values[self.writes[0]] = result.flatten(1)
+
+
+class Network:
+    """A feed-forward network: a dense one, or one expert of a stack."""
+
+    def __init__(
+        self,
+        gate: spec.Linear | None,
+        up: spec.Linear,
+        down: spec.Linear,
+        activation: spec.Activation,
+        loader: Loader,
+        item: int = 0,
+    ) -> None:
+        self._widen = Projection([gate, up] if gate else [up], loader, item)
+        self._narrow = Projection([down], loader, item)
+        self._activation = ACTIVATIONS[activation]
+
+    def __call__(self, inputs: Tensor) -> Tensor:
+        wide = self._widen(inputs)
+        inner = self._activation(wide[0])
+        return self._narrow(inner * wide[1] if len(wide) == 2 else inner)[0]
+
+
+class FeedForward(NormedOperation):
+    def __init__(self, op: spec.FeedForward, loader: Loader) -> None:
+        super().__init__(op, (op.target,), loader)
+        self._network = Network(op.gate, op.up, op.down, op.activation, loader)
+        self._output_gate = loader.vector(op.output_gate)[:, None] if op.output_gate else None
+
+    def __call__(self, values: Values) -> None:
+        inputs = self._input(values)
+        result = self._network(inputs)
+        if self._output_gate is not None:
+            result = result * inputs.float().mm(self._output_gate).sigmoid().to(result.dtype)
+        self._store(values, self.writes[0], result)
