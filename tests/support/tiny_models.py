@@ -62,7 +62,7 @@ class TinyModel:
         output = model(torch.tensor([tokens[:prompt_length]]), use_cache=True)
         rows = [output.logits[0]]
         for token in tokens[prompt_length:]:
-            output = model(torch.tensor([[token]]), past_key_values=output.past_key_values)
+            output = model(torch.tensor([[token]]), cache=output.past_key_values)
             rows.append(output.logits[0])
         return torch.cat(rows).numpy()
 

@@ -4,6 +4,9 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from numadeck.architectures.config import Config
+from numadeck.architectures.draft_heads.medusa import Medusa
+from numadeck.architectures.draft_heads.mlp_speculator import Speculator
+from numadeck.architectures.ledger import Ledger
 from numadeck.architectures.spec import DecoderSpec
 from numadeck.settings import WeightLayout
 
@@ -19,3 +22,11 @@ class Family:
     describe: Callable[[Config], DecoderSpec]
     layout: WeightLayout = WeightLayout()
     other_stems: tuple[str, ...] = ()  # Besides `name`, what its other architectures start with.
+
+
+@dataclass(frozen=True)
+class DraftFamily:
+    architecture: str
+    model_type: str
+    own_key: str  # Identifies a config that names neither of the two.
+    describe: Callable[[Config, int, int, Ledger], Medusa | Speculator]

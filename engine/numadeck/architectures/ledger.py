@@ -1,11 +1,12 @@
 """Accounts for every tensor of a checkpoint."""
 
 import re
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from functools import cached_property
 
 from numadeck.checkpoints.checkpoint import TensorInfo
 from numadeck.errors import CheckpointError
+from numadeck.monitor import Monitor
 
 _MOST_LISTED = 12
 
@@ -23,7 +24,7 @@ class Ledger:
         self.has_headers = stored is not None
         self.needed: dict[str, tuple[int, ...]] = {}
         self.skipped = set(ignorable)
-        self.warnings: dict[str, None] = {}
+        self._warnings: dict[str, None] = {}
 
     @cached_property
     def biases(self) -> list[str]:
@@ -37,22 +38,21 @@ class Ledger:
         """The first of several spellings that is stored, else simply the first."""
         return next((name for name in names if name in self.stored), names[0])
 
-    def warn(self, message: str) -> None:
-        self.warnings[message] = None
+    def unused(self) -> list[str]:
+        return [name for name in self.stored if name not in self.needed]
 
-    def settle(self, model: str, family: str, is_harmless: Callable[[str], object]) -> None:
-        """Raise one error that lists everything missing, unexpected or misshapen."""
+    def warn(self, message: str) -> None:
+        self._warnings[message] = None
+
+    def settle(self, model: str, family: str, monitor: Monitor) -> None:
+        """Raise one error that lists everything missing, unexpected or misshapen, or else warn."""
         missing, misshapen = [], []
         for name, shape in self.needed.items():
             if (info := self.stored.get(name)) is None:
                 missing.append(name)
             elif info.shape != shape:
                 misshapen.append(f"{name} is {list(info.shape)}, not {list(shape)}")
-        unexpected = [
-            name
-            for name in self.stored
-            if name not in self.needed and name not in self.skipped and not is_harmless(name)
-        ]
+        unexpected = [name for name in self.unused() if name not in self.skipped]
         found = {"Missing": missing, "Unexpected": unexpected, "Misshapen": misshapen}
         if lines := [f"{kind}: {_listed(names)}." for kind, names in found.items() if names]:
             raise CheckpointError(
@@ -60,6 +60,8 @@ class Ledger:
                 "Check that every shard is present, that config.json belongs to these weights, "
                 "and that the task suits this model.",
             )
+        for message in self._warnings:
+            monitor.warn(message)
 
 
 def _listed(entries: Iterable[str]) -> str:

@@ -58,13 +58,15 @@ def lower(spec: DecoderSpec, task: Task, label_count: int | None, ledger: Ledger
     )
     if task in ("classify", "reward"):
         program = replace(program, head=score_head(task, label_count, hidden, binder))
+    ledger.skipped.update(filter(_harmless_tensors(spec, task).fullmatch, ledger.unused()))
     return program
 
 
-def harmless_tensors(spec: DecoderSpec, task: Task) -> re.Pattern[str]:
+def _harmless_tensors(spec: DecoderSpec, task: Task) -> re.Pattern[str]:
     """Matches the stored tensors that this task has no use for."""
     names, count = spec.names, len(spec.layers)
     unused = [names.layer.format(index) for index in range(count, count + spec.spare_layers)]
+    unused.append("medusa_head.")
     if task != "generate":
         unused.append(names.head.removeprefix(names.base) + ".")
     if task in ("generate", "embed"):

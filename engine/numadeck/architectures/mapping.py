@@ -9,7 +9,7 @@ from msgspec import structs
 
 from numadeck.architectures.config import Config
 from numadeck.architectures.ledger import Ledger
-from numadeck.architectures.lowering import harmless_tensors, lower
+from numadeck.architectures.lowering import lower
 from numadeck.architectures.operations import RouteExperts
 from numadeck.architectures.program import Program
 from numadeck.architectures.registry import Resolution, resolve
@@ -59,10 +59,7 @@ def map_checkpoint(
     """Raise a `CheckpointError` that says why, unless every tensor is accounted for."""
     ledger = Ledger(checkpoint.tensors, checkpoint.ignorable)
     mapped = _map(Config(checkpoint.config, {"_name_or_path": checkpoint.name}), task, ledger)
-    is_harmless = harmless_tensors(mapped.spec, mapped.task).fullmatch
-    ledger.settle(checkpoint.name, mapped.summary.family, is_harmless)
-    for message in ledger.warnings:
-        (monitor or Monitor()).warn(message)
+    ledger.settle(checkpoint.name, mapped.summary.family, monitor or Monitor())
     return mapped
 
 

@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 
 from numadeck.architectures.config import Config
+from numadeck.architectures.draft_heads.medusa import medusa
+from numadeck.architectures.draft_heads.mlp_speculator import mlp_speculator
 from numadeck.architectures.families import (
     baichuan,
     bloom,
@@ -22,7 +24,7 @@ from numadeck.architectures.families import (
     qwen3,
     qwen3_moe,
 )
-from numadeck.architectures.family import Family
+from numadeck.architectures.family import DraftFamily, Family
 from numadeck.architectures.tasks import TASK_SUFFIXES, task_named_by
 from numadeck.errors import UnsupportedModelError
 from numadeck.settings import Task
@@ -45,6 +47,10 @@ FAMILIES = (
     qwen3_moe.FAMILY,
     granitemoe.FAMILY,
     deepseek_v3.FAMILY,
+)
+DRAFT_FAMILIES = (
+    DraftFamily("MedusaModel", "medusa", "medusa_num_heads", medusa),
+    DraftFamily("MLPSpeculatorPreTrainedModel", "mlp_speculator", "n_predict", mlp_speculator),
 )
 
 
@@ -78,6 +84,11 @@ def resolve(config: Config) -> Resolution:
     found = next((_BY_ARCHITECTURE[name] for name in names if name in _BY_ARCHITECTURE), None)
     if found is None:
         family = next((family for family in FAMILIES if family.model_type == model_type), None)
+        if family is None and (head := resolve_draft_head(config)):
+            raise UnsupportedModelError(
+                f"A {head.architecture} only drafts tokens for another model.",
+                "Load the model that it was trained for, and give this one as the draft.",
+            )
         if family is None:
             stated = ", ".join(names) or model_type or "A config that names no architecture"
             raise UnsupportedModelError(
@@ -92,3 +103,14 @@ def resolve(config: Config) -> Resolution:
             "numadeck runs text models: choose the text-only checkpoint.",
         )
     return found
+
+
+def resolve_draft_head(config: Config) -> DraftFamily | None:
+    names = config.optional(list[str], "architectures") or []
+    for family in DRAFT_FAMILIES:
+        is_named = (
+            family.architecture in names or config.values.get("model_type") == family.model_type
+        )
+        if is_named or family.own_key in config.values:
+            return family
+    return None

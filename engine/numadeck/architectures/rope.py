@@ -135,10 +135,10 @@ def cache_survives(
     return True
 
 
-def turns_alike(program: Program, length: int, other_length: int, prompt_length: int) -> bool:
-    """Whether tokens get the same angles in a step that ends at either length."""
+def turns_alike(program: Program, length: int, other_length: int) -> bool:
+    """Whether tokens get the same angles in a decoding step that ends at either length."""
     return all(
-        rope.regime(length, prompt_length) == rope.regime(other_length, prompt_length)
+        rope.regime(length, 0) == rope.regime(other_length, 0)
         for rope in program.ropes
         if isinstance(rope, Rope)
     )

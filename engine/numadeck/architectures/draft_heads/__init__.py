@@ -1,0 +1,1 @@
+"""Small networks that guess further tokens from a decoder's final hidden state."""

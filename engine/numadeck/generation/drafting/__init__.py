@@ -1,0 +1,1 @@
+"""Cheap guesses at the next tokens, for the target model to verify in one step."""

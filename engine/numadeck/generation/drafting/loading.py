@@ -1,0 +1,72 @@
+"""Turns the `draft` setting into a drafter."""
+
+from collections.abc import Callable
+
+from numadeck.architectures.draft_heads.mapping import MappedDraftHead, map_draft_head
+from numadeck.architectures.draft_heads.medusa import Medusa
+from numadeck.architectures.mapping import map_checkpoint
+from numadeck.architectures.program import Program
+from numadeck.backends.backend import Backend
+from numadeck.checkpoints.checkpoint import Checkpoint
+from numadeck.checkpoints.opening import open_checkpoint
+from numadeck.checkpoints.text.tokenizer import Tokenizer
+from numadeck.errors import SettingsError
+from numadeck.generation.drafting.heads import MedusaSource, SpeculatorSource
+from numadeck.generation.drafting.lookup import Lookup
+from numadeck.generation.drafting.paced import PacedDrafter
+from numadeck.generation.drafting.small_model import SmallModel
+from numadeck.generation.drafting.source import DraftSource
+from numadeck.monitor import Monitor
+from numadeck.settings import Settings
+
+LoadBackend = Callable[[Checkpoint, Program], Backend]
+
+
+def load_drafter(
+    settings: Settings,
+    target: Backend,
+    target_tokenizer: Tokenizer | None,
+    load_backend: LoadBackend,
+    monitor: Monitor,
+) -> PacedDrafter:
+    """`load_backend` plans, fetches and loads a second program beside the target."""
+    assert settings.draft is not None
+    if settings.draft.strip().lower() == "lookup":
+        return PacedDrafter(Lookup(), target.program)
+    checkpoint = open_checkpoint(settings.draft, monitor)
+    vocabulary = target.program.vocabulary or 0
+    if head := map_draft_head(checkpoint, target.program.hidden_size, vocabulary, monitor):
+        return PacedDrafter(_load_head(head, checkpoint, target, load_backend), target.program)
+
+    program = map_checkpoint(checkpoint, "generate", monitor).program
+    tokenizer = checkpoint.load_text(monitor).tokenizer
+    if tokenizer and target_tokenizer:
+        is_same = _spell_alike(tokenizer, target_tokenizer)
+    else:
+        is_same = program.vocabulary == vocabulary
+    if not is_same:
+        raise SettingsError(
+            f"{checkpoint.name} cannot draft for this model: their tokenizers differ.",
+            "Choose a smaller model of the same series, or 'lookup'.",
+        )
+    shared = min(vocabulary, program.vocabulary or 0)
+    return PacedDrafter(SmallModel(load_backend(checkpoint, program), shared), target.program)
+
+
+def _load_head(
+    head: MappedDraftHead, checkpoint: Checkpoint, target: Backend, load_backend: LoadBackend
+) -> DraftSource:
+    own = load_backend(checkpoint, head.program)
+    try:
+        if isinstance(head.network, Medusa):
+            return MedusaSource(head.network, checkpoint, own, target)
+        return SpeculatorSource(head.network, checkpoint, own)
+    except BaseException:
+        own.close()
+        raise
+
+
+def _spell_alike(first: Tokenizer, second: Tokenizer) -> bool:
+    """A base model and its chat version may differ in special tokens and still draft well."""
+    ordinary = set(range(min(first.size, second.size))) - first.special_ids - second.special_ids
+    return all(first.token_bytes(token) == second.token_bytes(token) for token in ordinary)

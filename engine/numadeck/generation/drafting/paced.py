@@ -1,0 +1,37 @@
+"""A drafter that asks its source for only as many tokens as are likely to pay."""
+
+from collections.abc import Sequence
+
+from numadeck.architectures.program import Program
+from numadeck.architectures.rope import turns_alike
+from numadeck.arrays import Floats
+from numadeck.generation.drafting.pacing import Pacer
+from numadeck.generation.drafting.source import DraftSource
+from numadeck.monitor import Monitor
+
+
+class PacedDrafter:
+    def __init__(self, source: DraftSource, target: Program) -> None:
+        self.source = source
+        self.needs_hidden = source.needs_hidden
+        self._target = target
+        self._pacer = Pacer(source.expected_acceptance, source.longest)
+        self._level = 0
+
+    def propose(
+        self, tokens: Sequence[int], hidden: Floats | None, limit: int, monitor: Monitor
+    ) -> list[int]:
+        level = self.source.level(tokens)
+        if level is None:
+            return []
+        self._level, count = level, self._pacer.length(level, limit)
+        # Where rope depends on the length, a batch would not compute what single steps do.
+        if count == 0 or not turns_alike(self._target, len(tokens), len(tokens) + count):
+            return []
+        return self.source.guess(tokens, hidden, count, monitor)
+
+    def record(self, proposed: int, accepted: int, seconds: float) -> None:
+        self._pacer.record(self._level, proposed, accepted, seconds)
+
+    def close(self) -> None:
+        self.source.close()
