@@ -45,6 +45,8 @@ class Checkpoint(ABC):
     tensors: Mapping[str, TensorInfo]
     # Tensors that a quantizer writes whether or not the model has them. Harmless when unused.
     ignorable: frozenset[str] = frozenset()
+    # Whether its float formats were chosen for running, so that `quant="auto"` keeps them too.
+    keeps_formats: bool = False
 
     @property
     def download_bytes(self) -> int:

@@ -34,6 +34,8 @@ def gguf_entries(names: Collection[str]) -> list[str]:
 
 
 class GgufCheckpoint(Checkpoint):
+    keeps_formats = True
+
     def __init__(self, files: ModelFiles, entry: str, monitor: Monitor) -> None:
         self._files = files
         self._parts = numbered_shards(entry)

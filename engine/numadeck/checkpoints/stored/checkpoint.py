@@ -1,6 +1,7 @@
 """A config beside one or more weight files."""
 
 from concurrent.futures import ThreadPoolExecutor
+from operator import countOf
 from typing import Any
 
 from numpy.typing import NDArray
@@ -19,6 +20,7 @@ from numadeck.errors import CheckpointError
 from numadeck.monitor import Monitor
 
 _PARALLEL_REQUESTS = 8
+_HEAD = "lm_head.weight"
 
 
 class StoredCheckpoint(Checkpoint):
@@ -34,6 +36,9 @@ class StoredCheckpoint(Checkpoint):
         self._offsets_known = all(map(files.is_local, pickles))
         self._stored = _read_headers(files, weights, monitor)
         self.tensors = {name: tensor.info for name, tensor in self._stored.items()}
+        if self.config.get("tie_word_embeddings") is not False and _head_is_shared(self._stored):
+            self.config = {**self.config, "tie_word_embeddings": True}
+            self.tensors = {name: info for name, info in self.tensors.items() if name != _HEAD}
 
     @property
     def download_bytes(self) -> int:
@@ -93,6 +98,15 @@ def _read_headers(
     finally:
         pool.shutdown(wait=False, cancel_futures=True)
     return stored
+
+
+def _head_is_shared(stored: dict[str, StoredTensor]) -> bool:
+    """A torch file lists a tied head, as a second name for the embedding's data."""
+    places = (
+        (tensor.file, tensor.offset, tensor.info.shape, tensor.strides) for tensor in stored.values()
+    )
+    head = stored.get(_HEAD)
+    return bool(head and countOf(places, (head.file, head.offset, head.info.shape, None)) > 1)
 
 
 def _add(stored: dict[str, StoredTensor], tensor: StoredTensor, weights: WeightFiles) -> None:

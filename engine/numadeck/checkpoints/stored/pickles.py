@@ -28,11 +28,10 @@ _ENCODINGS = {
     torch.int32: "i32", torch.int16: "i16", torch.int8: "i8", torch.uint8: "u8", torch.bool: "bool",
 }  # fmt: skip
 _RECORD_HEADER = struct.Struct("<26xHH")  # Ends with the lengths of a name and of padding.
-_NOT_FETCHED = -1
 
 
 def read_pickle(files: ModelFiles, file: str, monitor: Monitor) -> list[StoredTensor]:
-    """A file's tensors. While it is still on the hub, their offsets are not looked up."""
+    """A file's tensors. While it is still on the hub, their offsets only tell them apart."""
     label = files.label(file)
     start = files.read(file, 0, 64)
     refuse_lfs_pointer(start, label)
@@ -65,7 +64,7 @@ def _read_archive(files: ModelFiles, file: str) -> list[StoredTensor]:
         first = int(tensor.storage_offset()) * tensor.element_size()
         if first + info.stored_bytes > record.file_size:
             raise CheckpointError(f"{name} in {label} reaches past its data.", limits.DAMAGED)
-        offset = _NOT_FETCHED
+        offset = record.header_offset + first
         if files.is_local(file):
             offset = _data_offset(files.read(file, record.header_offset, 30), record) + first
             files.require_size(file, offset + info.stored_bytes)
@@ -119,7 +118,8 @@ def _read_old_format(files: ModelFiles, file: str, monitor: Monitor) -> list[Sto
     for name, tensor in loaded.items():
         info = _describe(name, tensor, label)
         data = tensor.detach().contiguous().reshape(-1).view(torch.uint8).numpy()
-        tensors.append(StoredTensor(info, file, 0, held=data.view(ELEMENT_TYPES[info.encoding])))
+        held = data.view(ELEMENT_TYPES[info.encoding])
+        tensors.append(StoredTensor(info, file, tensor.data_ptr(), held=held))
     return tensors
 
 
