@@ -1,12 +1,15 @@
 """Bytes that the native backend takes for weights, KV cache and scratch."""
 
-from numadeck.architectures.operations import Attend
+from numadeck.architectures.operations import Attend, FeedForward, RouteExperts
 from numadeck.architectures.program import Program
 from numadeck.settings import Format, KvFormat
 
 ROW_TILE = 16
 CACHE_TILE = 128
 _CACHE_LINE = 64
+_CHUNK_ROWS = 64
+_QUERY_BLOCK = 48
+_INPUT_BLOCK = 48  # Bytes of 32 quantized activations.
 
 # Values in a block, and its bytes.
 BLOCKS: dict[Format, tuple[int, int]] = {
@@ -48,5 +51,34 @@ def cache_tile_bytes(format: KvFormat, attend: Attend) -> int:
 
 
 def scratch_bytes(program: Program, batch: int, context: int, threads: int) -> int:
-    """Activations and work space of one shard with this many threads."""
-    return 8 * batch * sum(program.buffers.values()) + threads * (1 << 20)
+    """Activations and work space of one shard with this many threads.
+
+    This follows native/decoder/scratch.cpp for quantized weights, leaving out its smallest arrays.
+    """
+    # Values in a hidden layer for each token, and the rows that they come in.
+    inners = [(0, 0)]
+    for op in program.operations:
+        if isinstance(op, FeedForward):
+            inners.append((op.up.weight.rows, 1))
+        elif isinstance(op, RouteExperts):
+            inners.append((op.up.rows, op.routing.top_k))
+    inputs = [*inners, *((weight.columns, 1) for weight in program.weights)]
+    blocks = max(rows * round_up(width, 32) // 32 for width, rows in inputs) * _INPUT_BLOCK
+    per_token = (
+        sum(map(_float_row, (*program.buffers.values(), program.hidden_size)))
+        + max(rows * _float_row(width) for width, rows in inners)
+        + blocks
+    )
+    shared = batch * per_token
+    per_thread = batch * 2 * _CHUNK_ROWS * 4 + blocks + _float_row(program.hidden_size)
+    if program.attentions:
+        attend = program.attentions[0]
+        key, partial = 4 * attend.key_width, _float_row(attend.value_width)
+        few_tokens = min(batch, max(1, min(8, 256 // attend.heads)))
+        shared += few_tokens * attend.heads * round_up(context, CACHE_TILE) // CACHE_TILE * partial
+        per_thread += _QUERY_BLOCK * (key + 2 * partial) + CACHE_TILE * (key + partial)
+    return shared + threads * per_thread
+
+
+def _float_row(width: int) -> int:
+    return 4 * (round_up(width, ROW_TILE) + ROW_TILE)

@@ -1,0 +1,109 @@
+"""The C++ core. Every call checks its sizes, and raises ValueError for a wrong one."""
+
+import enum
+from collections.abc import Callable, Mapping, Sequence
+
+from numadeck.architectures.program import Program
+from numadeck.arrays import Bytes, Floats, TokenIds
+
+_Shards = Sequence[tuple[int, Sequence[int]]]  # Memory node, and one CPU for each thread.
+_Regions = list[tuple[int, int, int]]  # Shard, address, bytes.
+_Check = Callable[[], None]  # Called about every 50 ms; raising stops the work.
+
+def supported_isas() -> list[str]:
+    """The instruction sets that this CPU runs, fastest first."""
+
+def page_nodes(address: int, size: int, /) -> dict[int, int]:
+    """Bytes of the range on each node, -1 meaning absent. Raises OSError if denied."""
+
+def binding_problem(node: int, /) -> str | None:
+    """Why memory cannot be bound to the node, if it cannot."""
+
+def read_bandwidth(shards: _Shards, bytes_per_shard: int, /) -> float:
+    """Bytes per second that all shards read together."""
+
+def quantize(values: Floats, format: str, importance: Floats | None = None) -> Bytes:
+    """Rows of GGUF blocks. Raises OverflowError for a value that the format cannot hold."""
+
+class Pool:
+    def __init__(self, shards: _Shards, /) -> None: ...
+    @property
+    def pinning_problem(self) -> str | None: ...
+    def affinities(self) -> list[list[list[int]]]: ...
+
+class LoadResult(enum.Enum):
+    done = ...
+    cut_short = ...
+    unreadable = ...
+    not_finite = ...
+    too_large = ...
+
+class Vector:
+    def regions(self) -> _Regions: ...
+
+class Matrix:
+    def regions(self) -> _Regions: ...
+    def observe(self) -> None: ...
+    def take_observations(self) -> tuple[list[float], int]:
+        """Stop observing. Gives each input's sum of squares, and the number of tokens."""
+
+class Weights:
+    def __init__(self, pool: Pool, isa: str, shard_bytes: Sequence[int], /) -> None: ...
+    @property
+    def binding_problem(self) -> str | None: ...
+    def add_vector(self, values: Floats, /) -> Vector: ...
+    def add_matrix(
+        self, format: str, count: int, rows: int, columns: int, store: str, bounds: Sequence[int], /
+    ) -> Matrix: ...
+    def reorder_inputs(self, matrix: Matrix, item: int, order: Sequence[int], /) -> None: ...
+    def load_file(
+        self,
+        matrix: Matrix,
+        item: int,
+        encoding: str,
+        file: int,
+        runs: Sequence[tuple[int, int]],  # Byte offset, rows.
+        importance: Floats | None,
+        check: _Check,
+    ) -> LoadResult: ...
+    def load_memory(
+        self,
+        matrix: Matrix,
+        item: int,
+        encoding: str,
+        first_row: int,
+        rows: Bytes,
+        importance: Floats | None,
+    ) -> LoadResult: ...
+    def read_blocks(self, matrix: Matrix, item: int, /) -> Bytes: ...
+
+class KvCache:
+    def regions(self) -> _Regions: ...
+
+class Decoder:
+    def __init__(
+        self,
+        weights: Weights,
+        program: Program,
+        loaded: Mapping[str, Matrix | Vector],
+        batch: int,
+        cache_format: str,
+        context: int,
+        owners: Sequence[int],
+        /,
+    ) -> None: ...
+    def new_cache(self) -> KvCache: ...
+    def regions(self) -> _Regions: ...
+    def step(
+        self,
+        cache: KvCache,
+        position: int,
+        token_ids: TokenIds | Floats | None,
+        hidden_inputs: TokenIds | Floats | None,
+        rope_angles: Sequence[Floats],
+        logit_rows: TokenIds,
+        logits: Floats,
+        hidden_outputs: Floats | None,
+        check: _Check,
+    ) -> None: ...
+    def multiply(self, matrix: Matrix, inputs: Floats, outputs: Floats) -> None: ...

@@ -1,0 +1,191 @@
+"""Runs a program in C++, one call for each step."""
+
+import traceback
+import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+
+from numadeck import _native
+from numadeck.arrays import Bytes, Floats
+from numadeck.backends.backend import Backend, KvSequence, LoadRequest, Step
+from numadeck.backends.native.loading import LoadedWeight, WeightLoader
+from numadeck.errors import DeviceError, EngineError, FitError
+from numadeck.monitor import Monitor
+from numadeck.planning.plan import Shard
+
+# A draft model shares its target's threads: two pools would spin on each other's CPUs.
+_pools: weakref.WeakValueDictionary[tuple[Shard, ...], _native.Pool] = weakref.WeakValueDictionary()
+
+
+@dataclass(frozen=True, slots=True)
+class Region:
+    """Memory that was planned for one shard."""
+
+    kind: Literal["weights", "cache", "scratch"]
+    name: str  # A weight's; otherwise empty.
+    shard: int
+    address: int
+    size: int
+
+
+class NativeSequence(KvSequence):
+    def __init__(self, cache: _native.KvCache) -> None:
+        super().__init__()
+        self.cache: _native.KvCache | None = cache
+
+
+@dataclass(slots=True)
+class _Loaded:
+    pool: _native.Pool
+    weights: _native.Weights
+    by_name: dict[str, LoadedWeight]
+    decoder: _native.Decoder
+
+
+def choose_isa(wanted: str) -> str:
+    """The instruction set to run: the fastest for "auto", else `wanted` if this CPU has it."""
+    supported = _native.supported_isas()
+    if wanted == "auto":
+        return supported[0]
+    if wanted not in supported:
+        raise DeviceError(
+            f"This CPU has no instruction set called {wanted!r}.",
+            f"Choose auto or one of: {', '.join(supported)}.",
+        )
+    return wanted
+
+
+class NativeBackend(Backend):
+    def __init__(self, request: LoadRequest, monitor: Monitor) -> None:
+        super().__init__(request)
+        self.isa = choose_isa(request.settings.isa)
+        self._sequences: weakref.WeakSet[NativeSequence] = weakref.WeakSet()
+        with _reserving("the weights"):
+            self._state: _Loaded | None = self._load(request, monitor)
+        self.binding_problem = self._loaded.weights.binding_problem
+        self.pinning_problem = self._loaded.pool.pinning_problem
+        if self.binding_problem:
+            monitor.warn(f"Memory is not bound to its nodes: {self.binding_problem}.")
+        if self.pinning_problem:
+            monitor.warn(f"Threads are not pinned to their CPUs: {self.pinning_problem}.")
+
+    def _load(self, request: LoadRequest, monitor: Monitor) -> _Loaded:
+        plan, cache = self.plan, self.plan.cache
+        pool = _pools.get(plan.shards) or _pools.setdefault(plan.shards, _start_pool(plan.shards))
+        sizes = [sum(shard) for shard in zip(*(w.shard_bytes for w in plan.weights), strict=True)]
+        weights = _native.Weights(pool, self.isa, sizes)
+        by_name = WeightLoader(weights, request, monitor).load_all()
+        decoder = _native.Decoder(
+            weights, self.program, by_name, plan.batch, cache.format, cache.context, cache.owners
+        )
+        return _Loaded(pool, weights, by_name, decoder)
+
+    @property
+    def _loaded(self) -> _Loaded:
+        if self._state is None:
+            raise EngineError("The model has been unloaded.", "Load it again.")
+        return self._state
+
+    def new_sequence(self) -> NativeSequence:
+        with _reserving("the KV cache"):
+            sequence = NativeSequence(self._loaded.decoder.new_cache())
+        self._sequences.add(sequence)
+        return sequence
+
+    def _run(self, sequence: KvSequence, step: Step, monitor: Monitor) -> None:
+        has_tokens = self.program.vocabulary is not None
+        self._loaded.decoder.step(
+            _cache_of(sequence),
+            sequence.length,
+            step.inputs if has_tokens else None,
+            None if has_tokens else step.inputs,
+            step.rope_angles,
+            step.logit_rows,
+            step.logits,
+            step.hidden,
+            monitor.check,
+        )
+
+    def multiply(self, weight: str, inputs: Floats) -> Floats:
+        rows = next(each.rows for each in self.program.weights if each.name == weight)
+        outputs = np.empty((len(inputs), rows), np.float32)
+        for start in range(0, len(inputs), self.plan.batch):
+            batch = slice(start, start + self.plan.batch)
+            self._loaded.decoder.multiply(self._matrices()[weight], inputs[batch], outputs[batch])
+        return outputs
+
+    def close(self) -> None:
+        self._state = None
+        for sequence in self._sequences:
+            sequence.cache = None
+
+    def regions(self, sequence: KvSequence | None = None) -> list[Region]:
+        """Where the weights, the scratch and a sequence's cache lie."""
+        found = [
+            Region("weights", name, *region)
+            for name, weight in self._loaded.by_name.items()
+            for region in weight.regions()
+        ]
+        found += [Region("scratch", "", *region) for region in self._loaded.decoder.regions()]
+        if sequence:
+            found += [Region("cache", "", *region) for region in _cache_of(sequence).regions()]
+        return found
+
+    def worker_affinities(self) -> list[list[list[int]]]:
+        """By shard and worker, the CPUs that the kernel allows it while a step runs."""
+        return self._loaded.pool.affinities()
+
+    def read_blocks(self, weight: str, item: int = 0) -> Bytes:
+        """A loaded matrix as GGUF lays it out, [rows, bytes]; q8align ends blocks in fp32 scales."""
+        return self._loaded.weights.read_blocks(self._matrices()[weight], item)
+
+    def observe_inputs(self) -> None:
+        """Start measuring the inputs of every matrix, for `input_energy`."""
+        for matrix in self._matrices().values():
+            matrix.observe()
+
+    def input_energy(self) -> dict[str, Floats]:
+        """Stop measuring. By weight name, each input's mean square; a stack's are pooled."""
+        measured = {name: matrix.take_observations() for name, matrix in self._matrices().items()}
+        return {
+            name: (np.array(squares) / tokens).astype(np.float32)
+            for name, (squares, tokens) in measured.items()
+            if tokens
+        }
+
+    def _matrices(self) -> dict[str, _native.Matrix]:
+        weights = self._loaded.by_name.items()
+        return {name: weight for name, weight in weights if isinstance(weight, _native.Matrix)}
+
+
+def _start_pool(shards: tuple[Shard, ...]) -> _native.Pool:
+    try:
+        return _native.Pool([(shard.memory_node, shard.cpus) for shard in shards])
+    except OSError as error:
+        raise DeviceError(
+            f"The system refused to start the threads: {error.strerror}.", "Choose fewer threads."
+        ) from None
+
+
+def _cache_of(sequence: KvSequence) -> _native.KvCache:
+    if not isinstance(sequence, NativeSequence) or sequence.cache is None:
+        raise ValueError("the sequence belongs to no loaded native model")
+    return sequence.cache
+
+
+@contextmanager
+def _reserving(what: str) -> Iterator[None]:
+    """Frees what failed work had taken, which its traceback would otherwise keep."""
+    try:
+        yield
+    except BaseException as error:
+        traceback.clear_frames(error.__traceback__)
+        if isinstance(error, MemoryError):
+            raise FitError(
+                f"The system refused memory for {what}.", "Choose a smaller format or context."
+            ) from None
+        raise

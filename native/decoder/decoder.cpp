@@ -1,0 +1,141 @@
+#include "decoder/decoder.h"
+
+#include "decoder/checks.h"
+
+namespace numadeck {
+namespace {
+
+// The caller's rows, as a buffer. `pointer` must outlive it.
+Buffer borrowed(float* const& pointer, int width) {
+  return {width, static_cast<size_t>(width), {&pointer, 1}};
+}
+
+void project_into(Step& step, const Buffer& source, std::span<const int32_t> picked, int rows,
+                  const Linear& linear, float scale, float* outputs) {
+  const Buffer target = borrowed(outputs, linear.weight->rows);
+  const Project::Output output{&target, linear};
+  const bool quantize = is_quantized(linear.weight->format);
+  project(step, step.stage(source, rows, {}, quantize, picked.data()), {&output, 1}, scale, false);
+}
+
+}  // namespace
+
+const Buffer* Program::add_buffer(int width) {
+  return &buffers.emplace_back(Buffer{checked_dimension(width), padded_width(width), {}});
+}
+
+Decoder::Decoder(Weights& weights, Program program, int batch, CachePlan cache)
+    : weights_(weights),
+      program_(std::move(program)),
+      batch_(batch),
+      cache_plan_(std::make_shared<CachePlan>(std::move(cache))),
+      rope_widths_(program_.rope_tables) {
+  require(batch >= 1 && batch <= kMaxBatch, "the batch size is out of range");
+  require(!program_.buffers.empty(), "a program needs a hidden state");
+  checked_dimension(cache_plan_->context);
+  weights.seal();
+  Needs needs;
+  Setup setup{batch, weights.pool().shard_count(), needs, *cache_plan_, rope_widths_};
+  for (Operation& operation : program_.operations) {
+    std::visit([&](auto& each) { each.prepare(setup); }, operation);
+    if (const Embed* embed = std::get_if<Embed>(&operation)) {
+      require(vocabulary_ == 0, "a program has at most one embedding");
+      vocabulary_ = embed->table->rows;
+    }
+  }
+  if (const auto& head = program_.head) {
+    check_linear(*head, 1, program_.buffers[0].width, head->weight->rows);
+    needs.stage(batch, 1, *head->weight, true);
+  }
+  for (const Matrix& matrix : weights.matrices()) needs.stage(batch, 1, matrix, false);
+  scratch_.emplace(weights.pool().shards(), batch, needs, program_.buffers);
+}
+
+std::unique_ptr<KvCache> Decoder::new_cache() const {
+  return std::make_unique<KvCache>(cache_plan_, weights_.pool().shards());
+}
+
+Batch Decoder::checked_batch(KvCache& cache, const StepRequest& request) const {
+  const size_t width = program_.buffers[0].width;
+  const size_t tokens =
+      vocabulary_ ? request.token_ids.size() : request.hidden_inputs.size() / width;
+  const auto all_below = [](std::span<const int32_t> values, int64_t limit) {
+    return std::ranges::all_of(values, [&](int32_t at) { return at >= 0 && at < limit; });
+  };
+  require(&cache.plan() == cache_plan_.get(), "the cache belongs to another model");
+  require(tokens >= 1 && tokens <= static_cast<size_t>(batch_), "the batch is empty or too large");
+  require(request.hidden_inputs.size() == (vocabulary_ ? 0 : tokens * width),
+          "the hidden inputs do not match the program");
+  require(all_below(request.token_ids, vocabulary_), "a token id is outside the vocabulary");
+  require(request.position >= 0 && request.position + tokens <= size_t{1} * cache_plan_->context,
+          "the positions lie outside the context");
+  require(request.hidden_outputs.empty() || request.hidden_outputs.size() == tokens * width,
+          "the hidden outputs do not match the batch");
+  const size_t chosen = request.logit_rows.size();
+  require(chosen <= tokens && all_below(request.logit_rows, tokens) &&
+              (chosen == 0 ||
+               (program_.head && request.logits.size() == chosen * program_.head->weight->rows)),
+          "the logits do not match the batch");
+  require(request.rope_angles.size() == rope_widths_.size(), "each rope table needs its angles");
+
+  Batch batch{static_cast<int>(tokens), request.position, request.token_ids.data(), {}, &cache};
+  for (size_t table = 0; table < rope_widths_.size(); ++table) {
+    const std::span<const float> angles = request.rope_angles[table];
+    require(rope_widths_[table] == 0 || angles.size() == tokens * (rope_widths_[table] + 1),
+            "the rope angles do not match the batch");
+    batch.rope_angles.push_back(angles.data());
+  }
+  return batch;
+}
+
+bool Decoder::step(KvCache& cache, const StepRequest& request, StopPoll poll) {
+  const Batch batch = checked_batch(cache, request);
+  const Buffer& hidden = program_.buffers[0];
+  const size_t width = hidden.width;
+  // All workers must leave after the same operation, or the others would wait at a barrier.
+  std::atomic<const Operation*> stop_after{nullptr};
+
+  weights_.pool().run([&](Worker& worker) {
+    Step step{worker, weights_.kernels(), *scratch_, batch};
+    if (!request.hidden_inputs.empty()) {
+      worker.for_each(batch.tokens, [&](int token) {
+        std::copy_n(&request.hidden_inputs[token * width], width, hidden.row(worker.shard, token));
+      });
+      worker.global_barrier();
+    }
+    for (const Operation& operation : program_.operations) {
+      if (worker.id == 0 && poll.wants_stop()) stop_after = &operation;
+      std::visit([&](const auto& each) { each.run(step); }, operation);
+      worker.global_barrier();  // The next operation reads what every shard wrote.
+      if (stop_after.load(std::memory_order_relaxed) == &operation) return;
+    }
+    if (worker.id == 0 && !request.hidden_outputs.empty()) {
+      for (int token = 0; token < batch.tokens; ++token) {
+        std::copy_n(hidden.row(0, token), width, &request.hidden_outputs[token * width]);
+      }
+    }
+    if (!request.logit_rows.empty()) {
+      project_into(step, hidden, request.logit_rows, static_cast<int>(request.logit_rows.size()),
+                   *program_.head, program_.head_scale, request.logits.data());
+    }
+  });
+  return stop_after == nullptr;
+}
+
+void Decoder::multiply(Matrix& matrix, std::span<const float> inputs, std::span<float> outputs) {
+  const size_t rows = inputs.size() / matrix.columns;
+  require(matrix.count == 1 && rows >= 1 && rows <= static_cast<size_t>(batch_) &&
+              inputs.size() == rows * matrix.columns && outputs.size() == rows * matrix.rows,
+          "the inputs and outputs do not match the matrix");
+  require(weights_.holds(&matrix), "the matrix belongs to another model");
+  Batch batch;
+  batch.tokens = static_cast<int>(rows);
+  float* const values = const_cast<float*>(inputs.data());
+  const Buffer source = borrowed(values, matrix.columns);
+  weights_.pool().run([&](Worker& worker) {
+    Step step{worker, weights_.kernels(), *scratch_, batch};
+    project_into(step, source, {}, batch.tokens, {&matrix}, 1, outputs.data());
+  });
+}
+
+}  // namespace numadeck

@@ -1,0 +1,58 @@
+// Runs a list of operations, and then the head, as one job on the pool.
+#pragma once
+
+#include <optional>
+#include <span>
+
+#include "decoder/step.h"
+#include "decoder/stop_poll.h"
+
+namespace numadeck {
+
+struct Program {
+  std::deque<Buffer> buffers;  // The first is the hidden state.
+  std::vector<Operation> operations;
+  std::optional<Linear> head;
+  float head_scale = 1;
+  int rope_tables = 0;
+
+  const Buffer* add_buffer(int width);
+};
+
+struct StepRequest {
+  int position = 0;
+  std::span<const int32_t> token_ids;  // Or, for a program without an embedding:
+  std::span<const float> hidden_inputs;
+  std::vector<std::span<const float>> rope_angles;
+  std::span<const int32_t> logit_rows;
+  std::span<float> logits;
+  std::span<float> hidden_outputs;  // Empty if not wanted.
+};
+
+class Decoder {
+ public:
+  // `weights` must outlive the decoder.
+  Decoder(Weights& weights, Program program, int batch, CachePlan cache);
+  Decoder(const Decoder&) = delete;
+
+  std::unique_ptr<KvCache> new_cache() const;
+  // False if `poll` stopped it.
+  bool step(KvCache& cache, const StepRequest& request, StopPoll poll = StopPoll());
+  // outputs[n][rows] = inputs[n][columns] times the matrix, for n up to the batch size.
+  void multiply(Matrix& matrix, std::span<const float> inputs, std::span<float> outputs);
+
+  std::vector<Region> scratch_regions() const { return scratch_->regions(); }
+
+ private:
+  Batch checked_batch(KvCache& cache, const StepRequest& request) const;
+
+  Weights& weights_;
+  Program program_;
+  int batch_;
+  std::shared_ptr<CachePlan> cache_plan_;
+  std::vector<int> rope_widths_;
+  int vocabulary_ = 0;  // 0 without an embedding.
+  std::optional<Scratch> scratch_;
+};
+
+}  // namespace numadeck

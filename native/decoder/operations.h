@@ -1,0 +1,133 @@
+// The operations of a step. engine/numadeck/architectures/operations.py defines their meaning.
+//
+// `prepare` checks every size and reserves scratch. `run` is called on every worker, and a global
+// barrier follows it.
+#pragma once
+
+#include <optional>
+#include <variant>
+#include <vector>
+
+#include "decoder/kv_cache.h"
+#include "decoder/scratch.h"
+
+namespace numadeck {
+
+struct Step;
+
+struct Setup {
+  int batch;
+  int shards;
+  Needs& needs;
+  CachePlan& cache;
+  std::vector<int>& rope_widths;  // By table; 0 while unused.
+};
+
+struct Norm {
+  const Vector* weight;
+  const Vector* bias;
+  float epsilon;
+  bool centered;
+};
+
+struct Linear {
+  Matrix* weight;
+  const Vector* bias = nullptr;
+};
+
+struct Embed {
+  const Buffer* target;
+  const Matrix* table;
+  const Matrix* positions;
+  float scale;
+
+  void prepare(Setup& setup);
+  void run(Step& step) const;
+};
+
+struct Normalize {
+  const Buffer *source, *target;
+  Norm norm;
+  bool accumulate;
+
+  void prepare(Setup& setup);
+  void run(Step& step) const;
+};
+
+struct Project {
+  struct Output {
+    const Buffer* target;
+    Linear linear;
+  };
+  const Buffer* source;
+  std::vector<Output> outputs;
+  std::optional<Norm> norm;
+  float scale;
+  bool accumulate;
+
+  void prepare(Setup& setup);
+  void run(Step& step) const;
+};
+
+struct ProjectHeads {
+  const Buffer *source, *target;
+  Matrix* stack;
+  int carried;
+
+  void prepare(Setup& setup);
+  void run(Step& step) const;
+};
+
+struct Attend {
+  struct Rotation {
+    int table, width, offset;
+    bool adjacent_pairs;
+  };
+  const Buffer *query, *key, *value, *target;
+  int heads, kv_heads, key_width, value_width;
+  float scale;
+  std::optional<Rotation> rotation;
+  std::optional<Norm> query_norm, key_norm;
+  std::vector<float> alibi_slopes;
+  float alibi_scale = 1;
+  bool alibi_in_bf16 = false;
+  int window = 0;  // 0 sees everything.
+  int layer = -1;  // In the cache; set by `prepare`.
+
+  void prepare(Setup& setup);
+  void run(Step& step) const;
+};
+
+struct FeedForward {
+  const Buffer *source, *target;
+  std::optional<Linear> gate;
+  Linear up, down;
+  Activation activation;
+  std::optional<Norm> norm;
+  const Vector* output_gate = nullptr;
+  float scale = 1;
+  bool accumulate = false;
+
+  void prepare(Setup& setup);
+  void run(Step& step) const;
+};
+
+struct RouteExperts {
+  struct Routing {
+    int top_k;
+    bool sigmoid, renormalize;
+    const Vector* selection_bias;
+    int groups, top_groups;
+  };
+  FeedForward experts;  // Its matrices are stacks.
+  const Buffer* router_logits;
+  Routing routing;
+
+  void prepare(Setup& setup);
+  void run(Step& step) const;
+};
+
+using Operation =
+    std::variant<Embed, Normalize, Project, ProjectHeads, Attend, FeedForward, RouteExperts>;
+
+}  // namespace numadeck

@@ -1,0 +1,88 @@
+// One worker's view of a step, and the pieces from which operations are built.
+#pragma once
+
+#include <span>
+
+#include "decoder/operations.h"
+
+namespace numadeck {
+
+struct Batch {
+  int tokens = 0;
+  int position = 0;  // Of the first token.
+  const int32_t* token_ids = nullptr;
+  std::vector<const float*> rope_angles;  // By table: [tokens][width + 1].
+  KvCache* cache = nullptr;
+};
+
+// Rows ready to be multiplied.
+struct Inputs {
+  const float* floats;
+  size_t stride;
+  const ActivationBlock* blocks;  // Null if no quantized matrix asked for them.
+  int rows;
+};
+
+// A shard's rows of a matrix, cut into tasks.
+class RowChunks {
+ public:
+  struct Chunk {
+    int first, rows;
+  };
+
+  RowChunks(const Matrix& matrix, const Worker& worker, int matrices = 1);
+
+  int count() const { return ceil_div(last_ - first_, size_); }
+  Chunk operator[](int index) const {
+    const int first = first_ + index * size_;
+    return {first, std::min(size_, last_ - first)};
+  }
+
+ private:
+  int first_, last_, size_;
+};
+
+using Chunk = RowChunks::Chunk;
+
+struct Step {
+  Worker& worker;
+  const Kernels& kernels;
+  const Scratch& scratch;
+  const Batch& batch;
+  const ShardScratch& shard = scratch[worker.shard];
+  const ThreadScratch& thread = shard.threads[worker.index];
+  // Whose inputs each of `thread.reordered` holds.
+  const void* reordered_for[2] = {};
+
+  const float* local(const Vector* vector) const {
+    return vector ? vector->copies[worker.shard] : nullptr;
+  }
+  void normalize(const Norm& norm, const float* values, float* out) const;
+
+  // Normalises and quantizes the first `rows` rows of `source`, or those listed in `picked`.
+  // Every thread of the shard must call it.
+  Inputs stage(const Buffer& source, int rows, const std::optional<Norm>& norm, bool quantize,
+               const int32_t* picked = nullptr);
+
+  // Adds the inputs to the matrix's calibration sums, if it is observed.
+  void observe(Matrix& matrix, const Inputs& inputs) const;
+
+  // Multiplies `count` input rows, from `first` on or those in `picked`, by a chunk of a matrix.
+  // Returns thread.chunks[slot], with the bias added.
+  float* multiply(const Linear& linear, int item, Chunk chunk, const Inputs& inputs, int count,
+                  int slot, int first = 0, const int* picked = nullptr);
+
+  // target[row][column...] = or += scale * values, on every shard.
+  void write(const Buffer& target, size_t row, int column, int count, const float* values,
+             float scale, bool accumulate) const;
+};
+
+// The checks that operations share.
+void check_norm(const std::optional<Norm>& norm, int width);
+void check_linear(const Linear& linear, int count, int columns, int rows);
+
+// Multiplies staged inputs by each output's matrix.
+void project(Step& step, const Inputs& inputs, std::span<const Project::Output> outputs,
+             float scale, bool accumulate);
+
+}  // namespace numadeck

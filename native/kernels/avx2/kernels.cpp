@@ -1,0 +1,53 @@
+#include "kernels/avx2/conversions.h"
+
+namespace numadeck {
+namespace {
+
+constexpr bool kUnsignedInt8 = false;
+constexpr int kQuantizedPanels = 2, kQuantizedTokens = 4;
+
+NUMADECK_INLINE Ints widened(__m256i pairs) {
+  return bits_as<Ints>(_mm256_madd_epi16(pairs, _mm256_set1_epi16(1)));
+}
+
+// Keeps the compiler from regrouping a chain of additions, which spills every product.
+NUMADECK_INLINE Ints in_order(Ints sums) {
+#ifndef NUMADECK_SIMDE
+  asm("" : "+x"(sums));
+#endif
+  return sums;
+}
+
+// A block's 16 products a lane stay below 16 * 15 * 127, so int16 holds them until the end.
+struct NibbleDot {
+  NUMADECK_INLINE static Ints begin(int32_t) { return Ints{}; }
+  NUMADECK_INLINE static Ints add(Ints sums, Words weights, Ints inputs) {
+    return in_order(bits_as<Ints>(
+        _mm256_add_epi16(raw(sums), _mm256_maddubs_epi16(raw(weights), raw(inputs)))));
+  }
+  NUMADECK_INLINE static Ints end(Ints sums, int32_t start) { return widened(raw(sums)) + start; }
+};
+
+struct SixBitDot : WideSums {
+  NUMADECK_INLINE static Ints add(Ints sums, Words weights, Ints inputs) {
+    return in_order(sums + widened(_mm256_maddubs_epi16(raw(weights), raw(inputs))));
+  }
+};
+
+// Weights plus 128 would saturate int16, so their signs move to the inputs instead.
+struct Int8Dot : WideSums {
+  NUMADECK_INLINE static Ints add(Ints sums, Words weights, Ints inputs) {
+    const __m256i signed_inputs = _mm256_sign_epi8(raw(inputs), raw(weights));
+    return in_order(sums +
+                    widened(_mm256_maddubs_epi16(_mm256_abs_epi8(raw(weights)), signed_inputs)));
+  }
+};
+
+}  // namespace
+}  // namespace numadeck
+
+#include "kernels/shared/table.h"
+
+namespace numadeck {
+extern const Kernels kAvx2Kernels = kTable;
+}

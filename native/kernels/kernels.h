@@ -1,0 +1,53 @@
+// The arithmetic of one instruction set.
+//
+// Within one set, a result depends on its own inputs alone, never on which other rows or tokens
+// were computed with it. That is what makes logits independent of threads, shards and batches.
+#pragma once
+
+#include "kernels/cache_tile.h"
+#include "quant/formats.h"
+
+namespace numadeck {
+
+enum class Activation { silu, gelu, gelu_tanh, relu };
+
+struct Kernels {
+  int lanes;           // Rows in a panel.
+  bool unsigned_int8;  // int8 weights are stored plus 128.
+
+  // Loading. `widen` returns the largest magnitude, or infinity if a value is not finite.
+  float (*widen)(Format plain, const uint8_t* source, int count, float* values);
+  // `values` and `importance` (which may be null) are padded to whole blocks.
+  void (*encode_row)(Format format, const float* values, const float* importance, int count,
+                     uint8_t* row);
+  void (*decode_row)(const Panels& weights, int row, float* values);
+
+  // Fills ceil(count / kBlock) blocks.
+  void (*quantize_input)(const float* values, int count, ActivationBlock* blocks);
+  // out[token * stride + row] for `rows` rows, a multiple of kRowTile. Each input is floats, or
+  // ActivationBlocks if the format is quantized.
+  void (*multiply)(const Panels& weights, int rows, const void* const* inputs, int tokens,
+                   float* out, size_t stride);
+
+  // `bias` may be null.
+  void (*normalize)(const float* values, const float* weight, const float* bias, int count,
+                    float epsilon, bool centered, float* out);
+  // out = activation(values) * factors; `factors` may be null.
+  void (*activate)(Activation activation, const float* values, const float* factors, int count,
+                   float* out);
+  // out = scale * values + addend; `addend` may be null.
+  void (*scale_add)(const float* values, float scale, const float* addend, int count, float* out);
+  float (*dot)(const float* left, const float* right, int count);
+  // `angles` holds count / 2 cosines, then as many sines.
+  void (*rotate)(float* values, const float* angles, int count, bool adjacent_pairs);
+
+  void (*store_position)(const TileLayout& layout, uint8_t* tile, int position, const float* key,
+                         const float* value);
+  void (*attend_tile)(const TileAttention& attention, const TileQuery* queries, int count);
+  void (*merge_partial)(float* total, const float* partial, int value_stride);
+
+  // Reads a multiple of 1 KiB as fast as possible.
+  void (*read_all)(const uint8_t* memory, size_t bytes);
+};
+
+}  // namespace numadeck

@@ -1,0 +1,152 @@
+// Weights times activations. One tile shape serves decoding and prefill, so both round alike.
+#pragma once
+
+#include "kernels/shared/blocks.h"
+#include "kernels/shared/float_tile.h"
+
+namespace numadeck {
+namespace {
+
+constexpr int kPrefetchBytes = 2048;
+
+// Exact integer dot products of one part of a block, for every token and panel of a tile.
+template <class B, int kPanels, int kTokens>
+NUMADECK_INLINE void integer_dots(const B (&weights)[kPanels],
+                                  const ActivationBlock* const (&inputs)[kTokens], int part,
+                                  Ints (&dots)[kTokens][kPanels]) {
+  constexpr int kWords = 8 / B::kParts;
+#ifdef NUMADECK_HAS_PAIRED_DOTS
+  if constexpr (kTokens % 2 == 0) return paired_dots(weights, inputs, part, dots);
+#endif
+  NUMADECK_UNROLL
+  for (int t = 0; t < kTokens; ++t) {
+    NUMADECK_UNROLL
+    for (int p = 0; p < kPanels; ++p) dots[t][p] = B::Dot::begin(B::start(*inputs[t], part));
+  }
+  NUMADECK_UNROLL
+  for (int step = 0; step < kWords; ++step) {
+    // Words k and k + 4 come from the same bytes in 4-bit formats.
+    const int k = B::kParts == 1 ? step / 2 + step % 2 * 4 : part * kWords + step;
+    Words words[kPanels];
+    NUMADECK_UNROLL
+    for (int p = 0; p < kPanels; ++p) words[p] = weights[p].word(k);
+    NUMADECK_UNROLL
+    for (int t = 0; t < kTokens; ++t) {
+      const Ints four = splat(load<int32_t>(inputs[t]->values + 4 * k));
+      NUMADECK_UNROLL
+      for (int p = 0; p < kPanels; ++p) dots[t][p] = B::Dot::add(dots[t][p], words[p], four);
+    }
+  }
+  NUMADECK_UNROLL
+  for (int t = 0; t < kTokens; ++t) {
+    NUMADECK_UNROLL
+    for (int p = 0; p < kPanels; ++p) {
+      dots[t][p] = B::Dot::end(dots[t][p], B::start(*inputs[t], part));
+    }
+  }
+}
+
+template <Format kFormat, int kPanels, int kTokens>
+__attribute__((noinline)) void quantized_tile(const Panels& matrix, int first_row,
+                                              const void* const* tokens, float* out,
+                                              size_t stride) {
+  using B = Block<kFormat>;
+  const size_t panel_bytes = kLanes * panel_row_bytes(kFormat, matrix.columns);
+  const unsigned blocks = (matrix.columns + kBlock - 1) / kBlock;
+  const uint8_t* data = matrix.data + first_row / kLanes * panel_bytes;
+  const float* scales =
+      kFormat == Format::q8align ? matrix.scales + size_t{blocks} * first_row : nullptr;
+  constexpr int kStep = B::kPanelBytes / B::kSubBlocks;
+
+  Floats sums[kTokens][kPanels] = {};
+  for (unsigned block = 0; block < blocks; ++block) {
+    const ActivationBlock* inputs[kTokens];
+    NUMADECK_UNROLL
+    for (int t = 0; t < kTokens; ++t) {
+      inputs[t] = static_cast<const ActivationBlock*>(tokens[t]) + block;
+    }
+    B weights[kPanels];
+    NUMADECK_UNROLL
+    for (int p = 0; p < kPanels; ++p) {
+      weights[p].point_at(data + p * panel_bytes, scales ? scales + p * blocks * kLanes : nullptr,
+                          block);
+      NUMADECK_UNROLL
+      for (int line = 0; line < kStep; line += 64) {
+        __builtin_prefetch(data + p * panel_bytes + size_t{block} * kStep + kPrefetchBytes + line);
+      }
+    }
+    NUMADECK_UNROLL
+    for (int part = 0; part < B::kParts; ++part) {
+      Ints dots[kTokens][kPanels];
+      integer_dots(weights, inputs, part, dots);
+      NUMADECK_UNROLL
+      for (int p = 0; p < kPanels; ++p) {
+        const Floats scale = weights[p].scale(part);
+        Floats offset{};
+        if constexpr (B::kHasOffset) offset = weights[p].offset() * -0.125f;
+        NUMADECK_UNROLL
+        for (int t = 0; t < kTokens; ++t) {
+          Floats product = to_floats(dots[t][p]) * scale;
+          if constexpr (B::kHasOffset) {
+            product = multiply_add(offset, to_floats(splat(inputs[t]->minus_8_sum)), product);
+          }
+          sums[t][p] = multiply_add(product, splat(inputs[t]->scale), sums[t][p]);
+        }
+      }
+    }
+  }
+  NUMADECK_UNROLL
+  for (int t = 0; t < kTokens; ++t) {
+    NUMADECK_UNROLL
+    for (int p = 0; p < kPanels; ++p) store(out + t * stride + first_row + p * kLanes, sums[t][p]);
+  }
+}
+
+template <Format kFormat>
+void multiply_quantized(const Panels& matrix, int rows, const void* const* inputs, int tokens,
+                        float* out, size_t stride) {
+  for (int token = 0; token < tokens; token += kQuantizedTokens) {
+    with_count<kQuantizedTokens>(tokens - token, [&]<int kTokens>() {
+      int row = 0;
+      const auto cover = [&]<int kPanels>() {
+        for (; row + kPanels * kLanes <= rows; row += kPanels * kLanes) {
+          quantized_tile<kFormat, kPanels, kTokens>(matrix, row, inputs + token,
+                                                    out + token * stride, stride);
+        }
+      };
+      cover.template operator()<kQuantizedPanels>();
+      if constexpr (kQuantizedPanels * kLanes > kRowTile) cover.template operator()<1>();
+    });
+  }
+}
+
+template <Format kFormat>
+void multiply_plain(const Panels& matrix, int rows, const void* const* inputs, int tokens,
+                    float* out, size_t stride) {
+  const VectorGrid grid{matrix.data, kLanes * row_bytes(kFormat, 1),
+                        kLanes * row_bytes(kFormat, matrix.columns), kPrefetchBytes};
+  for (int token = 0; token < tokens; token += kFloatTokens) {
+    const int count = smaller(kFloatTokens, tokens - token);
+    const float* factors[kFloatTokens];
+    float* targets[kFloatTokens];
+    for (int t = 0; t < count; ++t) {
+      factors[t] = static_cast<const float*>(inputs[token + t]);
+      targets[t] = out + (token + t) * stride;
+    }
+    float_product<kFormat>(grid, 0, rows / kLanes, factors, count, 0, matrix.columns, targets);
+  }
+}
+
+void multiply(const Panels& matrix, int rows, const void* const* inputs, int tokens, float* out,
+              size_t stride) {
+  with_format(matrix.format, [&]<Format kFormat>() {
+    if constexpr (is_quantized(kFormat)) {
+      multiply_quantized<kFormat>(matrix, rows, inputs, tokens, out, stride);
+    } else {
+      multiply_plain<kFormat>(matrix, rows, inputs, tokens, out, stride);
+    }
+  });
+}
+
+}  // namespace
+}  // namespace numadeck

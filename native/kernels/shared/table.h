@@ -1,0 +1,37 @@
+// Builds every kernel from what an instruction set defines before including this file:
+//
+//   multiply_add, load_fp16, store_fp16, load_uint16, load_int8, store_int8
+//   NibbleDot, SixBitDot, Int8Dot   sums of four byte products a lane, by the weights' range
+//   kUnsignedInt8                   whether Int8Dot wants its weights plus 128
+//   kQuantizedPanels, kQuantizedTokens, kFloatTokens, kFloatSums   tile sizes for its registers
+#pragma once
+
+#include "kernels/shared/attention.h"
+#include "kernels/shared/elementwise.h"
+#include "kernels/shared/encode.h"
+#include "kernels/shared/matmul.h"
+
+namespace numadeck {
+namespace {
+
+constexpr Kernels kTable{
+    .lanes = kLanes,
+    .unsigned_int8 = kUnsignedInt8,
+    .widen = widen,
+    .encode_row = encode_row,
+    .decode_row = decode_row,
+    .quantize_input = quantize_input,
+    .multiply = multiply,
+    .normalize = normalize,
+    .activate = activate,
+    .scale_add = scale_add,
+    .dot = dot,
+    .rotate = rotate,
+    .store_position = store_position,
+    .attend_tile = attend_tile,
+    .merge_partial = merge_partial,
+    .read_all = read_all,
+};
+
+}  // namespace
+}  // namespace numadeck

@@ -1,0 +1,115 @@
+// Pinned threads, grouped into shards, that run one job together.
+#pragma once
+
+#include <algorithm>
+#include <atomic>
+#include <functional>
+#include <memory>
+#include <mutex>
+#include <system_error>
+#include <thread>
+#include <vector>
+
+#include "numa/barrier.h"
+
+namespace numadeck {
+
+struct Shard {
+  int memory_node;
+  std::vector<int> cpus;  // One thread for each entry.
+};
+
+class Pool;
+
+class alignas(kUnshared) Worker {
+ public:
+  int id = 0;  // Within the pool. Worker 0 is the thread that called Pool::run.
+  int shard = 0;
+  int index = 0;  // Within the shard.
+  int shard_size = 0;
+
+  void shard_barrier();
+  void global_barrier();
+
+  // Shares tasks [0, count) among the shard's threads, which must all call this, and then pass a
+  // barrier. Each works through its own consecutive run, which keeps its reads sequential, then
+  // helps its neighbours.
+  template <class Task>
+  void for_each(int count, Task&& task) {
+    const int round = round_;
+    round_ ^= 1;
+    claimed_[round_].value.store(0, std::memory_order_relaxed);
+    for (int offset = 0; offset < std::min(shard_size, kNeighbours); ++offset) {
+      const int64_t owner = (index + offset) % shard_size;
+      const int first = static_cast<int>(count * owner / shard_size);
+      const int size = static_cast<int>(count * (owner + 1) / shard_size) - first;
+      std::atomic<int>& claimed = (this - index + owner)->claimed_[round].value;
+      while (claimed.load(std::memory_order_relaxed) < size) {
+        const int next = claimed.fetch_add(1, std::memory_order_relaxed);
+        if (next < size) task(first + next);
+      }
+    }
+  }
+
+ private:
+  friend class Pool;
+  static constexpr int kNeighbours = 8;
+  struct alignas(kUnshared) Counter {
+    std::atomic<int> value{0};
+  };
+
+  bool arrive_in_shard();
+
+  Pool* pool_ = nullptr;
+  std::vector<int> cpu_;
+  bool owns_cpu_ = true;
+  int round_ = 0;
+  // Two, so that one can be reset while neighbours may still claim from the other.
+  Counter claimed_[2];
+};
+
+class Pool {
+ public:
+  using Job = std::function<void(Worker&)>;
+
+  explicit Pool(std::vector<Shard> shards);
+  ~Pool();
+
+  // Runs `job`, which must not throw, on every worker and waits for all of them. The caller is
+  // worker 0, pinned meanwhile: handing each token to another thread would cost two wake-ups.
+  void run(const Job& job);
+
+  const std::vector<Shard>& shards() const { return shards_; }
+  int shard_count() const { return static_cast<int>(shards_.size()); }
+  int worker_count() const { return worker_count_; }
+  // Why some worker runs unpinned, if one does.
+  std::error_code pinning_error() const { return pinning_error_; }
+
+ private:
+  friend class Worker;
+  // Arrivals are counted in groups, then per shard, then across shards, so that no counter is
+  // shared by all threads.
+  static constexpr int kGroupSize = 8;
+  struct ShardSync {
+    std::unique_ptr<Arrivals[]> groups;
+    Arrivals all_groups;
+    Gate barrier;
+    Gate start;
+  };
+
+  void serve(Worker& worker);
+  void start_workers(const Job* job);
+  void stop();
+
+  std::vector<Shard> shards_;
+  int worker_count_ = 0;
+  std::unique_ptr<Worker[]> workers_;
+  std::unique_ptr<ShardSync[]> sync_;
+  Arrivals all_shards_;
+  std::vector<std::thread> threads_;
+  std::mutex running_;
+  const Job* job_ = nullptr;  // Null tells the threads to end.
+  std::error_code pinning_error_;
+};
+
+}  // namespace numadeck

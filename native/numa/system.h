@@ -1,0 +1,24 @@
+// The seam between the engine and the operating system's NUMA calls.
+#pragma once
+
+#include <cstddef>
+#include <map>
+#include <system_error>
+#include <vector>
+
+namespace numadeck::system {
+
+// Binds pages that have not been touched yet.
+std::error_code bind_memory(void* address, size_t bytes, int node);
+void advise_huge_pages(void* address, size_t bytes);
+
+inline constexpr int kAbsent = -1;
+// Bytes of the range on each node, as the kernel counts them. Throws std::system_error.
+std::map<int, size_t> page_nodes(const void* address, size_t bytes);
+
+// These three concern the calling thread. Where there is no answer, it is empty or -1.
+std::error_code set_affinity(const std::vector<int>& cpus);
+std::vector<int> affinity();
+int current_cpu();
+
+}  // namespace numadeck::system

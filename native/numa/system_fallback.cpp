@@ -1,0 +1,25 @@
+// Systems without NUMA calls: one unbound node.
+#include "numa/system.h"
+
+namespace numadeck::system {
+namespace {
+
+std::error_code unsupported() { return std::make_error_code(std::errc::function_not_supported); }
+
+}  // namespace
+
+std::error_code bind_memory(void*, size_t, int) { return unsupported(); }
+
+void advise_huge_pages(void*, size_t) {}
+
+std::map<int, size_t> page_nodes(const void*, size_t) {
+  throw std::system_error(unsupported(), "move_pages");
+}
+
+std::error_code set_affinity(const std::vector<int>&) { return unsupported(); }
+
+std::vector<int> affinity() { return {}; }
+
+int current_cpu() { return -1; }
+
+}  // namespace numadeck::system
