@@ -1,0 +1,1 @@
+"""Live figures and charts. They show measured data only."""

@@ -1,0 +1,60 @@
+"""The figures and charts above the tabs."""
+
+from PySide6.QtGui import QShowEvent
+from PySide6.QtWidgets import QWidget
+
+from numadeck.planning.fit import format_bytes
+from numadeck_gui.charts.memory import MemoryChart
+from numadeck_gui.charts.throughput import AcceptanceChart, ThroughputChart
+from numadeck_gui.charts.tiles import Tile
+from numadeck_gui.formatting import duration, rate
+from numadeck_gui.session import Session
+from numadeck_gui.widgets.layout import column, row
+
+
+class Dashboard(QWidget):
+    def __init__(self, session: Session) -> None:
+        super().__init__()
+        self._state = state = session.state
+        self.decode = Tile("Decode", "Tokens generated each second.", "accent")
+        self.prefill = Tile("Prefill", "Tokens of the prompt read each second.")
+        self.first_token = Tile(
+            "First token", "From sending a prompt to the first token of its reply."
+        )
+        self.memory = Tile("Memory", "The engine's resident memory, or its share of the GPU's.")
+        self.share = Tile("Of the ceiling", "Decode speed against what memory bandwidth allows.")
+        self.memory_chart, self.throughput_chart = MemoryChart(state), ThroughputChart(state)
+        self.acceptance_chart = AcceptanceChart(state)
+        self.acceptance_chart.hide()
+        tiles = self.decode, self.prefill, self.first_token, self.memory, self.share
+        charts = (self.memory_chart, 3), (self.throughput_chart, 3), (self.acceptance_chart, 2)
+        figures = row(*((tile, 1) for tile in tiles), spacing=10)
+        self.setLayout(column(figures, (row(*charts, spacing=10), 1), spacing=10))
+        session.measured.connect(self.refresh)
+
+    def showEvent(self, event: QShowEvent) -> None:
+        self.refresh()
+
+    def refresh(self) -> None:
+        state = self._state
+        self.decode.show_figure(rate(state.decode_tps))
+        self.prefill.show_figure(rate(state.prefill_tps))
+        self.first_token.show_figure(duration(state.first_token_s) if state.first_token_s else "")
+        self.memory.show_figure(*self._memory())
+        if state.ceiling and state.decode_tps:
+            limit = state.ceiling.tokens_per_second
+            self.share.show_figure(f"{state.decode_tps / limit:.0%} of {rate(limit)}")
+        else:
+            self.share.show_figure("")
+        self.acceptance_chart.setVisible(bool(state.model and state.model.preview.settings.draft))
+        for chart in (self.memory_chart, self.throughput_chart, self.acceptance_chart):
+            chart.refresh()
+
+    def _memory(self) -> tuple[str, str]:
+        if (sample := self._state.telemetry.latest) is None:
+            return "", ""
+        if (device := sample.device) and device.allocated_bytes:
+            peak = f"peak {format_bytes(device.peak_bytes)}" if device.peak_bytes else device.name
+            return format_bytes(device.allocated_bytes), peak
+        share = sample.resident_bytes / sample.limit_bytes
+        return format_bytes(sample.resident_bytes), f"{share:.0%} of the limit"

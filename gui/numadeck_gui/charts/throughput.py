@@ -1,0 +1,94 @@
+"""Decode and prefill speed, and the share of drafted tokens that were kept."""
+
+import math
+from collections.abc import Callable, Iterable
+
+import pyqtgraph as pg
+
+from numadeck_gui import theme
+from numadeck_gui.charts.chart import Chart, Key, pen, quarters, round_limit, time_axis
+from numadeck_gui.formatting import rate
+from numadeck_gui.state import State
+from numadeck_gui.telemetry import WorkPoint
+
+
+class _WorkChart(Chart):
+    """Pauses are left out, or a short reply would be a sliver between long gaps."""
+
+    def __init__(self, state: State, title: str, empty_text: str) -> None:
+        super().__init__(title, empty_text, "Time at work")
+        self._state = state
+        self.curve = self.add(pg.PlotCurveItem(connect="finite", antialias=True), 1)
+
+    def _scroll(self) -> tuple[float, float, list[WorkPoint]]:
+        work = self._state.telemetry.work
+        left, right, ticks = time_axis(work[-1].end_s, shortest=4, longest=60)
+        self.set_ticks("bottom", ticks)
+        return left, right, [point for point in work if point.end_s > left]
+
+    def _trace(
+        self, points: Iterable[WorkPoint], read: Callable[[WorkPoint], float | None], colour: str
+    ) -> None:
+        """A line for each run."""
+        times: list[float] = []
+        values: list[float] = []
+        run = None
+        for point in points:
+            if (value := read(point)) is None:
+                continue
+            if point.run != run:
+                times += [point.start_s, point.start_s]
+                values += [math.nan, value]
+            times.append(point.end_s)
+            values.append(value)
+            run = point.run
+        self.curve.setData(times[1:], values[1:], pen=pen(colour, 2))
+
+
+class ThroughputChart(_WorkChart):
+    def __init__(self, state: State) -> None:
+        super().__init__(state, "Throughput", "Send a message to measure prefill and decode.")
+        self.prefill_dots = self.add(pg.ScatterPlotItem(size=7, pen=None), 2)
+        self.ceiling_line = self.add(pg.PlotCurveItem())
+        self.unit.setText("tok/s")
+
+    def draw(self) -> bool:
+        colours, ceiling = theme.current(), self._state.ceiling
+        limit = ceiling.tokens_per_second if ceiling else 0
+        self.note.show_text(f"Ceiling {rate(limit)}: {ceiling.bottleneck}" if ceiling else "")
+        if not self._state.telemetry.work:
+            return False
+        left, right, points = self._scroll()
+        fastest = max(limit, *(point.decode_tps or 0 for point in points))
+        top = round_limit(1.08 * fastest or 1)
+        self.set_range(left, right, top)
+        self.set_ticks("left", quarters(top) if fastest else [])
+        self._trace(points, lambda point: point.decode_tps, colours.accent)
+
+        # Prefill is often ten times faster than decode, so it has the right axis to itself.
+        prefills = {point.end_s: point.prefill_tps for point in points if point.prefill_tps}
+        scale = round_limit(1.08 * max(prefills.values(), default=0)) / top
+        heights = [value / scale for value in prefills.values()]
+        self.prefill_dots.setData(list(prefills), heights, brush=colours.tone("text"))
+        self.set_ticks("right", quarters(top, scale) if prefills else [])
+
+        self.ceiling_line.setVisible(ceiling is not None)
+        self.ceiling_line.setData([left, right], [limit] * 2, pen=pen(colours.muted, dashed=True))
+        keys = [Key("Decode", colours.tone("accent"), "line")]
+        keys += [Key("Ceiling", colours.tone("muted"), "dashes")] if ceiling else []
+        self.legend.show_keys([*keys, Key("Prefill (right)", colours.tone("text"), "dot")])
+        return True
+
+
+class AcceptanceChart(_WorkChart):
+    def __init__(self, state: State) -> None:
+        super().__init__(state, "Drafts accepted", "Send a message to see how many are kept.")
+
+    def draw(self) -> bool:
+        if all(point.acceptance is None for point in self._state.telemetry.work):
+            return False
+        left, right, points = self._scroll()
+        self.set_range(left, right, 1)
+        self.set_ticks("left", quarters(1, 100, "%"))
+        self._trace(points, lambda point: point.acceptance, theme.current().accent)
+        return True

@@ -1,0 +1,48 @@
+"""Numbers as the window writes them, the same in every locale."""
+
+from pathlib import PurePosixPath
+
+
+def rate(tokens_per_second: float | None) -> str:
+    """Empty when nothing was measured."""
+    if not tokens_per_second:
+        return ""
+    return f"{tokens_per_second:,.{1 if tokens_per_second < 100 else 0}f} tok/s"
+
+
+def duration(seconds: float) -> str:
+    if seconds < 0.9995:
+        return f"{seconds * 1000:.0f} ms"
+    if seconds < 60:
+        return f"{seconds:.3g} s"
+    minutes, rest = divmod(round(seconds), 60)
+    return f"{minutes} min {rest} s" if minutes < 60 else f"{minutes // 60} h {minutes % 60} min"
+
+
+def clock(seconds: float) -> str:
+    minutes, rest = divmod(round(seconds), 60)
+    return (
+        f"{minutes}:{rest:02}" if minutes < 60 else f"{minutes // 60}:{minutes % 60:02}:{rest:02}"
+    )
+
+
+def large_count(count: int) -> str:
+    for size, letter in ((10**12, "T"), (10**9, "B"), (10**6, "M"), (10**3, "K")):
+        if count >= size * 0.9995:
+            return f"{count / size:.3g}{letter}"
+    return str(count)
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def joined(*parts: str | None) -> str:
+    return " · ".join(filter(None, parts))
+
+
+def short_name(model: str) -> str:
+    """The last part of a hub id or path, or the repository of a snapshot in the hub cache."""
+    parts = PurePosixPath(model).parts or (model,)
+    cached = [part for part in parts if part.startswith("models--")]
+    return cached[-1].rpartition("--")[2] if cached else parts[-1]

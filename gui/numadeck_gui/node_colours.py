@@ -1,0 +1,35 @@
+"""One colour for each node, wherever it appears. Shards of one node are shades of its colour."""
+
+from collections import Counter
+from collections.abc import Sequence
+
+from PySide6.QtGui import QColor
+
+from numadeck.hardware.machine import Topology
+from numadeck.planning.plan import Shard
+from numadeck_gui import theme
+
+
+def node_colour(topology: Topology | None, node: int | None) -> QColor:
+    """Colours go by position, because node ids may have gaps."""
+    ids = [each.id for each in topology.nodes] if topology else []
+    return theme.current().node(ids.index(node) if node in ids and node is not None else node)
+
+
+def shard_colours(topology: Topology | None, shards: Sequence[Shard]) -> list[QColor]:
+    """By the node that holds each shard's memory."""
+    totals = Counter(shard.memory_node for shard in shards)
+    seen: Counter[int] = Counter()
+    colours = []
+    for node in (shard.memory_node for shard in shards):
+        colours.append(
+            theme.blend(node_colour(topology, node), 1 - 0.8 * seen[node] / totals[node])
+        )
+        seen[node] += 1
+    return colours
+
+
+def shard_names(shards: Sequence[Shard]) -> list[str]:
+    if len({shard.memory_node for shard in shards}) == len(shards):
+        return [f"Node {shard.memory_node}" for shard in shards]
+    return [f"Shard {at} on node {shard.memory_node}" for at, shard in enumerate(shards)]

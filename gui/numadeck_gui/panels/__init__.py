@@ -1,0 +1,1 @@
+"""The side panels, which together spell one `Settings`, and their dialogs."""

@@ -1,0 +1,137 @@
+"""Backend, instruction set, dtype, compiling and weight layout."""
+
+from functools import partial
+from typing import get_args
+
+import msgspec
+from PySide6.QtWidgets import QWidget
+
+from numadeck.service.commands import ClearCompileCache
+from numadeck.service.events import Done
+from numadeck.settings import CompileMode, Dtype
+from numadeck_gui.formatting import duration, joined
+from numadeck_gui.panels.form import Form, auto_text, native_only, section, torch_only, with_auto
+from numadeck_gui.session import Session
+from numadeck_gui.widgets.controls import Button, Choice, Field, Number, Option, set_available
+from numadeck_gui.widgets.layout import STRETCH, clear, column, grid, row
+from numadeck_gui.widgets.text import Label, Line
+
+_LAYOUT = {
+    "transpose_layers": "Transpose layers",
+    "transpose_head": "Transpose head",
+    "pad_gemm": "Pad GEMM rows",
+    "pad_attention": "Pad attention",
+    "pad_4bit": "Pad 4-bit weights",
+}
+_COMPILE_HINT = (
+    "on checks what torch.compile needs; force skips the checks; script uses TorchScript."
+)
+
+
+class BackendPage(QWidget):
+    def __init__(self, session: Session) -> None:
+        super().__init__()
+        self._session = session
+        self.form = form = Form(session)
+        self.backend, self.isa, self.dtype, self.compile = Choice(), Choice(), Choice(), Choice()
+        fields = (
+            form.add("backend", "Backend", self.backend),
+            form.add("isa", "Instruction set", self.isa, "Those that this CPU has, best first."),
+            form.add("dtype", "Torch dtype", self.dtype),
+            form.add(
+                "batch", "Batch", Number(1, 8192, doubling=True), "The most tokens in a step."
+            ),
+        )
+        self._reasons = Label(style="small", tone="muted", wrap=True)
+        clear_cache = Button("Clear the compile cache", self._clear_cache)
+        self._outcome = Line()
+        self._checks = column(spacing=2)
+        compiling = row(
+            (form.add("compile", "Mode", self.compile), 1), (self._checks, 3), spacing=16
+        )
+        self.switches = {name: Choice() for name in _LAYOUT}
+        self._fields = {name: Field(title, self.switches[name]) for name, title in _LAYOUT.items()}
+        for name, choice in self.switches.items():
+            choice.edited.connect(partial(self._lay_out, name))
+        self._layout_note = Label(style="small", tone="muted", wrap=True)
+        self.setLayout(
+            column(
+                section("Execution", "", grid(fields, 4), self._reasons),
+                section("Compile", _COMPILE_HINT, compiling, row(clear_cache, (self._outcome, 1))),
+                section("Weight layout", "", self._layout_note, grid(self._fields.values(), 5)),
+                STRETCH,
+                spacing=18,
+            )
+        )
+
+    def refresh(self) -> None:
+        state = self._session.state
+        settings, machine, device = state.settings, state.machine, state.device
+        on_cpu = device is None or device.kind == "cpu"
+        self.backend.set_options(
+            [
+                Option("auto", auto_text(settings.backend == "auto" and device and device.backend)),
+                Option("native", "native", "" if on_cpu else "runs only on the CPU"),
+                Option("torch", "torch"),
+            ]
+        )
+        isas = machine.isas if machine else ()
+        self.isa.set_options(with_auto(isas, isas and isas[0]))
+        dtype = settings.dtype == "auto" and device and device.dtype
+        self.dtype.set_options(with_auto(get_args(Dtype), dtype))
+        mode = settings.compile == "auto" and machine and machine.compile_mode
+        self.compile.set_options(with_auto(get_args(CompileMode), mode))
+        self.form.show("backend", settings.backend)
+        self.form.show("batch", settings.batch)
+        # A control that holds a choice stays usable, so that the choice can be taken back.
+        for name, rule in (("isa", native_only), ("dtype", torch_only), ("compile", torch_only)):
+            value = getattr(settings, name)
+            self.form.show(name, value, rule(state) if value == "auto" else "")
+        if device:
+            reasons = (
+                f"{device.backend}: {device.backend_reason}",
+                f"{device.dtype}: {device.dtype_reason}",
+            )
+            self._reasons.setText(joined(*reasons))
+        self._show_checks()
+        self._show_layout()
+
+    def _show_checks(self) -> None:
+        state = self._session.state
+        clear(self._checks)
+        for check in state.machine.compile.checks if state.machine else ():
+            text = f"{'✓' if check.ok else '✕'}  {check.name}: {check.detail}"
+            self._checks.addWidget(Line(text, tone="muted" if check.ok else "bad"))
+        if state.model and state.model.preview.device.backend == "torch":
+            facts = state.model.facts
+            took = f"compiled in {duration(facts.compile_s)}" if facts.compile_s else ""
+            running = f"Loaded with compile {facts.compile_mode}"
+            self._outcome.show_text(joined(running, took, ", ".join(facts.fast_paths)))
+
+    def _show_layout(self) -> None:
+        state = self._session.state
+        against = torch_only(state)
+        self._layout_note.setText(against or "Auto takes the default of the model's family.")
+        for name, choice in self.switches.items():
+            own = getattr(state.settings.layout, name)
+            default = state.preview and ("on" if getattr(state.preview.layout, name) else "off")
+            choice.set_options(
+                [Option(None, auto_text(default)), Option(True, "on"), Option(False, "off")]
+            )
+            choice.set_value(own)
+            set_available(choice, against if own is None else "")
+            loaded = state.model_settings if state.model else None
+            self._fields[name].mark(loaded is not None and getattr(loaded.layout, name) != own)
+
+    def _lay_out(self, name: str, value: bool | None) -> None:
+        layout = self._session.state.settings.layout
+        self._session.edit(layout=msgspec.structs.replace(layout, **{name: value}))
+
+    def _clear_cache(self) -> None:
+        self._session.send(
+            ClearCompileCache(), self._show_outcome, title="Clearing the compile cache"
+        )
+
+    def _show_outcome(self, done: Done) -> None:
+        self._outcome.show_text(done.message)
+        self._session.log(done.message)

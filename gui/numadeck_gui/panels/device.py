@@ -1,0 +1,154 @@
+"""Where the model runs: the device, its nodes and their threads."""
+
+from functools import cached_property
+from typing import get_args
+
+from numadeck.hardware.machine import Node, Topology
+from numadeck.planning.fit import format_bytes
+from numadeck.planning.shards import MAX_THREADS, describe_shards
+from numadeck.service.machine_report import MachineReport
+from numadeck.settings import Store
+from numadeck_gui.formatting import counted, joined
+from numadeck_gui.node_colours import node_colour
+from numadeck_gui.panels.device_dialog import DeviceDialog
+from numadeck_gui.panels.form import (
+    Panel,
+    auto_text,
+    chosen,
+    device_failure,
+    explain,
+    native_only,
+    show_failure,
+)
+from numadeck_gui.panels.numa_page import STORE_HINT
+from numadeck_gui.session import Session
+from numadeck_gui.widgets.chips import ChipGrid, Face
+from numadeck_gui.widgets.controls import Button, Choice, Entry, Number, Option
+from numadeck_gui.widgets.layout import row
+from numadeck_gui.widgets.text import Line
+
+_SETTINGS = {
+    "device", "backend", "dtype", "isa", "compile", "layout", "memory_fraction", "batch",
+    "threads", "nodes", "cpus", "placement", "role_placement",
+}  # fmt: skip
+
+
+class DevicePanel(Panel):
+    def __init__(self, session: Session) -> None:
+        super().__init__(session, "Device")
+        self.advice = Button("", lambda: self.dialog.present_advice(), kind="link")
+        self.more = Button("Advanced…", lambda: self.dialog.present(), kind="link")
+        self.devices = ChipGrid()
+        self.devices.chosen.connect(lambda device: session.edit(device=device))
+        self.why = Line()
+        self.node_cards = ChipGrid()
+        self.node_cards.chosen.connect(self._toggle_node)
+        self.nodes, self.threads = Entry(), Number(1, MAX_THREADS, blank="Auto")
+        nodes_hint = "Node ids, such as 0,1. A repeated id makes several shards on one node."
+        stores = Choice(Option(store, store) for store in get_args(Store))
+        fields = (
+            self.form.add("nodes", "Nodes", self.nodes, nodes_hint),
+            self.form.add("threads", "Threads", self.threads, "In total, over all nodes."),
+            self.form.add("placement", "Placement", stores, STORE_HINT),
+        )
+        controls = row(*((field, 1) for field in fields), spacing=6)
+        body = self.devices, self.why, self.node_cards, controls, self.notice
+        self.arrange((self.advice, self.more), *body)
+
+    @cached_property
+    def dialog(self) -> DeviceDialog:
+        return DeviceDialog(self, self.session)
+
+    def refresh(self) -> None:
+        state = self.session.state
+        settings, machine = state.settings, state.machine
+        self.mark_changes(_SETTINGS)
+        self.advice.setText(counted(len(state.advice), "tip"))
+        self.advice.setVisible(bool(state.advice))
+        if machine:
+            faces = self._device_faces(machine)
+            self.devices.show_faces(faces, columns=5)
+            nodes = [self._node_face(machine.topology, node) for node in machine.topology.nodes]
+            self.node_cards.show_faces(nodes, columns=min(len(nodes), 2 if len(nodes) < 3 else 4))
+        self.why.show_text(*self._explanation())
+
+        choices = state.preview.review.choices if state.preview else {}
+        nodes_choice, threads_choice = choices.get("nodes"), choices.get("threads")
+        in_use = ",".join(map(str, self._nodes_in_use()))
+        self.nodes.setPlaceholderText(auto_text(None if settings.nodes else in_use))
+        self.threads.set_blank(auto_text(chosen(threads_choice, settings.threads)))
+        by_list = "The CPU lists under Advanced give each CPU one thread." if settings.cpus else ""
+        against = native_only(state)
+        listed = ",".join(map(str, settings.nodes))
+        self.form.show("nodes", listed, "" if listed else against, explain(nodes_choice))
+        self.form.show("threads", settings.threads, by_list, explain(threads_choice))
+        self.form.show("placement", settings.placement, against)
+        show_failure(self.notice, device_failure(state))
+
+    def _explanation(self) -> tuple[str, None, str]:
+        state = self.session.state
+        if state.machine is None:
+            return "" if state.ended else "Looking at this machine…", None, ""
+        if (device := state.device) is None:
+            return "The chosen device cannot be used.", None, ""
+        isa = state.machine.isas[0] if state.settings.isa == "auto" else state.settings.isa
+        how = f"native, {isa}" if device.backend == "native" else f"torch, {device.dtype}"
+        detail = [f"{device.label}: {device.device_reason}"]
+        detail += [f"{device.backend}: {device.backend_reason}"]
+        detail += [f"{device.dtype}: {device.dtype_reason}"]
+        summary = f"{device.name.upper()}: {device.device_reason}"
+        return joined(summary, how), None, "\n".join(detail)
+
+    def _device_faces(self, machine: MachineReport) -> list[Face]:
+        asked, device = self.session.state.settings.device, machine.resolved
+        name = device.name if device else asked
+        result = f"→ {name.upper()}" if asked == "auto" and device else "best found"
+        hint = "The first of CUDA, NPU, MPS and CPU that is present."
+        faces = [Face("auto", "Auto", result, hint, checked=asked == "auto")]
+        for card in machine.devices.cards:
+            title, size = card.name.upper().replace(":", " "), format_bytes(card.total_bytes)
+            checked = asked != "auto" and name == card.name
+            faces.append(Face(card.name, title, size, card.label, checked=checked))
+        for kind, why in machine.devices.absent.items():
+            reason = f"Not available: {why}."
+            faces.append(Face(kind, kind.upper(), "absent", reason_against=reason))
+        return faces
+
+    def _node_face(self, topology: Topology, node: Node) -> Face:
+        state = self.session.state
+        shards = state.preview.review.plan.shards if state.preview else ()
+        own = tuple(shard for shard in shards if shard.node == node.id)
+        free = f"{format_bytes(node.available_bytes)} free" if node.memory_bytes else "no memory"
+        cores = counted(len(node.cores), "core")
+        against = native_only(state)
+        if node.id not in topology.cpu_nodes:
+            against = "This process may use none of its CPUs." if node.cores else "It has no CPUs."
+        is_native = not native_only(state)
+        threads = counted(sum(len(shard.cpus) for shard in own), "thread") if own else ""
+        total = f"{format_bytes(node.memory_bytes)} in all"
+        return Face(
+            node.id,
+            f"Node {node.id}",
+            free if len(topology.nodes) > 2 else joined(cores, free),
+            hint=joined(
+                topology.cpu_model, cores, free, total, (own and describe_shards(own)) or ""
+            ),
+            aside=joined(counted(len(own), "shard") if len(own) > 1 else "", threads) * is_native,
+            checked=node.id in self._nodes_in_use() and is_native,
+            reason_against=against,
+            colour=node_colour(topology, node.id),
+        )
+
+    def _nodes_in_use(self) -> tuple[int, ...]:
+        state = self.session.state
+        if state.settings.nodes:
+            return state.settings.nodes
+        if state.preview and not state.is_planning:
+            return tuple(shard.node for shard in state.preview.review.plan.shards)
+        return state.topology.cpu_nodes if state.topology else ()
+
+    def _toggle_node(self, node: int) -> None:
+        used = self._nodes_in_use()
+        nodes = [each for each in used if each != node] if node in used else sorted((*used, node))
+        if nodes:
+            self.session.edit(nodes=tuple(nodes), cpus=None)

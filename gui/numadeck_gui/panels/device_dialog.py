@@ -1,0 +1,41 @@
+"""The device settings that are seldom needed."""
+
+from PySide6.QtWidgets import QTabWidget, QWidget
+
+from numadeck_gui.panels.accelerator_page import AcceleratorPage
+from numadeck_gui.panels.backend_page import BackendPage
+from numadeck_gui.panels.form import device_failure, show_failure
+from numadeck_gui.panels.numa_page import NumaPage
+from numadeck_gui.session import Session
+from numadeck_gui.widgets.advice import AdviceList
+from numadeck_gui.widgets.dialog import Dialog
+from numadeck_gui.widgets.layout import STRETCH, column, scrolled
+from numadeck_gui.widgets.notice import Notice
+
+_MARGINS = (0, 14, 0, 0)
+
+
+class DeviceDialog(Dialog):
+    def __init__(self, parent: QWidget, session: Session) -> None:
+        super().__init__(parent, "Advanced device settings", "They take effect with the next load.")
+        self._state = session.state
+        self.backend, self.numa = BackendPage(session), NumaPage(session)
+        self.accelerators, self.advice = AcceleratorPage(session), AdviceList()
+        self.notice = Notice()
+        self.tabs = QTabWidget()
+        pages = {"Backend": self.backend, "NUMA": self.numa, "Devices": self.accelerators}
+        for title, page in pages.items():
+            self.tabs.addTab(scrolled(column(page, margins=_MARGINS)), title)
+        self.tabs.addTab(scrolled(column(self.advice, STRETCH, margins=_MARGINS)), "Advice")
+        self.arrange(column((self.tabs, 1), self.notice))
+        self.follow(session.changed)
+
+    def refresh(self) -> None:
+        for page in (self.backend, self.numa, self.accelerators):
+            page.refresh()
+        self.advice.show_advice(self._state.advice)
+        show_failure(self.notice, device_failure(self._state))
+
+    def present_advice(self) -> None:
+        self.tabs.setCurrentIndex(self.tabs.count() - 1)
+        self.present()

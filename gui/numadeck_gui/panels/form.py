@@ -1,0 +1,110 @@
+"""What the panels share: a heading, and controls that are bound to settings."""
+
+from collections.abc import Iterable, Set
+from typing import Any
+
+from PySide6.QtWidgets import QLayout, QWidget
+
+from numadeck.planning import review
+from numadeck.service.events import Failed
+from numadeck_gui.session import Session
+from numadeck_gui.state import State
+from numadeck_gui.widgets.controls import Control, Field, Option, set_available
+from numadeck_gui.widgets.layout import Item, column, row
+from numadeck_gui.widgets.notice import Notice
+from numadeck_gui.widgets.text import Label, Line
+
+_MODEL_FAILURES = ("CheckpointError", "UnsupportedModelError")
+
+
+def model_failure(state: State) -> Failed | None:
+    return state.refusal if state.refusal and state.refusal.kind in _MODEL_FAILURES else None
+
+
+def device_failure(state: State) -> Failed | None:
+    return state.rejected_edit or (None if model_failure(state) else state.refusal)
+
+
+def native_only(state: State) -> str:
+    """Why a setting of the native backend cannot be used now, if it cannot."""
+    is_torch = state.device and state.device.backend == "torch"
+    return "Only the native backend uses this." if is_torch else ""
+
+
+def torch_only(state: State) -> str:
+    is_native = state.device and state.device.backend == "native"
+    return "Only the torch backend uses this." if is_native else ""
+
+
+def section(title: str, note: str, *body: Item) -> QLayout:
+    notes = [Label(note, "small", "muted", wrap=True)] if note else []
+    return column(Label(title, "heading", "muted"), *notes, *body, spacing=6)
+
+
+def auto_text(chosen: object = None) -> str:
+    return f"Auto → {chosen}" if chosen else "Auto"
+
+
+def with_auto(values: Iterable[str], chosen: object = None) -> list[Option]:
+    return [Option("auto", auto_text(chosen)), *(Option(value, value) for value in values)]
+
+
+def chosen(choice: review.Choice | None, setting: object) -> str:
+    """What Auto chose, if the setting was left to it."""
+    return choice.value if choice and setting in ("auto", None) else ""
+
+
+def explain(choice: review.Choice | None) -> str:
+    return f"{choice.value}: {choice.reason}." if choice else ""
+
+
+def show_failure(notice: Notice, failure: Failed | None) -> None:
+    if failure:
+        notice.report(failure.cause, failure.remedy, closable=False)
+    else:
+        notice.hide()
+
+
+class Form:
+    """Controls that each edit the setting they are named after."""
+
+    def __init__(self, session: Session) -> None:
+        self._session = session
+        self.fields: dict[str, Field] = {}
+
+    def add(
+        self, name: str, title: str, control: Control, hint: str = "", *, bound: bool = True
+    ) -> Field:
+        """A control that is not `bound` leaves the editing to its owner."""
+        if bound:
+            control.edited.connect(lambda value: self._session.edit(**{name: value}))
+        self.fields[name] = Field(title, control, hint)
+        return self.fields[name]
+
+    def show(self, name: str, value: Any, reason_against: str = "", why: str = "") -> None:
+        """`why` explains what Auto chose."""
+        field = self.fields[name]
+        field.control.set_value(value)
+        field.mark(name in self._session.state.changed)
+        set_available(field.control, reason_against, f"{field.hint}\n{why}".strip())
+
+
+class Panel(QWidget):
+    def __init__(self, session: Session, title: str) -> None:
+        super().__init__()
+        self.session = session
+        self.form = Form(session)
+        self.notice = Notice()
+        self.marker = Line(tone="warning")
+        self._title = Label(title, "heading", "muted")
+        self.setAccessibleName(f"{title} panel")
+
+    def arrange(self, links: Iterable[Item], *body: QWidget | QLayout) -> None:
+        heading = row(self._title, 4, (self.marker, 1), *links, spacing=4)
+        self.setLayout(column(heading, *body, spacing=6, margins=(14, 9, 14, 11)))
+
+    def mark_changes(self, own: Set[str]) -> None:
+        changed = sorted(self.session.state.changed & own)
+        names = ", ".join(name.replace("_", " ") for name in changed)
+        detail = f"Differs from the loaded model: {names}. Load again to apply it."
+        self.marker.show_text(f"• {names} changed" if names else "", detail=detail if names else "")

@@ -1,0 +1,119 @@
+"""The models already on the engine's machine."""
+
+from collections.abc import Callable
+from functools import partial
+
+from PySide6.QtCore import QEvent, QObject, Qt
+from PySide6.QtGui import QKeyEvent
+from PySide6.QtWidgets import QApplication, QFileDialog, QLineEdit, QStackedLayout, QWidget
+
+from numadeck.checkpoints.library_entry import LibraryEntry
+from numadeck.planning.fit import format_bytes
+from numadeck.service.commands import ListLibrary
+from numadeck.service.events import Failed, LibraryListed
+from numadeck_gui.formatting import counted
+from numadeck_gui.session import Session
+from numadeck_gui.widgets.controls import Button, set_available
+from numadeck_gui.widgets.dialog import Dialog, ask_for_path
+from numadeck_gui.widgets.layout import STRETCH, EmptyState, clear, column, frame, row
+from numadeck_gui.widgets.table import Figure, Table
+from numadeck_gui.widgets.text import Line
+
+_HEADERS = ("Model", "Architecture", "Format", "Size", "Found in")
+
+
+class LibraryDialog(Dialog):
+    def __init__(self, parent: QWidget, session: Session) -> None:
+        super().__init__(parent, "Library")
+        self._session = session
+        self._entries: tuple[LibraryEntry, ...] = ()
+        self._then: Callable[[str], None] | None = None
+        self.search = QLineEdit(placeholderText="Search, or type a hub id or a path")
+        self.search.setAccessibleName("Search the library")
+        self.search.installEventFilter(self)
+        self.search.textChanged.connect(self._filter)
+        self.search.returnPressed.connect(self._use)
+        self.table = Table("Models")
+        self.table.activated.connect(self._use)
+        self._empty = EmptyState()
+        self._pages = QStackedLayout()
+        self._pages.addWidget(self._empty)
+        self._pages.addWidget(self.table)
+        self._folders = column(spacing=0)
+        add = Button("Add a folder…", self._ask_for_folder, icon="folder")
+        self.use = Button("Use", self._use, kind="primary")
+        self.arrange(column(self.search, (self._pages, 1), self._folders), add, STRETCH, self.use)
+
+    def ask(self, purpose: str, then: Callable[[str], None]) -> None:
+        self._then = then
+        self.setWindowTitle(purpose)
+        self.search.clear()
+        self.search.setFocus()
+        self._scan()
+        self.present()
+
+    def add_folder(self, folder: str) -> None:
+        preferences = self._session.preferences
+        preferences.model_folders = tuple(dict.fromkeys((*preferences.model_folders, folder)))
+        self._scan()
+
+    def eventFilter(self, watched: QObject, event: QEvent) -> bool:
+        if isinstance(event, QKeyEvent) and event.key() in (Qt.Key.Key_Up, Qt.Key.Key_Down):
+            return QApplication.sendEvent(self.table, event)
+        return False
+
+    def _ask_for_folder(self) -> None:
+        ask_for_path(
+            self, "Add a folder of models", QFileDialog.FileMode.Directory, self.add_folder
+        )
+
+    def _forget_folder(self, folder: str) -> None:
+        preferences = self._session.preferences
+        preferences.model_folders = tuple(f for f in preferences.model_folders if f != folder)
+        self._scan()
+
+    def _scan(self) -> None:
+        folders = self._session.preferences.model_folders
+        clear(self._folders)
+        for folder in folders:
+            forget = Button("Forget", partial(self._forget_folder, folder), kind="link")
+            self._folders.addWidget(frame(row((Line(folder), 1), forget)))
+        self.subtitle.show_text("Searching the hub cache and your folders…", "muted")
+        self._session.send(ListLibrary(folders), self._show, on_failure=self._show_failure)
+
+    def _show(self, event: LibraryListed) -> None:
+        self._entries = tuple(event.entries)
+        self.subtitle.show_text(f"{counted(len(self._entries), 'model')} on this machine")
+        rows = [
+            (
+                entry.name,
+                entry.architecture,
+                entry.file_format + ("" if entry.complete else ", incomplete"),
+                Figure(entry.size_bytes, format_bytes(entry.size_bytes)),
+                "hub cache" if entry.source == "hub" else entry.source,
+            )
+            for entry in self._entries
+        ]
+        self.table.show_rows(_HEADERS, rows)
+        self._filter()
+
+    def _show_failure(self, failure: Failed) -> None:
+        self.subtitle.show_text(f"{failure.cause} {failure.remedy}", "bad")
+
+    def _filter(self) -> None:
+        text = self.search.text().strip()
+        self.table.search(text)
+        has_rows = self.table.selected() is not None
+        self._pages.setCurrentIndex(int(has_rows))
+        if text:
+            self._empty.show_text("No model matches", "Press Enter to use it as a hub id or path.")
+        else:
+            self._empty.show_text("No models yet", "Type a hub id, or add a folder of models.")
+        set_available(self.use, "" if has_rows or text else "Nothing is selected.")
+
+    def _use(self) -> None:
+        at = self.table.selected()
+        model = self.search.text().strip() if at is None else self._entries[at].model
+        if model and self._then:
+            self._then(model)
+            self.accept()

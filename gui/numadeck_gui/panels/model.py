@@ -1,0 +1,129 @@
+"""Which model to load, and what numadeck makes of it."""
+
+from functools import cached_property
+from typing import get_args
+
+from PySide6.QtWidgets import QFileDialog, QMenu
+
+from numadeck.architectures.summary import ModelSummary
+from numadeck.planning.fit import format_bytes
+from numadeck.settings import Task
+from numadeck_gui.formatting import counted, joined, large_count, short_name
+from numadeck_gui.panels.form import Panel, model_failure, show_failure, with_auto
+from numadeck_gui.panels.library import LibraryDialog
+from numadeck_gui.panels.tensors import TensorsDialog
+from numadeck_gui.session import Session
+from numadeck_gui.widgets.controls import Button, Choice, Entry, Option, set_available
+from numadeck_gui.widgets.dialog import ask_for_path
+from numadeck_gui.widgets.layout import column, frame, row
+from numadeck_gui.widgets.text import Line
+
+_ANOTHER_MODEL = object()
+
+
+class ModelPanel(Panel):
+    def __init__(self, session: Session) -> None:
+        super().__init__(session, "Model")
+        self.tensors = Button("Tensors…", lambda: self.tensors_dialog.present(), kind="link")
+        self.address = Entry("Hub id, folder or file")
+        self.address.setAccessibleName("Model")
+        self.address.edited.connect(self.choose)
+        self.browse = Button("Search the library", self.open_library, kind="icon", icon="search")
+        self.open = Button("Open a folder or file", kind="icon", icon="folder")
+        menu = QMenu(self.open)
+        menu.addAction("Open a folder…", self.open_folder)
+        menu.addAction("Open a file…", self._open_file)
+        self.open.setMenu(menu)
+        self.family, self.figures = Line(style="strong", tone="text"), Line()
+        self._warnings = Line(tone="warning")
+        self._summary = frame(column(self.family, self.figures, self._warnings, spacing=1))
+
+        self.task, self.draft = Choice(), Choice()
+        self.pooling = Choice(with_auto(("last", "mean")))
+        self.draft.edited.connect(self._choose_draft)
+        draft_hint = "Proposes several tokens for each step to verify. The output stays the same."
+        fields = (
+            (self.form.add("task", "Task", self.task, "What the model is asked for."), 1),
+            (self.form.add("pooling", "Pooling", self.pooling, "Which states are embedded."), 1),
+            (self.form.add("draft", "Draft", self.draft, draft_hint, bound=False), 1),
+        )
+        source = row((self.address, 1), self.browse, self.open, spacing=5)
+        self.arrange((self.tensors,), source, self._summary, self.notice, row(*fields, spacing=6))
+
+    @cached_property
+    def library(self) -> LibraryDialog:
+        return LibraryDialog(self, self.session)
+
+    @cached_property
+    def tensors_dialog(self) -> TensorsDialog:
+        return TensorsDialog(self, self.session)
+
+    def choose(self, model: str) -> None:
+        if model.strip():
+            self.session.edit(model=model)
+        else:
+            self.refresh()
+
+    def open_library(self) -> None:
+        self.library.ask("Choose a model", self.choose)
+
+    def open_folder(self) -> None:
+        ask_for_path(self, "Open a model folder", QFileDialog.FileMode.Directory, self.choose)
+
+    def refresh(self) -> None:
+        state = self.session.state
+        settings, preview = state.settings, state.preview
+        self.mark_changes({"model", "task", "pooling", "draft"})
+        self.address.set_value(settings.model)
+        show_failure(self.notice, model_failure(state))
+        self._summary.setVisible(state.refusal is None)
+        set_available(self.tensors, "" if preview else "The model has not been read yet.")
+        if preview:
+            self._show_summary(preview.summary, preview.download_bytes)
+        else:
+            self.family.show_text("Reading the model's headers…" if state.is_planning else "")
+            self.figures.show_text("")
+
+        warnings = preview.warnings if preview else ()
+        self._warnings.setVisible(bool(warnings))
+        self._warnings.show_text(" ".join(warnings), detail="\n".join(warnings))
+
+        task = preview.summary.task if preview else settings.task
+        self.task.set_options(
+            with_auto(get_args(Task), preview and settings.task == "auto" and task)
+        )
+        drafts = [Option(None, "Off"), Option("lookup", "Lookup in the prompt")]
+        if settings.draft not in (None, "lookup"):
+            drafts.append(Option(settings.draft, short_name(settings.draft or "")))
+        self.draft.set_options([*drafts, Option(_ANOTHER_MODEL, "A smaller model or draft head…")])
+        can_draft = task in ("auto", "generate") or settings.draft
+        self.form.show("task", settings.task, why="Auto follows the architecture's name.")
+        self.form.show("pooling", settings.pooling)
+        self.form.show("draft", settings.draft, "" if can_draft else "Only generation can draft.")
+        self.form.fields["pooling"].setVisible(task == "embed")
+
+    def _show_summary(self, summary: ModelSummary, download_bytes: int) -> None:
+        is_sparse = summary.active_parameters < summary.parameters
+        size = f"{large_count(summary.parameters)} parameters"
+        active = f"{large_count(summary.active_parameters)} active" if is_sparse else ""
+        download = f"{format_bytes(download_bytes)} to download" if download_bytes else ""
+        headline = joined(summary.family, size, active, download)
+        self.family.show_text(headline, detail=joined(summary.architecture, size, active, download))
+        self.figures.show_text(
+            joined(
+                counted(summary.layers, "layer"),
+                f"{counted(summary.heads, 'head')} ({summary.kv_heads} KV)",
+                f"{summary.active_experts} of {summary.experts} experts" if summary.experts else "",
+                f"context {summary.context:,}",
+            )
+        )
+
+    def _open_file(self) -> None:
+        ask_for_path(self, "Open a model file", QFileDialog.FileMode.ExistingFile, self.choose)
+
+    def _choose_draft(self, draft: object) -> None:
+        if draft is _ANOTHER_MODEL:
+            self.refresh()
+            self.library.ask("Choose a draft", lambda model: self.session.edit(draft=model))
+        else:
+            self.session.edit(draft=draft)

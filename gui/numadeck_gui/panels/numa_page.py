@@ -1,0 +1,102 @@
+"""A CPU list for each node, and a store method for each role."""
+
+from functools import partial
+from typing import get_args
+
+from PySide6.QtWidgets import QWidget
+
+from numadeck.planning.fit import format_bytes
+from numadeck.settings import Role, Store
+from numadeck.settings_parser import format_cpus
+from numadeck_gui.formatting import counted, joined
+from numadeck_gui.panels.form import Form, auto_text, native_only, section, with_auto
+from numadeck_gui.session import Session
+from numadeck_gui.widgets.controls import Choice, Entry, Field, set_available
+from numadeck_gui.widgets.layout import column, grid
+from numadeck_gui.widgets.table import Figure, Table
+from numadeck_gui.widgets.text import Label
+
+STORE_HINT = (
+    "split divides each matrix's rows among the nodes; mirror copies it to every node; "
+    "first keeps one copy on the first node."
+)
+_ROLES: tuple[Role, ...] = tuple(role for role in get_args(Role) if role not in ("norm", "bias"))
+_HEADERS = ("Node", "CPUs", "Cores", "Memory", "Free", "Distances")
+
+
+class NumaPage(QWidget):
+    def __init__(self, session: Session) -> None:
+        super().__init__()
+        self._session = session
+        self.form = Form(session)
+        self.cpus = Entry()
+        hint = "One list for each node, separated by semicolons, as in 0-3,8;16-19."
+        cpus = self.form.add("cpus", "Each listed CPU gets one pinned thread", self.cpus, hint)
+        self.roles = {role: Choice() for role in _ROLES}
+        self._fields = {role: Field(role, choice) for role, choice in self.roles.items()}
+        for role, choice in self.roles.items():
+            choice.edited.connect(partial(self._place, role))
+        self.nodes = Table("Nodes")
+        self.nodes.setMinimumHeight(96)
+        self._facts = Label(style="small", tone="muted", wrap=True)
+        self.setLayout(
+            column(
+                section("CPU list for each node", hint, cpus),
+                section("Store method for each role", STORE_HINT, grid(self._fields.values(), 5)),
+                (section("Topology", "", self._facts, self.nodes), 1),
+                spacing=16,
+            )
+        )
+
+    def refresh(self) -> None:
+        state = self._session.state
+        settings, against = state.settings, native_only(state)
+        plan = state.preview.review.plan if state.preview else None
+        chosen = format_cpus(shard.cpus for shard in plan.shards) if plan else ""
+        self.cpus.setPlaceholderText(auto_text("" if settings.cpus else chosen))
+        self.form.show("cpus", format_cpus(settings.cpus), "" if settings.cpus else against)
+        stores = {weight.role: weight.store for weight in plan.weights} if plan else {}
+        loaded = (
+            state.model_settings.role_placement if state.model and state.model_settings else None
+        )
+        for role, choice in self.roles.items():
+            own = settings.role_placement.get(role)
+            choice.set_options(with_auto(get_args(Store), None if own else stores.get(role)))
+            choice.set_value(own or "auto")
+            absent = f"This model has no {role} of its own." if plan and role not in stores else ""
+            set_available(choice, "" if own else against or absent)
+            self._fields[role].mark(loaded is not None and loaded.get(role) != own)
+        self._show_topology()
+
+    def _place(self, role: Role, store: str) -> None:
+        chosen = {**self._session.state.settings.role_placement, role: store}
+        self._session.edit(role_placement={k: v for k, v in chosen.items() if v != "auto"})
+
+    def _show_topology(self) -> None:
+        if (topology := self._session.state.topology) is None:
+            return
+        limits = topology.limits
+        self._facts.setText(
+            joined(
+                topology.cpu_model,
+                counted(topology.sockets, "socket"),
+                f"allowed CPUs {format_cpus([limits.cpus])}",
+                f"CPU quota {limits.cpu_quota:g}" if limits.cpu_quota else "",
+                f"memory limit {format_bytes(limit)}"
+                if (limit := limits.memory_limit_bytes)
+                else "",
+                topology.huge_pages and f"huge pages {topology.huge_pages}",
+            )
+        )
+        rows = [
+            (
+                Figure(node.id, f"Node {node.id}"),
+                format_cpus([node.cpus]) or "none",
+                Figure(len(node.cores), str(len(node.cores))),
+                Figure(node.memory_bytes, format_bytes(node.memory_bytes)),
+                Figure(node.available_bytes, format_bytes(node.available_bytes)),
+                " ".join(map(str, node.distances.values())),
+            )
+            for node in topology.nodes
+        ]
+        self.nodes.show_rows(_HEADERS, rows)

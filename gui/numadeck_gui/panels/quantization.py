@@ -1,0 +1,117 @@
+"""Formats, context, and whether they fit."""
+
+from typing import get_args
+
+from PySide6.QtWidgets import QCheckBox
+
+from numadeck.planning.fit import format_bytes
+from numadeck.planning.review import PlanReview
+from numadeck.settings import KvFormat, Quant
+from numadeck_gui.formatting import joined
+from numadeck_gui.panels.fit_bars import FitBars
+from numadeck_gui.panels.form import Panel, auto_text, chosen, explain, with_auto
+from numadeck_gui.session import Session
+from numadeck_gui.widgets.chips import ChipGrid, Face
+from numadeck_gui.widgets.controls import Choice, Number
+from numadeck_gui.widgets.layout import row
+from numadeck_gui.widgets.text import Label, Line
+
+_FORMATS = {
+    "auto": "A quantized source keeps its formats; otherwise q8_0 on the native backend.",
+    "q4_0": "4-bit blocks: the smallest and fastest, at some cost in quality.",
+    "q8_0": "8-bit blocks: close to lossless.",
+    "q8align": "8-bit blocks aligned to cache lines, with fp32 scales.",
+    "fp16": "Plain half precision.",
+    "bf16": "Plain bfloat16, as most models are published.",
+    "fp32": "Plain single precision: the reference.",
+}
+
+
+class QuantizationPanel(Panel):
+    def __init__(self, session: Session) -> None:
+        super().__init__(session, "Quantization")
+        self.formats = ChipGrid()
+        self.formats.chosen.connect(lambda quant: session.edit(quant=quant))
+        self.conversions = Line()
+        self.head, self.kv = Choice(), Choice()
+        self.context = Number(1, 1 << 24, 1, blank="Auto", doubling=True)
+        fields = (
+            self.form.add("head_quant", "Head", self.head, "The output head and the embedding."),
+            self.form.add("kv", "KV cache", self.kv, "How past keys and values are stored."),
+            self.form.add("context", "Context", self.context, "Tokens of prompt and reply."),
+        )
+        self.bars = FitBars()
+        self.parts = Line()
+        self.verdict = Label(style="small", wrap=True)
+        self.override = QCheckBox("Load even if it does not fit")
+        self.override.clicked.connect(lambda checked: session.edit(overcommit=checked))
+        controls = row(*((field, 1) for field in fields), spacing=6, margins=(0, 0, 0, 3))
+        body = self.formats, self.conversions, controls, self.bars, self.parts, self.verdict
+        self.arrange((), *body, self.override)
+
+    def refresh(self) -> None:
+        state = self.session.state
+        settings, review = state.settings, state.preview.review if state.preview else None
+        self.mark_changes({"quant", "head_quant", "kv", "context"})
+        self.formats.show_faces([self._face(name, review) for name in _FORMATS], columns=4)
+        choices = review.choices if review else {}
+        head, kv, context = choices.get("head_quant"), choices.get("kv"), choices.get("context")
+        self.head.set_options(with_auto(get_args(Quant), chosen(head, settings.head_quant)))
+        self.kv.set_options(with_auto(get_args(KvFormat), chosen(kv, settings.kv)))
+        self.context.set_blank(auto_text(chosen(context, settings.context)))
+        self.context.start = review.plan.cache.context if review else 1024
+        self.form.show("head_quant", settings.head_quant, why=explain(head))
+        self.form.show("kv", settings.kv, why=explain(kv))
+        self.form.show("context", settings.context, why=explain(context))
+
+        self.override.setChecked(settings.overcommit)
+        self.override.setVisible(settings.overcommit or bool(review and not review.fit.fits))
+        for widget in (self.bars, self.parts, self.verdict):
+            widget.setVisible(review is not None)
+        if review:
+            self._show_conversions(review)
+            self._show_fit(review)
+        else:
+            self.conversions.show_text("Sizes and fit appear once the model has been read.")
+
+    def _face(self, name: str, review: PlanReview | None) -> Face:
+        quant = self.session.state.settings.quant
+        option = (
+            next((each for each in review.formats if each.quant == name), None) if review else None
+        )
+        title, hint = name, _FORMATS[name]
+        if name == "auto":
+            choice = review.choices["quant"] if review and quant == "auto" else None
+            title, hint = auto_text(chosen(choice, quant)), explain(choice) or hint
+        if option:
+            verdict = "fits" if option.fits else "does not fit"
+            hint += f"\nPeaks at {format_bytes(option.peak_bytes)}, which {verdict}."
+        size = format_bytes(option.weight_bytes) if option else "–"
+        fits, span = option.fits if option else None, 2 if name == "auto" else 1
+        return Face(name, title, size, hint, checked=name == quant, fits=fits, span=span)
+
+    def _show_conversions(self, review: PlanReview) -> None:
+        brief, full = [], []
+        for each in review.conversions:
+            change = f"{each.source_encoding} → {each.format}"
+            change = f"{each.format} kept" if each.kind == "kept" else change
+            sizes = f"{format_bytes(each.source_bytes)} → {format_bytes(each.planned_bytes)}"
+            brief.append(change)
+            full.append(f"{change}: {', '.join(each.roles)} ({sizes})")
+        is_auto = self.session.state.settings.quant == "auto"
+        why = review.choices["quant"].reason if is_auto else ""
+        self.conversions.show_text(joined(*brief, why), detail="\n".join(full))
+
+    def _show_fit(self, review: PlanReview) -> None:
+        fit = review.fit
+        self.bars.show_pools(fit.pools, self.session.state.topology)
+        sizes = {"Weights": fit.weight_bytes, "KV": fit.cache_bytes, "scratch": fit.scratch_bytes}
+        self.parts.show_text(joined(*(f"{name} {format_bytes(n)}" for name, n in sizes.items())))
+        self.verdict.set_tone("good" if fit.fits else "bad")
+        if fit.fits:
+            self.verdict.setText(
+                f"Fits: at most {format_bytes(fit.peak_bytes)} with a full context"
+            )
+        else:
+            ways = f" It would fit with {', or '.join(review.would_fit)}." * bool(review.would_fit)
+            self.verdict.setText(" ".join(fit.problems[:2]) + ways)

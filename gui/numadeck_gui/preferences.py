@@ -1,0 +1,67 @@
+"""What the window remembers between runs."""
+
+import os
+import tempfile
+from pathlib import Path
+from typing import Literal
+
+import msgspec
+
+from numadeck.errors import StorageError
+from numadeck.folders import user_folder
+from numadeck.generation.options import Sampling
+from numadeck.settings import Settings
+
+VERSION = 1
+
+
+class Preferences(msgspec.Struct):
+    version: int = VERSION
+    theme: Literal["dark", "light"] = "dark"
+    settings: Settings = Settings()
+    sampling: Sampling = Sampling()
+    system_prompt: str = ""
+    model_folders: tuple[str, ...] = ()
+    measure_bandwidth: bool = True  # At start, so that the first reply has its ceiling.
+    tab: str = ""
+    layout: dict[str, bytes] = {}  # Qt's saved geometry and splitter states, by name.
+
+
+class _Versioned(msgspec.Struct):
+    version: int
+
+
+def preferences_path() -> Path:
+    return user_folder("config") / "window.json"
+
+
+def read_preferences() -> Preferences:
+    path = preferences_path()
+    remedy = "It is left as it is, and nothing is remembered until you repair or delete it."
+    try:
+        text = path.read_text(encoding="utf-8-sig")
+        if msgspec.json.decode(text, type=_Versioned).version > VERSION:
+            raise StorageError(f"{path} comes from a newer numadeck.", remedy)
+        return msgspec.json.decode(text, type=Preferences)
+    except (FileNotFoundError, NotADirectoryError):
+        return Preferences()
+    except (OSError, ValueError, RecursionError, msgspec.DecodeError) as error:
+        raise StorageError(f"{path} cannot be read: {error}.", remedy) from error
+
+
+def write_preferences(preferences: Preferences) -> None:
+    path = preferences_path()
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=path.parent) as folder:
+            draft = Path(folder, path.name)
+            with draft.open("wb") as file:
+                file.write(msgspec.json.format(msgspec.json.encode(preferences)))
+                file.flush()
+                os.fsync(file.fileno())
+            draft.replace(path)
+    except OSError as error:
+        raise StorageError(
+            f"{path} cannot be written: {error.strerror}.",
+            "Free some space or make the folder writable.",
+        ) from error

@@ -1,0 +1,110 @@
+"""Routes the engine's events back to whoever asked, and follows the work in progress."""
+
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import msgspec
+from PySide6.QtCore import QObject, Qt, Signal
+
+from numadeck.service.commands import Command
+from numadeck.service.events import Event, Failed, Progress, Result, Text
+from numadeck_gui.worker import Worker
+
+_STEADY_AFTER_S = 0.3
+
+
+@dataclass
+class Request:
+    on_result: Callable[[Any], None]
+    on_failure: Callable[[Failed], None]
+    on_event: Callable[[Event], None] | None = None
+    title: str = ""  # Work with a title shows in the footer and can be cancelled.
+    progress: Progress | None = None
+    per_second: float | None = None
+    _stage_start: tuple[float, int] = field(default=(0.0, 0), repr=False)
+
+    def advance(self, progress: Progress, now: float) -> None:
+        if self.progress is None or self.progress.stage != progress.stage:
+            self._stage_start, self.per_second = (now, progress.done), None
+        elif (elapsed := now - self._stage_start[0]) > _STEADY_AFTER_S:
+            self.per_second = (progress.done - self._stage_start[1]) / elapsed
+        self.progress = progress
+
+
+def was_cancelled(failure: Failed) -> bool:
+    return failure.kind == "CancelledError"
+
+
+class Requests(QObject):
+    """Every callback runs on the window's thread, and every request gets exactly one ending."""
+
+    noticed = Signal(object)  # Every event that is not a result.
+    work_changed = Signal()
+    progressed = Signal()
+
+    def __init__(self, command_line: Sequence[str], parent: QObject) -> None:
+        super().__init__(parent)
+        self._open: dict[int, Request] = {}
+        self._is_closing = False
+        self.worker = Worker(command_line)
+        self.worker.delivered.connect(self._deliver, Qt.ConnectionType.QueuedConnection)
+        self.worker.start()
+
+    @property
+    def work(self) -> Request | None:
+        """The titled request that the engine is working on."""
+        return next((request for request in self._open.values() if request.title), None)
+
+    def send(self, command: Command, request: Request) -> int:
+        number = self.worker.client.new_id()
+        self._open[number] = request
+        self.worker.send(msgspec.structs.replace(command, id=number))
+        if request.title:
+            self.work_changed.emit()
+        return number
+
+    def cancel(self, number: int | None = None) -> None:
+        """Stop one request, or all work."""
+        self.worker.cancel(number)
+
+    def close(self) -> None:
+        self._is_closing = True
+        self.worker.stop()
+
+    def _deliver(self, events: list[Event]) -> None:
+        if self._is_closing:
+            return
+        for event in _merged(events):
+            if isinstance(event, Result):
+                self._finish(event)
+                continue
+            self.noticed.emit(event)
+            if request := self._open.get(event.id):
+                if isinstance(event, Progress):
+                    request.advance(event, time.monotonic())
+                    self.progressed.emit()
+                if request.on_event:
+                    request.on_event(event)
+
+    def _finish(self, result: Result) -> None:
+        if request := self._open.pop(result.id, None):
+            if isinstance(result, Failed):
+                request.on_failure(result)
+            else:
+                request.on_result(result)
+            if request.title:
+                self.work_changed.emit()
+
+
+def _merged(events: list[Event]) -> list[Event]:
+    """Join neighbouring pieces of one reply, because each piece lays its paragraph out again."""
+    merged: list[Event] = []
+    for event in events:
+        last = merged[-1] if merged else None
+        if isinstance(event, Text) and isinstance(last, Text) and last.id == event.id:
+            merged[-1] = Text(last.text + event.text, last.tokens + event.tokens, id=event.id)
+        else:
+            merged.append(event)
+    return merged

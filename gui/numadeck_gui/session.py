@@ -1,0 +1,284 @@
+"""What the window can do, and how the engine's answers change the state."""
+
+import copy
+import logging
+import time
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+from PySide6.QtCore import QObject, QTimer, Signal
+
+from numadeck.errors import SettingsError, StorageError
+from numadeck.generation.results import ReplyStats
+from numadeck.planning.fit import format_bytes
+from numadeck.service import commands, events
+from numadeck.service.events import Event, Failed
+from numadeck.settings import Settings
+from numadeck.settings_parser import parse_settings
+from numadeck_gui.formatting import duration, short_name
+from numadeck_gui.preferences import Preferences, write_preferences
+from numadeck_gui.requests import Request, Requests, was_cancelled
+from numadeck_gui.state import LogEntry, LogTone, State
+
+_PLAN_DELAY_MS = 60
+_MEASURE_INTERVAL_MS = 1000
+_LONGEST_LOG_ENTRY = 20_000
+
+
+def single_shot(parent: QObject, interval_ms: int, action: Callable[[], object]) -> QTimer:
+    timer = QTimer(parent, singleShot=True, interval=interval_ms)
+    timer.timeout.connect(action)
+    return timer
+
+
+class Session(QObject):
+    """Views read `state`, listen to these signals and call these methods, and know no other."""
+
+    changed = Signal()  # Settings, machine, plan, model or engine.
+    placement_changed = Signal()
+    measured = Signal()  # At most once a second, and not while idle.
+    logged = Signal()
+    warned = Signal(str)
+    failed = Signal(object)  # A `Failed` that has no place of its own.
+
+    def __init__(self, preferences: Preferences, command_line: Sequence[str]) -> None:
+        super().__init__()
+        self.preferences = preferences
+        self.state = State(preferences.settings)
+        self.requests = Requests(command_line, self)
+        self.requests.noticed.connect(self._notice)
+        self._plan_timer = single_shot(self, _PLAN_DELAY_MS, self._plan)
+        self._measure_timer = single_shot(self, _MEASURE_INTERVAL_MS, self.measured.emit)
+        self._plan_number = 0
+        self._lost_settings: Settings | None = None
+        self.start_engine()
+
+    def send(
+        self,
+        command: commands.Command,
+        on_result: Callable[[Any], None],
+        *,
+        title: str = "",
+        on_event: Callable[[Event], None] | None = None,
+        on_failure: Callable[[Failed], None] | None = None,
+    ) -> int:
+        """Send any command. Failures are logged, and shown in the banner without `on_failure`."""
+
+        def fail(failure: Failed) -> None:
+            if not was_cancelled(failure):
+                self.log(f"{failure.cause} {failure.remedy}".strip(), "bad")
+            elif title:
+                self.log(f"{title}: cancelled")
+            (on_failure or self._report)(failure)
+
+        return self.requests.send(command, Request(on_result, fail, on_event, title))
+
+    def log(self, text: str, tone: LogTone = "text") -> None:
+        entry, log = LogEntry(time.time(), text[:_LONGEST_LOG_ENTRY], tone), self.state.log
+        if tone != "bad" or not log or log[-1].text != entry.text:
+            log.append(entry)
+        if tone != "muted":
+            self.state.news = entry if tone == "text" else None
+        self.logged.emit()
+
+    def warn(self, text: str) -> None:
+        self.log(text, "warning")
+        self.warned.emit(text)
+
+    def save_preferences(self) -> None:
+        """Write them on the worker's thread, because a disk can keep its caller waiting."""
+        self.requests.worker.call(partial(self._write, copy.copy(self.preferences)))
+
+    def edit(self, **values: object) -> None:
+        """Change settings, given as values or as text."""
+        try:
+            self.use_settings(parse_settings(values, self.state.settings))
+        except SettingsError as error:
+            self.state.rejected_edit = Failed.from_error(error)
+            self.changed.emit()
+
+    def use_settings(self, settings: Settings) -> None:
+        state = self.state
+        if settings.model != state.settings.model:
+            state.preview = state.refusal = None
+        state.settings = self.preferences.settings = settings
+        state.rejected_edit = None
+        self.replan()
+
+    def replan(self) -> None:
+        if self.state.ended is None:
+            self.state.is_planning, self._plan_number = True, 0
+            self._plan_timer.start()
+        self.changed.emit()
+
+    def start_engine(self) -> None:
+        """Start, or start again after the engine's death with the model that was lost."""
+        self.state.ended = None
+        self.replan()
+        if self.preferences.measure_bandwidth and self.state.bandwidth is None:
+            self.measure_bandwidth()
+        if self._lost_settings == self.state.settings:
+            self.load()
+
+    def load(self) -> None:
+        state, settings = self.state, self.state.settings
+        state.is_loading, state.ended, self._lost_settings = True, None, None
+        self.send(
+            commands.Load(settings),
+            partial(self._loaded, settings),
+            title=f"Loading {short_name(settings.model)}",
+            on_failure=self._load_failed,
+        )
+        self.changed.emit()
+
+    def unload(self) -> None:
+        self.mark("unload")
+        self.send(commands.Unload(), lambda _: self.replan(), title="Unloading")
+
+    def measure_bandwidth(self) -> None:
+        self.send(commands.ProbeBandwidth(), self._probed, title="Measuring memory bandwidth")
+
+    def prove_placement(self) -> None:
+        model = self.state.model
+        if model and model.preview.device.backend == "native":
+            self.send(commands.ProvePlacement(), self._proved)
+
+    def mark(self, label: str) -> None:
+        """Put a marker on the charts."""
+        self.state.telemetry.mark(label)
+
+    def note_reply(self, stats: ReplyStats) -> None:
+        state = self.state
+        state.first_token_s, state.prefill_tps = stats.first_token_s, stats.prefill_tps
+        state.decode_tps = stats.decode_tps or state.decode_tps
+        self.measured.emit()
+
+    def close(self) -> None:
+        self._plan_timer.stop()
+        self._measure_timer.stop()
+        self.requests.close()
+
+    def _write(self, preferences: Preferences) -> None:
+        try:
+            write_preferences(preferences)
+        except StorageError as error:
+            logging.getLogger("numadeck").warning(error)  # The window may be gone by now.
+            self.warned.emit(str(error))
+
+    def _report(self, failure: Failed) -> None:
+        if not was_cancelled(failure):
+            self.failed.emit(failure)
+
+    def _plan(self) -> None:
+        settings = self.state.settings
+        self.send(commands.DescribeMachine(settings), self._described, on_failure=lambda _: None)
+        self._plan_number = self.send(
+            commands.Plan(settings), self._planned, on_failure=self._planned
+        )
+
+    def _described(self, event: events.MachineDescribed) -> None:
+        self.state.machine = event.machine
+        self.changed.emit()
+
+    def _planned(self, event: events.Planned | Failed) -> None:
+        if event.id == self._plan_number:
+            state = self.state
+            state.is_planning = False
+            if isinstance(event, events.Planned):
+                state.preview, state.refusal = event.preview, None
+                state.planned_ceiling = event.ceiling
+            elif event.kind not in ("CancelledError", "EngineError"):
+                state.preview, state.refusal = None, event
+            else:
+                self._report(event)
+            self.changed.emit()
+
+    def _loaded(self, settings: Settings, event: events.Loaded) -> None:
+        state, facts, review = self.state, event.facts, event.preview.review
+        state.is_loading, state.incoming = False, None
+        state.model, state.model_settings, state.ceiling = event, settings, event.ceiling
+        state.loaded_weights = {weight.name for weight in review.plan.weights}
+        compiled = f", then compiled for {duration(facts.compile_s)}" if facts.compile_s else ""
+        self.log(
+            f"Loaded {short_name(settings.model)} as {review.choices['quant'].value} "
+            f"({format_bytes(review.fit.weight_bytes)}) in {duration(facts.load_s)}{compiled}"
+        )
+        self.prove_placement()
+        self.replan()
+        self.measured.emit()
+
+    def _load_failed(self, failure: Failed) -> None:
+        state = self.state
+        state.is_loading, state.incoming = False, None
+        if state.model is None:
+            state.loaded_weights = set()
+        self.changed.emit()
+        self._report(failure)
+
+    def _probed(self, event: events.BandwidthProbed) -> None:
+        self.state.bandwidth = event.bandwidth
+        self.state.ceiling = event.ceiling if self.state.model else None
+        self.log(f"Memory reads at {event.bandwidth.total_bytes_per_second / 1e9:.3g} GB/s")
+        self.replan()
+        self.measured.emit()
+
+    def _proved(self, event: events.PlacementProved) -> None:
+        self.state.proof = event.proof
+        self.placement_changed.emit()
+
+    def _notice(self, event: Event) -> None:
+        state = self.state
+        match event:
+            case events.Sample():
+                self._sampled(event)
+            case events.Log():
+                self.log(event.text, "muted")
+            case events.Warned():
+                self.warn(event.text)
+            case events.LoadStarted():
+                state.incoming = event.preview
+                self.mark(f"load {event.preview.review.choices['quant'].value}")
+                self.changed.emit()
+            case events.WeightsLoaded():
+                state.loaded_weights.update(event.names)
+                self.placement_changed.emit()
+            case events.ModelUnloaded():
+                self._forget_model()
+            case events.EngineEnded():
+                self._ended(event)
+
+    def _sampled(self, sample: events.Sample) -> None:
+        state = self.state
+        if (
+            self.requests.work or state.first_token_s is None
+        ):  # A finished reply's own figures stand.
+            state.decode_tps = sample.decode_tps or state.decode_tps
+            state.prefill_tps = sample.prefill_tps or state.prefill_tps
+        if state.telemetry.add(sample) and not self._measure_timer.isActive():
+            self._measure_timer.start()
+
+    def _forget_model(self) -> None:
+        state = self.state
+        if state.model and state.model_settings:
+            self.log(f"Unloaded {short_name(state.model_settings.model)}")
+        state.model = state.proof = state.ceiling = None
+        state.first_token_s = state.decode_tps = state.prefill_tps = None
+        state.loaded_weights = set()
+        self.changed.emit()
+        self.measured.emit()
+
+    def _ended(self, event: events.EngineEnded) -> None:
+        state = self.state
+        had_model, state.model, state.telemetry.latest = state.model is not None, None, None
+        self._forget_model()
+        if event.to_cancel:
+            if had_model:
+                self.warn(f"{event.cause} {event.remedy}")
+            self.replan()
+            return
+        self._plan_timer.stop()
+        self._lost_settings = state.model_settings if had_model else None
+        state.ended, state.is_planning = event, False
+        self.log(f"{event.cause} {event.remedy}".strip(), "bad")
+        self.changed.emit()

@@ -1,0 +1,101 @@
+"""Everything that the window shows, as plain data. Only the session changes it."""
+
+from collections import deque
+from dataclasses import dataclass, field
+from typing import Literal, NamedTuple
+
+from numadeck.generation.preview import Preview
+from numadeck.hardware.advice import Advice
+from numadeck.hardware.devices import ResolvedDevice
+from numadeck.hardware.machine import Topology
+from numadeck.planning.ceiling import Bandwidth, Ceiling
+from numadeck.planning.placement import Placement
+from numadeck.service.events import EngineEnded, Failed, Loaded
+from numadeck.service.machine_report import MachineReport
+from numadeck.settings import Settings
+from numadeck_gui.formatting import short_name
+from numadeck_gui.telemetry import Telemetry
+
+LogTone = Literal["text", "muted", "warning", "bad"]
+_MOST_LOG_ENTRIES = 2_000
+
+
+class LogEntry(NamedTuple):
+    time: float
+    text: str
+    tone: LogTone
+
+    @property
+    def labelled(self) -> str:
+        return {"warning": "Warning: ", "bad": "Error: "}.get(self.tone, "") + self.text
+
+
+@dataclass
+class State:
+    settings: Settings
+    machine: MachineReport | None = None
+    bandwidth: Bandwidth | None = None
+    ended: EngineEnded | None = None  # Set from the engine's death until its restart.
+
+    # What `settings` would load, or why they would not. Both lag while `is_planning`.
+    preview: Preview | None = None
+    refusal: Failed | None = None
+    planned_ceiling: Ceiling | None = None
+    is_planning: bool = False
+    rejected_edit: Failed | None = None
+
+    is_loading: bool = False
+    incoming: Preview | None = None  # The plan of the load in progress.
+    loaded_weights: set[str] = field(default_factory=set)
+    model: Loaded | None = None
+    model_settings: Settings | None = None  # As they were when Load was pressed.
+    ceiling: Ceiling | None = None
+    proof: Placement | None = None
+
+    first_token_s: float | None = None
+    decode_tps: float | None = None
+    prefill_tps: float | None = None
+    telemetry: Telemetry = field(default_factory=Telemetry)
+
+    log: deque[LogEntry] = field(default_factory=lambda: deque(maxlen=_MOST_LOG_ENTRIES))
+    news: LogEntry | None = None  # The latest entry that is not the engine's raw output.
+
+    @property
+    def topology(self) -> Topology | None:
+        return self.machine.topology if self.machine else None
+
+    @property
+    def device(self) -> ResolvedDevice | None:
+        """What `settings` resolve to."""
+        return self.machine.resolved if self.machine else None
+
+    @property
+    def model_name(self) -> str:
+        return short_name(self.model.preview.settings.model) if self.model else ""
+
+    @property
+    def model_format(self) -> str:
+        return self.model.preview.review.choices["quant"].value if self.model else ""
+
+    @property
+    def advice(self) -> tuple[Advice, ...]:
+        """From the machine, the plan and the loaded model, each topic once."""
+        sources = (
+            self.machine,
+            self.preview and self.preview.review,
+            self.model and self.model.facts,
+        )
+        found = {each.topic: each for source in sources if source for each in source.advice}
+        return tuple(found.values())
+
+    @property
+    def changed(self) -> set[str]:
+        """The names of the settings that differ from those of the loaded model."""
+        if self.model is None:
+            return set()
+        return {
+            name
+            for name in Settings.__struct_fields__
+            if name != "overcommit"
+            and getattr(self.settings, name) != getattr(self.model_settings, name)
+        }

@@ -1,0 +1,98 @@
+"""The engine's samples, kept as bounded series for the charts."""
+
+import time
+from collections import deque
+from collections.abc import Callable
+from typing import NamedTuple
+
+from numadeck.service.events import Sample
+
+_MOST_POINTS = 480
+_MOST_MARKS = 24
+_LONGEST_INTERVAL_S = 0.3
+
+
+class MemoryPoint(NamedTuple):
+    time_s: float
+    node_bytes: dict[int, int]
+    device_bytes: int | None
+    utilization: float | None
+
+
+class WorkPoint(NamedTuple):
+    """One interval, on a clock that runs only while the model works."""
+
+    start_s: float
+    end_s: float
+    run: int
+    decode_tps: float | None
+    prefill_tps: float | None
+    acceptance: float | None
+
+
+class Mark(NamedTuple):
+    time_s: float
+    label: str
+
+
+class Telemetry:
+    """The memory series begins with the first mark. Its clock is ours, as engines come and go."""
+
+    def __init__(self, now: Callable[[], float] = time.monotonic) -> None:
+        self._now = now
+        self._origin: float | None = None
+        self._run = 0
+        self.latest: Sample | None = None
+        self.memory: deque[MemoryPoint] = deque(maxlen=_MOST_POINTS)
+        self.work: deque[WorkPoint] = deque(maxlen=_MOST_POINTS)
+        self.marks: deque[Mark] = deque(maxlen=_MOST_MARKS)
+
+    def mark(self, label: str) -> None:
+        if self._origin is None:
+            self._origin = self._now() - 1
+            if self.latest:
+                self._add_memory(self.latest, 0)
+        self._run += 1
+        self.marks.append(Mark(self._now() - self._origin, label))
+
+    def add(self, sample: Sample) -> bool:
+        """Keep a sample, and say whether it shows anything new."""
+        previous, self.latest = self.latest, sample
+        worked = bool(sample.decode_tps or sample.prefill_tps)
+        if worked:
+            start = self.work[-1].end_s if self.work else 0.0
+            interval = abs(sample.time_s - previous.time_s) if previous else _LONGEST_INTERVAL_S
+            rates = sample.decode_tps, sample.prefill_tps, sample.acceptance
+            end = start + min(interval, _LONGEST_INTERVAL_S)
+            self.work.append(WorkPoint(start, end, self._run, *rates))
+        if self._origin is None:
+            return previous is None or not _is_close(previous.resident_bytes, sample.resident_bytes)
+        return self._add_memory(sample, self._now() - self._origin) or worked
+
+    def _add_memory(self, sample: Sample, time_s: float) -> bool:
+        device = sample.device
+        on_device = (device.reserved_bytes, device.utilization) if device else (None, None)
+        point = MemoryPoint(time_s, sample.node_bytes, *on_device)
+        # A level stretch needs only its two ends.
+        is_level = len(self.memory) > 1 and all(
+            _is_level(self.memory[at], point) for at in (-2, -1)
+        )
+        if is_level:
+            self.memory.pop()
+        self.memory.append(point)
+        return not is_level
+
+
+def _is_close(first: int, second: int) -> bool:
+    return abs(first - second) <= max(1 << 20, first // 500)
+
+
+def _is_level(first: MemoryPoint, second: MemoryPoint) -> bool:
+    return (
+        first.utilization == second.utilization
+        and _is_close(first.device_bytes or 0, second.device_bytes or 0)
+        and all(
+            _is_close(size, second.node_bytes.get(node, 0))
+            for node, size in first.node_bytes.items()
+        )
+    )

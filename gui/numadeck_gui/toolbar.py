@@ -1,0 +1,70 @@
+"""The strip along the top: the main actions, and what is loaded."""
+
+from PySide6.QtWidgets import QFrame, QLabel
+
+from numadeck.planning.shards import describe_shards
+from numadeck_gui import theme
+from numadeck_gui.formatting import counted, joined, short_name
+from numadeck_gui.session import Session
+from numadeck_gui.state import State
+from numadeck_gui.theme import Tone
+from numadeck_gui.widgets.controls import Button, set_available
+from numadeck_gui.widgets.layout import row
+from numadeck_gui.widgets.text import RIGHT, Label, Line
+
+
+class Toolbar(QFrame):
+    def __init__(self, session: Session) -> None:
+        super().__init__()
+        self.setObjectName("toolbar")
+        self._session = session
+        logo = QLabel()
+        logo.setPixmap(theme.logo().pixmap(24))
+        self.load = Button("Load", self._load, kind="primary", icon="load")
+        self.unload = Button("Unload", session.unload, icon="unload")
+        self.cancel = Button("Cancel", session.requests.cancel, icon="stop")
+        self._light = Label("●", "small")
+        self.status = Line(style="body", tone="text")
+        self.stale = Line(tone="warning", align=RIGHT)
+        self.switch_theme = Button("Dark or light theme (Ctrl+T)", kind="icon", icon="theme")
+        self.extras = row(spacing=6)  # For actions that other parts of the window bring.
+        brand = logo, Label("numadeck", "title"), 14
+        actions = self.load, self.unload, self.cancel, 12
+        status = self._light, (self.status, 5), (self.stale, 2)
+        parts = *brand, *actions, *status, self.extras, self.switch_theme
+        self.setLayout(row(*parts, spacing=7, margins=(14, 8, 12, 8)))
+        session.changed.connect(self._refresh)
+        session.requests.work_changed.connect(self._refresh)
+        self._refresh()
+
+    def _load(self) -> None:
+        if self._session.state.rejected_edit is None:
+            self._session.load()
+
+    def _refresh(self) -> None:
+        state, work = self._session.state, self._session.requests.work
+        loading = "A model is loading." if state.is_loading else ""
+        set_available(self.load, loading, "Load with these settings (Ctrl+L)")
+        nothing = "" if state.model else "No model is loaded."
+        set_available(self.unload, loading or nothing, "Free the model's memory (Ctrl+U)")
+        set_available(self.cancel, "" if work else "Nothing is running.", "Stop the work (Esc)")
+        text, tone = _status(state)
+        self.status.show_text(text, "text" if state.model or state.is_loading else "muted")
+        self._light.set_tone(tone)
+        is_stale = state.changed and not state.is_loading
+        self.stale.show_text("Load again to apply the changes" if is_stale else "")
+
+
+def _status(state: State) -> tuple[str, Tone]:
+    if state.ended:
+        return "The engine has stopped", "bad"
+    if state.is_loading:
+        return f"Loading {short_name((state.incoming or state).settings.model)}…", "warning"
+    if state.model is None:
+        return "No model loaded", "muted"
+    device, shards = state.model.preview.device, state.model.preview.review.plan.shards
+    where = f"{device.name.upper()}, torch"
+    if device.backend == "native":
+        threads = counted(sum(len(shard.cpus) for shard in shards), "thread")
+        where = joined(f"CPU, {describe_shards(shards)}, {threads}", state.model.facts.isa)
+    return joined(state.model_name, state.model_format, where), "good"

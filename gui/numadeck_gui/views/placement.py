@@ -1,0 +1,110 @@
+"""Where the model lies: planned, loading, and as the kernel finds it."""
+
+from PySide6.QtGui import QShowEvent
+from PySide6.QtWidgets import QCheckBox, QWidget
+
+from numadeck.planning.fit import format_bytes
+from numadeck.planning.shards import describe_shards
+from numadeck_gui.charts.chart import Legend
+from numadeck_gui.formatting import rate
+from numadeck_gui.session import Session
+from numadeck_gui.state import State
+from numadeck_gui.theme import Tone
+from numadeck_gui.views.heat_map import HeatMap
+from numadeck_gui.views.node_map import NodeMap
+from numadeck_gui.views.tensor_map import TensorMap
+from numadeck_gui.widgets.advice import AdviceList
+from numadeck_gui.widgets.controls import Button, set_available
+from numadeck_gui.widgets.layout import STRETCH, column, frame, row, scrolled
+from numadeck_gui.widgets.text import Label
+
+_SIDE_WIDTH = 264
+
+
+class PlacementView(QWidget):
+    def __init__(self, session: Session) -> None:
+        super().__init__()
+        self._session = session
+        self.verdict = Label(wrap=True)
+        self.check = Button("Check again", session.prove_placement, kind="link")
+        self.nodes, self.tensors, self._legend = NodeMap(), TensorMap(), Legend()
+        self.heat, self.advice = HeatMap(), AdviceList()
+        self.measure = Button("Measure", session.measure_bandwidth, kind="link")
+        self.ceiling = Label(style="small", tone="muted", wrap=True)
+        at_start = QCheckBox("Measure when the window opens")
+        at_start.setChecked(session.preferences.measure_bandwidth)
+        at_start.toggled.connect(lambda on: setattr(session.preferences, "measure_bandwidth", on))
+
+        main = column(
+            row((self.verdict, 1), self.check),
+            self.nodes,
+            self._legend,
+            (self.tensors, 100),
+            STRETCH,
+            spacing=6,
+        )
+        heading = row(Label("Read bandwidth", "strong"), Label("GB/s", "small", "muted"), STRETCH)
+        heading.addWidget(self.measure)
+        advice = 8, Label("Advice", "strong"), self.advice
+        side = frame(
+            column(heading, self.heat, self.ceiling, at_start, *advice, STRETCH, spacing=6)
+        )
+        side.setMinimumWidth(_SIDE_WIDTH)
+        page = row((main, 7), (side, 2), spacing=22, margins=(14, 9, 14, 6))
+        self.setLayout(column(scrolled(page)))
+        for signal in (session.changed, session.placement_changed, session.requests.work_changed):
+            signal.connect(self.refresh)
+
+    def showEvent(self, event: QShowEvent) -> None:
+        self.refresh()
+        self._session.prove_placement()  # The KV cache has filled since the last look.
+
+    def refresh(self) -> None:
+        if not self.isVisible():
+            return
+        state = self._session.state
+        real = state.model.preview if state.model else state.incoming
+        preview = real or state.preview
+        plan = preview.review.plan if preview else None
+        text, tone = _verdict(state)
+        self.verdict.setText(text)
+        self.verdict.set_tone(tone)
+        self.check.setVisible(state.proof is not None)
+        self.nodes.show_nodes(state.topology, plan, state.proof)
+        self.tensors.setVisible(plan is not None)
+        if plan:
+            self.tensors.show_weights(state.topology, plan, state.loaded_weights, state.proof)
+        self._legend.show_keys(self.tensors.keys() if plan else ())
+        self.heat.show_links(state.bandwidth.links if state.bandwidth else (), state.topology)
+        self.ceiling.setText(_ceiling(state))
+        self.advice.show_advice(state.advice)
+        is_busy = self._session.requests.work is not None
+        set_available(self.measure, "Other work would disturb the measurement." * is_busy)
+
+
+def _verdict(state: State) -> tuple[str, Tone]:
+    if proof := state.proof:
+        problems = [problem for problem in proof.problems if problem not in proof.summary]
+        return " ".join((proof.summary, *problems)), "good" if proof.proven else "warning"
+    preview = state.model.preview if state.model else state.incoming or state.preview
+    if preview is None:
+        return "Choose a model to see where its tensors would go.", "muted"
+    if preview.device.backend != "native":
+        return f"torch places the memory on {preview.device.label} itself.", "muted"
+    where = describe_shards(preview.review.plan.shards)
+    if state.model:
+        return f"Loaded on {where}. Asking the kernel where the pages are…", "text"
+    if state.incoming:
+        return f"Loading onto {where}…", "text"
+    return f"Planned for {where}. Load the model to see where its pages land.", "muted"
+
+
+def _ceiling(state: State) -> str:
+    if state.bandwidth is None:
+        return "Measure how fast each node reads each node's memory, to learn the decode ceiling."
+    ceiling = state.ceiling if state.model else state.planned_ceiling
+    limit = ceiling and (
+        f"At {format_bytes(ceiling.bytes_per_token)} a token, decode is limited to "
+        f"{rate(ceiling.tokens_per_second)} by {ceiling.bottleneck}."
+    )
+    return " ".join(filter(None, (limit, state.bandwidth.problem)))

@@ -1,0 +1,78 @@
+"""What the chat and the other tasks share: a display above a prompt box."""
+
+from PySide6.QtCore import Qt
+from PySide6.QtWidgets import QWidget
+
+from numadeck.service.events import Failed
+from numadeck_gui.requests import was_cancelled
+from numadeck_gui.session import Session
+from numadeck_gui.views.composer import Composer
+from numadeck_gui.widgets.controls import Button, set_available
+from numadeck_gui.widgets.layout import Item, column, row
+from numadeck_gui.widgets.notice import Notice
+
+
+class PromptView(QWidget):
+    def __init__(self, session: Session) -> None:
+        super().__init__()
+        self.session = session
+        self.notice = Notice()
+        self.composer = Composer("Prompt")
+        self.send = Button("Send", self._submit, kind="primary", icon="send")
+        self.stop = Button("Stop", self._stop, icon="stop")
+        for button in (self.send, self.stop):
+            button.setFixedSize(84, self.composer.height())
+        self.composer.submitted.connect(self._submit)
+        self.setFocusProxy(self.composer)
+        self.running: int | None = None  # The number of this view's request.
+
+    def arrange(self, *above: Item) -> None:
+        bottom = Qt.AlignmentFlag.AlignBottom
+        prompt = row((self.composer, 1), self.send, self.stop)
+        for button in (self.send, self.stop):
+            prompt.setAlignment(button, bottom)
+        self.setLayout(column(*above, self.notice, prompt, margins=(10, 6, 10, 10)))
+        self.session.changed.connect(self.refresh)
+        self.refresh()
+
+    def start(self, text: str) -> int:
+        """Send the text to the model, and return the request's number."""
+        raise NotImplementedError
+
+    def refresh(self) -> None:
+        self.send.setVisible(self.running is None)
+        self.stop.setVisible(self.running is not None)
+        set_available(self.send, self.reason_against(), "Enter sends; Shift+Enter breaks a line.")
+
+    def finish(self, failure: Failed | None = None) -> None:
+        self.running = None
+        # The banner explains an engine that died.
+        if failure and not was_cancelled(failure) and self.session.state.ended is None:
+            self.notice.report(failure.cause, failure.remedy)
+        self.refresh()
+
+    def reason_against(self) -> str:
+        state = self.session.state
+        if state.is_loading:
+            return "The model is still loading."
+        if state.model is None:
+            return "Load a model first."
+        return (
+            "" if state.model.facts.has_tokenizer else "This model has no tokenizer to read text."
+        )
+
+    def _submit(self) -> None:
+        text = self.composer.toPlainText()
+        if not text.strip() or self.running is not None:
+            return
+        if reason := self.reason_against():
+            self.session.log(reason)
+            return
+        self.notice.hide()
+        self.session.mark("run")
+        self.running = self.start(text)
+        self.refresh()
+
+    def _stop(self) -> None:
+        if self.running is not None:
+            self.session.requests.cancel(self.running)

@@ -1,0 +1,1 @@
+"""Small themed controls that know nothing of the engine."""

@@ -1,0 +1,37 @@
+"""System settings that cost speed, each with its command. Nothing here runs a command."""
+
+from PySide6.QtWidgets import QWidget
+
+from numadeck.hardware.advice import Advice
+from numadeck_gui.widgets.controls import copy_button
+from numadeck_gui.widgets.layout import clear, column, frame, row
+from numadeck_gui.widgets.text import Label
+
+
+class AdviceList(QWidget):
+    def __init__(self) -> None:
+        super().__init__()
+        self.advice: tuple[Advice, ...] | None = None
+        self._list = column(spacing=6)
+        self.setLayout(self._list)
+
+    def show_advice(self, advice: tuple[Advice, ...]) -> None:
+        if advice == self.advice:
+            return
+        self.advice = advice
+        clear(self._list)
+        for each in advice:
+            self._list.addWidget(_card(each))
+        if not advice:
+            text = "No system setting was seen to cost speed."
+            self._list.addWidget(Label(text, tone="muted", wrap=True))
+
+
+def _card(advice: Advice) -> QWidget:
+    finding = Label(advice.finding, "strong", "warning", wrap=True)
+    remedy = Label(advice.remedy, "small", "muted", wrap=True)
+    body = column(finding, remedy, spacing=3, margins=(11, 8, 8, 8))
+    if advice.command:
+        command = Label(advice.command, "code", wrap=True)
+        body.addLayout(row((command, 1), copy_button(lambda: advice.command)))
+    return frame(body, "inset")

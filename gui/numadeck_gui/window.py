@@ -1,0 +1,166 @@
+"""The window: it arranges the parts, and remembers how they were left."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+
+from PySide6.QtCore import QByteArray, QSize, Qt
+from PySide6.QtGui import QCloseEvent, QKeySequence, QShortcut
+from PySide6.QtWidgets import QDialog, QMainWindow, QSplitter, QTabWidget, QWidget
+
+from numadeck.errors import StorageError
+from numadeck.service.client import LOCAL_ENGINE
+from numadeck.settings import Settings
+from numadeck_gui import theme
+from numadeck_gui.banner import Banner
+from numadeck_gui.charts.dashboard import Dashboard
+from numadeck_gui.footer import Footer
+from numadeck_gui.panels.device import DevicePanel
+from numadeck_gui.panels.model import ModelPanel
+from numadeck_gui.panels.quantization import QuantizationPanel
+from numadeck_gui.preferences import Preferences, read_preferences
+from numadeck_gui.session import Session, single_shot
+from numadeck_gui.toolbar import Toolbar
+from numadeck_gui.views.log import LogView
+from numadeck_gui.views.placement import PlacementView
+from numadeck_gui.views.tasks import TaskTab
+from numadeck_gui.widgets.controls import commit_typing
+from numadeck_gui.widgets.layout import STRETCH, column, frame, rule, scrolled
+
+_SAVE_DELAY_MS = 2000
+
+
+def open_window(
+    settings: Settings | None = None, command_line: Sequence[str] = LOCAL_ENGINE
+) -> "Window":
+    """Show a window as it was last left. `command_line` starts its engine."""
+    problem = None
+    try:
+        preferences = read_preferences()
+    except StorageError as error:
+        preferences, problem = Preferences(), error
+    preferences.settings = settings or preferences.settings
+    window = Window(Session(preferences, command_line), remembers=problem is None)
+    if problem:
+        window.session.warn(str(problem))
+    window.show()
+    return window
+
+
+class Window(QMainWindow):
+    def __init__(self, session: Session, *, remembers: bool = True) -> None:
+        theme.apply(session.preferences.theme)
+        super().__init__()
+        self.session, self._remembers = session, remembers
+        self.setWindowTitle("numadeck")
+        self.setWindowIcon(theme.logo())
+        self.toolbar, self.banner, self.footer = Toolbar(session), Banner(session), Footer(session)
+        self.device, self.model = DevicePanel(session), ModelPanel(session)
+        self.quantization = QuantizationPanel(session)
+        self.dashboard = Dashboard(session)
+        self.tasks, self.placement = TaskTab(session), PlacementView(session)
+        self.log = LogView(session)
+        self.tabs = QTabWidget()
+        for view, title in ((self.tasks, "Chat"), (self.placement, "Placement"), (self.log, "Log")):
+            self.tabs.addTab(view, title)
+        self.tasks.retitled.connect(partial(self.tabs.setTabText, 0))
+        self.toolbar.switch_theme.clicked.connect(self.switch_theme)
+        self._arrange()
+        self._add_shortcuts()
+        self._restore()
+        self._save_timer = single_shot(self, _SAVE_DELAY_MS, self._save)
+        self._saved_settings = session.state.settings
+        session.changed.connect(self._refresh)
+        self._refresh()
+        self.toolbar.load.setFocus()
+
+    def add_tab(self, view: QWidget, title: str) -> None:
+        """Add a view before the Log."""
+        self.tabs.insertTab(self.tabs.count() - 1, view, title)
+
+    def add_shortcut(self, keys: str, action: Callable[[], object]) -> None:
+        QShortcut(QKeySequence(keys), self).activated.connect(action)
+
+    def switch_theme(self) -> None:
+        preferences = self.session.preferences
+        preferences.theme = "light" if preferences.theme == "dark" else "dark"
+        theme.apply(preferences.theme)
+        self._refresh()
+        self.placement.refresh()
+
+    def closeEvent(self, event: QCloseEvent) -> None:
+        """The window goes at once; the worker's thread ends the engine, and `main` joins it."""
+        commit_typing(self)
+        self._save_timer.stop()
+        self._save()
+        self.session.close()
+        for dialog in self.findChildren(QDialog):
+            dialog.close()
+
+    def _arrange(self) -> None:
+        panels = self.device, rule(), self.model, rule(), self.quantization
+        self.sidebar = scrolled(column(*panels, STRETCH, spacing=0))
+        side = frame(column(self.sidebar), "sidebar")
+        side.setMinimumWidth(350)
+        self._rows = QSplitter(Qt.Orientation.Vertical, handleWidth=10)
+        self._rows.addWidget(self.dashboard)
+        self._rows.addWidget(frame(column(self.tabs), "card"))
+        self._rows.setCollapsible(1, False)
+        self._rows.setStretchFactor(0, 1)
+        self._rows.setStretchFactor(1, 1)
+        self._rows.setSizes([4100, 5900])
+        main = frame(column(self.banner, (self._rows, 1), spacing=10, margins=(12, 12, 12, 12)))
+        self._columns = QSplitter(handleWidth=1, childrenCollapsible=False)
+        self._columns.addWidget(side)
+        self._columns.addWidget(main)
+        self._columns.setStretchFactor(1, 1)
+        self._columns.setSizes([392, 900])
+        body = column(self.toolbar, (self._columns, 1), self.footer, spacing=0)
+        self.setCentralWidget(frame(body))
+
+    def _add_shortcuts(self) -> None:
+        shortcuts: dict[str, Callable[[], object]] = {
+            "Ctrl+L": self.toolbar.load.click,
+            "Ctrl+U": self.toolbar.unload.click,
+            "Esc": self.toolbar.cancel.click,
+            "Ctrl+K": self.model.open_library,
+            "Ctrl+O": self.model.open_folder,
+            "Ctrl+I": self.model.tensors.click,
+            "Ctrl+,": self.device.more.click,
+            "Ctrl+N": self.tasks.chat.new_chat.click,
+            "Ctrl+T": self.switch_theme,
+            "Ctrl+Q": self.close,
+        }
+        shortcuts |= {f"Ctrl+{at + 1}": partial(self._show_tab, at) for at in range(9)}
+        for keys, action in shortcuts.items():
+            self.add_shortcut(keys, action)
+
+    def _show_tab(self, at: int) -> None:
+        self.tabs.setCurrentIndex(at)
+        (self.tasks.view if at == 0 else self.tabs).setFocus()
+
+    def _refresh(self) -> None:
+        for panel in (self.device, self.model, self.quantization):
+            panel.refresh()
+        if self.session.state.settings != self._saved_settings:
+            self._saved_settings = self.session.state.settings
+            self._save_timer.start()
+
+    def _restore(self) -> None:
+        preferences = self.session.preferences
+        saved = {name: QByteArray(value) for name, value in preferences.layout.items()}
+        if not self.restoreGeometry(saved.get("window", QByteArray())):
+            self.resize(self.screen().availableSize().boundedTo(QSize(1500, 940)))
+        for name, splitter in (("rows", self._rows), ("columns", self._columns)):
+            splitter.restoreState(saved.get(name, QByteArray()))
+        titles = [self.tabs.tabText(at) for at in range(self.tabs.count())]
+        self.tabs.setCurrentIndex(titles.index(preferences.tab) if preferences.tab in titles else 0)
+
+    def _save(self) -> None:
+        if not self._remembers:
+            return
+        preferences = self.session.preferences
+        preferences.tab = self.tabs.tabText(self.tabs.currentIndex())
+        states = self.saveGeometry(), self._rows.saveState(), self._columns.saveState()
+        layout = (bytes(state.data()) for state in states)
+        preferences.layout = dict(zip(("window", "rows", "columns"), layout, strict=True))
+        self.session.save_preferences()
