@@ -103,7 +103,8 @@ def _read_headers(
 def _head_is_shared(stored: dict[str, StoredTensor]) -> bool:
     """A torch file lists a tied head, as a second name for the embedding's data."""
     places = (
-        (tensor.file, tensor.offset, tensor.info.shape, tensor.strides) for tensor in stored.values()
+        (tensor.file, tensor.offset, tensor.info.shape, tensor.strides)
+        for tensor in stored.values()
     )
     head = stored.get(_HEAD)
     return bool(head and countOf(places, (head.file, head.offset, head.info.shape, None)) > 1)

@@ -9,6 +9,9 @@ from collections.abc import Collection, Mapping, Sequence
 from numadeck.checkpoints.text.tokenizer import Tokenizer, check_text
 from numadeck.errors import PromptError
 
+# The protocol buffer for normalizer_spec { add_dummy_prefix: false }. A later field wins.
+_NO_LEADING_SPACE = b"\x1a\x02\x18\x00"
+
 
 class PieceTokenizer(Tokenizer):
     """Cuts text at added tokens, and leaves what lies between to a library."""
@@ -63,8 +66,7 @@ class SentencePieceTokenizer(PieceTokenizer):
 
         self._model = self._inner_model = SentencePieceProcessor(model_proto=model)
         if not space_after_special:
-            self._inner_model = SentencePieceProcessor(model_proto=model)
-            self._inner_model.override_normalizer_spec(add_dummy_prefix=False)
+            self._inner_model = SentencePieceProcessor(model_proto=model + _NO_LEADING_SPACE)
         self._pieces: int = self._model.get_piece_size()
         self._adds_space = self._model.normalize("a").startswith("▁")
         self.bos_id: int = self._model.bos_id()
