@@ -1,7 +1,6 @@
 """The torch backend: any program on any torch device."""
 
 import time
-import traceback
 import weakref
 from contextlib import ExitStack
 from typing import cast
@@ -50,7 +49,8 @@ class TorchBackend(Backend):
         try:
             self._load(request, monitor)
         except BaseException as error:
-            traceback.clear_frames(error.__traceback__)  # They hold what was loaded so far.
+            if isinstance(error, NumadeckError):
+                error.__traceback__ = None  # Its frames hold what was loaded so far.
             self.close()
             raise
 
@@ -108,6 +108,11 @@ class TorchBackend(Backend):
         if self._kind == "cpu":
             self._undo.callback(torch.set_num_threads, torch.get_num_threads())
             torch.set_num_threads(len(self.plan.shards[0].cpus))
+        if self._kind == "cuda":
+            # cuDNN's attention plans anew for every length, and each token brings a new one.
+            cuda = torch.backends.cuda
+            self._undo.callback(cuda.enable_cudnn_sdp, cuda.cudnn_sdp_enabled())  # type: ignore[no-untyped-call]
+            cuda.enable_cudnn_sdp(False)
         if memory_fraction is None:
             return
         if why := LACKS[self._kind].get("memory_cap"):

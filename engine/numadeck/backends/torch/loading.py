@@ -193,13 +193,20 @@ class Loader:
             pieces = [checkpoint.read_blocks(source.tensor, *run) for run in runs]
             return split_planes(np.concatenate(pieces), format)
         importance = self._request.importance.get(weight.name)
-        return quantize(self._values(part, start, stop), format, importance)
+        try:
+            return quantize(self._values(part, start, stop), format, importance)
+        except OverflowError:
+            raise _out_of_range(part, format) from None
 
 
 def _check_range(values: Tensor, part: Part, format: Format) -> None:
-    weight, item = part
     if not values.isfinite().all():
-        raise NumericError(
-            f"{weight.sources[item].tensor} has values that {format} cannot hold.",
-            "Load it as bf16, q8align or fp32.",
-        )
+        raise _out_of_range(part, format)
+
+
+def _out_of_range(part: Part, format: Format) -> NumericError:
+    weight, item = part
+    return NumericError(
+        f"{weight.sources[item].tensor} has values that {format} cannot hold.",
+        "Load it as bf16, q8align or fp32.",
+    )

@@ -22,8 +22,8 @@ def is_out_of_memory(error: BaseException) -> bool:
 
 def give_back(device: torch.device) -> None:
     """Return the memory of tensors that nothing refers to any more."""
-    gc.collect()
     if device.type != "cpu":
+        gc.collect()
         empty_cache(device)
 
 
@@ -37,5 +37,6 @@ def freeing_on_failure(device: torch.device, doing: str, remedy: str) -> Iterato
             raise
         # The frames of a traceback would hold their tensors for as long as the error lives.
         traceback.clear_frames(error.__traceback__)
+        error.__traceback__ = None
         give_back(device)
         raise FitError(f"{device} ran out of memory while {doing}.", remedy) from error
