@@ -2,8 +2,7 @@
 
 from collections.abc import Sequence
 
-import numpy as np
-
+from numadeck.architectures.rope import cache_survives
 from numadeck.backends.backend import Backend, Output
 from numadeck.monitor import Monitor
 
@@ -23,7 +22,7 @@ class PrefixCache:
         """Keep what `prompt` starts with, short of its last token, and say how much that is."""
         most = min(len(self._tokens), len(prompt) - 1)
         kept = next((at for at in range(most) if self._tokens[at] != prompt[at]), most)
-        if kept > 0 and not self._keeps_its_rope(len(prompt)):
+        if kept > 0 and not self.survives(len(prompt), is_prompt=True):
             kept = 0
         self.rollback(max(kept, 0))
         return self.sequence.length
@@ -55,11 +54,7 @@ class PrefixCache:
         finally:
             self._tokens.extend(tokens[: self.sequence.length - start])
 
-    def _keeps_its_rope(self, length: int) -> bool:
+    def survives(self, length: int, *, is_prompt: bool) -> bool:
         """Some rope scalings change with the length, which makes cached keys stale."""
-        prompted = self.sequence.prompt_length
-        return all(
-            np.array_equal(rope.angles(1, 2, old, prompted), rope.angles(1, 2, length, length))
-            for rope in self.backend.program.ropes
-            for old in (prompted, self.sequence.length)
-        )
+        cached = self.sequence.length, self.sequence.prompt_length
+        return cache_survives(self.backend.program, *cached, length, is_prompt)

@@ -18,6 +18,7 @@ from numadeck.checkpoints.checkpoint import Checkpoint
 from numadeck.checkpoints.text.model_text import ModelText
 from numadeck.errors import FitError, SettingsError
 from numadeck.generation.drafter import Drafter
+from numadeck.generation.heap import release_free_memory
 from numadeck.generation.inspection import Inspection, inspect_model, preview_load
 from numadeck.generation.meter import Meter
 from numadeck.generation.model import Model
@@ -26,7 +27,6 @@ from numadeck.generation.preview import LoadFacts, Preview
 from numadeck.generation.runner import Runner
 from numadeck.hardware.advice import advise
 from numadeck.hardware.devices import resolve_device
-from numadeck.generation.heap import release_free_memory
 from numadeck.hardware.topology import read_topology
 from numadeck.monitor import Monitor
 from numadeck.planning.fit import Credit

@@ -14,7 +14,6 @@ from numadeck.planning.fit import format_bytes
 from numadeck.service import commands, events
 from numadeck.service.events import Result
 from numadeck.service.job import Job
-from numadeck.service.machine import describe_machine
 from numadeck.service.session import Session
 from numadeck.tuning.bench import run_bench
 
@@ -24,6 +23,8 @@ def handle(session: Session, job: Job) -> Result:
 
 
 def _describe_machine(session: Session, job: Job, command: commands.DescribeMachine) -> Result:
+    from numadeck.service.machine import describe_machine
+
     return events.MachineDescribed(describe_machine(command.settings))
 
 

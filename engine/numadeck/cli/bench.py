@@ -1,0 +1,69 @@
+"""`numadeck bench`."""
+
+import statistics
+from typing import Annotated
+
+import msgspec
+import typer
+
+from numadeck.cli.flags import AsJson, UsageError, model_argument
+from numadeck.cli.output import print_facts, print_json
+from numadeck.errors import SettingsError
+from numadeck.monitor import Monitor
+from numadeck.settings import Settings
+from numadeck.settings_parser import parse_settings
+from numadeck.tuning.bench_report import Workload
+
+_DEFAULT = Workload()
+
+
+def bench(
+    model: Annotated[str, model_argument()],
+    settings: Settings,
+    monitor: Monitor,
+    prefill: Annotated[int, typer.Option(help="Prompt tokens; 0 skips.")] = _DEFAULT.prefill,
+    decode: Annotated[int, typer.Option(help="Decoded tokens; 0 skips.")] = _DEFAULT.decode,
+    depth: Annotated[int, typer.Option(help="Tokens already in the cache.")] = _DEFAULT.depth,
+    repeats: Annotated[int, typer.Option(help="How often to measure.")] = _DEFAULT.repeats,
+    warm_up: Annotated[bool, typer.Option(help="Run once, briefly, before measuring.")] = True,
+    as_json: AsJson = False,
+) -> None:
+    """Measure prefill and decode speed. The context is by default just large enough."""
+    from numadeck.generation.loading import load_runner
+    from numadeck.tuning.bench import run_bench
+
+    try:
+        workload = Workload(prefill, decode, depth, repeats, warm_up)
+        settings = parse_settings({"context": settings.context or workload.context}, settings)
+    except SettingsError as error:
+        raise UsageError(error.cause, error.remedy) from None
+    if settings.draft:
+        monitor.warn("The benchmark measures the model alone, so draft is ignored.")
+    runner = load_runner(msgspec.structs.replace(settings, draft=None), monitor)
+    report, preview = run_bench(runner, workload, monitor), runner.preview
+    setup = {
+        "model": preview.name,
+        "device": preview.device.name,
+        "backend": preview.device.backend,
+        "isa": runner.facts.isa,
+        **{name: choice.value for name, choice in preview.review.choices.items()},
+    }
+    if as_json:
+        print_json({**msgspec.structs.asdict(report), "setup": setup})
+        return
+    print_facts("Setup", setup)
+    print_facts(
+        f"Median of {repeats}, at depth {depth:,}",
+        {
+            f"prefill {prefill:,}": _rate(report.prefill_tps, report.prefill_samples),
+            f"decode {decode:,}": _rate(report.decode_tps, report.decode_samples),
+            "memory read": f"{report.read_gbps:,.1f} GB/s" if report.read_gbps else None,
+            "load": f"{report.load_s:.2f} s",
+            "compile": f"{report.compile_s:.2f} s" if report.compile_s else None,
+        },
+    )
+
+
+def _rate(median: float | None, samples: tuple[float, ...]) -> str | None:
+    spread = f" ± {statistics.stdev(samples):,.1f}" if len(samples) > 1 else ""
+    return f"{median:,.1f}{spread} tok/s" if median else None

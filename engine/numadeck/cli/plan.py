@@ -1,0 +1,76 @@
+"""`numadeck plan`."""
+
+from typing import Annotated
+
+import msgspec
+import typer
+
+from numadeck.cli.flags import AsJson, model_argument
+from numadeck.cli.output import print_json
+from numadeck.monitor import Monitor
+from numadeck.settings import Settings
+
+
+def plan(
+    model: Annotated[str, model_argument()],
+    settings: Settings,
+    monitor: Monitor,
+    tensors: Annotated[
+        bool, typer.Option("--tensors", help="List every tensor, without folding the layers.")
+    ] = False,
+    prove: Annotated[
+        bool, typer.Option("--prove", help="Load, then ask the kernel where the pages are.")
+    ] = False,
+    bandwidth: Annotated[
+        bool, typer.Option("--bandwidth", help="Measure memory and derive the decode ceiling.")
+    ] = False,
+    as_json: AsJson = False,
+) -> None:
+    """Show the mapping, placement and fit, without downloading or loading the weights."""
+    from numadeck.cli.plan_tables import print_preview, print_proof
+    from numadeck.generation.inspection import inspect_model, preview_load
+    from numadeck.generation.loading import load_runner
+    from numadeck.hardware.topology import read_topology
+    from numadeck.planning.ceiling import decode_ceiling
+
+    proof = ceiling = None
+    if prove:
+        runner = load_runner(settings, monitor)
+        with runner.exclusive() as cache:
+            cache.extend([0], monitor)  # Scratch and KV pages are only placed once touched.
+        preview, proof = runner.preview, runner.prove_placement()
+        runner.close()
+    else:
+        preview = preview_load(inspect_model(settings.model, settings.task, monitor), settings)
+        for warning in preview.warnings:
+            monitor.warn(warning)
+    review = preview.review
+    if bandwidth:
+        from numadeck.backends.native.bandwidth import probe_bandwidth
+
+        measured = probe_bandwidth(read_topology(), monitor)
+        if (ceiling := decode_ceiling(review.plan, review.traffic, measured)) is None:
+            monitor.warn(
+                f"The host's memory sets no ceiling for this plan on {review.plan.device}."
+            )
+    if not as_json:
+        print_preview(preview, ceiling, folded=not tensors)
+        if proof:
+            print_proof(proof)
+        return
+    print_json(
+        {
+            "model": preview.name,
+            "architecture": preview.summary.architecture,
+            "peak_bytes": review.fit.peak_bytes,
+            "fits": review.fit.fits,
+            "download_bytes": preview.download_bytes,
+            "summary": preview.summary,
+            "device": preview.device,
+            **msgspec.structs.asdict(review),
+            "warnings": preview.warnings,
+            "tensors": [msgspec.structs.asdict(row) for row in preview.tensors],
+            "ceiling": ceiling,
+            "proof": proof,
+        }
+    )

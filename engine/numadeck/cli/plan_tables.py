@@ -1,0 +1,187 @@
+"""A load plan and its proof, as tables."""
+
+import re
+from collections import Counter, defaultdict
+from collections.abc import Iterable
+
+from numadeck.cli.machine_tables import device_choices, print_advice
+from numadeck.cli.output import print_facts, print_table
+from numadeck.generation.preview import Preview
+from numadeck.hardware.kernel_files import format_ids
+from numadeck.planning.ceiling import Ceiling
+from numadeck.planning.fit import format_bytes, shard_weight_bytes
+from numadeck.planning.placement import Placement
+from numadeck.planning.plan import LoadPlan
+from numadeck.planning.review import PlanReview
+
+
+def print_preview(preview: Preview, ceiling: Ceiling | None, *, folded: bool) -> None:
+    review = preview.review
+    _print_mapping(preview)
+    choices = {name: f"{each.value}: {each.reason}" for name, each in review.choices.items()}
+    print_facts("Chosen", {**device_choices(preview.device), **choices})
+    _print_tensors(preview, folded)
+    print_table(
+        "Conversions",
+        ("From", "To", "Kind", "Roles", ">Stored", ">Loaded"),
+        (
+            (
+                *(each.source_encoding, each.format, each.kind, ", ".join(each.roles)),
+                *map(format_bytes, (each.source_bytes, each.planned_bytes)),
+            )
+            for each in review.conversions
+        ),
+    )
+    if review.plan.backend == "native":
+        _print_shards(review.plan)
+    _print_traffic(review, ceiling)
+    _print_fit(review)
+    print_advice(review.advice)
+
+
+def print_proof(proof: Placement) -> None:
+    kinds = {"weights": proof.weights, "KV cache": proof.cache, "scratch": proof.scratch}
+    print_table(
+        "Pages, by the kernel's account",
+        ("Memory", "Node", ">Planned", ">Resident"),
+        (
+            (
+                kind,
+                node,
+                format_bytes(each.planned.get(node, 0)),
+                format_bytes(each.resident.get(node, 0)) if proof.measured else "unknown",
+            )
+            for kind, each in kinds.items()
+            for node in sorted(each.planned | each.resident)
+        ),
+    )
+    _print_layer_map(proof)
+    print_table(
+        "Workers",
+        ("Shard", "Node", "Planned CPU", "Allowed CPUs"),
+        ((w.shard, w.node, w.planned_cpu, format_ids(w.allowed_cpus)) for w in proof.workers),
+    )
+    verdict = {"verdict": proof.summary, "problems": " ".join(proof.problems)}
+    print_facts("Proven" if proof.proven else "Not proven", verdict)
+
+
+def _print_layer_map(proof: Placement) -> None:
+    nodes: dict[tuple[str, int | None], set[int]] = defaultdict(set)
+    for weight in proof.by_weight:
+        held = weight.residency.resident
+        nodes[weight.role, weight.layer].update(node for node in held if held[node])
+    alike: dict[tuple[str, str], list[int]] = defaultdict(list)
+    for (role, layer), own in nodes.items():
+        alike[role, format_ids(own)] += [] if layer is None else [layer]
+    print_table(
+        "Nodes that hold each tensor",
+        ("Role", "Layers", "Nodes"),
+        ((role, format_ids(layers), own) for (role, own), layers in alike.items() if own),
+    )
+
+
+def _print_mapping(preview: Preview) -> None:
+    model = preview.summary
+    active = f", {model.active_parameters:,} active" if model.experts else ""
+    experts = f"{model.active_experts} of {model.experts}, stored {model.expert_storage}"
+    print_facts(
+        preview.name,
+        {
+            "architecture": f"{model.architecture} (family {model.family})",
+            "task": model.task,
+            "labels": ", ".join(model.labels),
+            "parameters": f"{model.parameters:,}{active}",
+            "layers": f"{model.layers}, width {model.hidden_size:,}",
+            "heads": f"{model.heads}, with {model.kv_heads} KV",
+            "experts": experts if model.experts else None,
+            "vocabulary": f"{model.vocabulary:,}",
+            "longest context": f"{model.context:,}",
+            "to download": format_bytes(preview.download_bytes) if preview.download_bytes else None,
+        },
+    )
+
+
+def _print_tensors(preview: Preview, folded: bool) -> None:
+    planned = {weight.name: weight for weight in preview.review.plan.weights}
+    rows = Counter(
+        (
+            re.sub(r"(?<=\.)\d+(?=\.)", "*", row.tensor) if folded else row.tensor,
+            _join(row.roles) or "skipped",
+            "×".join(map(str, row.shape)),
+            row.encoding,
+            _join(planned[name].format for name in row.weights),
+            _join(planned[name].store for name in row.weights),
+        )
+        for row in preview.tensors
+    )
+    columns = ("Tensor", "Role", "Shape", "Stored", "Format", "Method", ">Count")
+    print_table("Tensors", columns, ((*row, count) for row, count in rows.items()))
+
+
+def _print_shards(plan: LoadPlan) -> None:
+    sizes = zip(shard_weight_bytes(plan), plan.cache.shard_bytes, plan.scratch_bytes, strict=True)
+    print_table(
+        "Placement",
+        ("Shard", "Node", "Memory", "CPUs", ">Threads", ">Weights", ">KV cache", ">Scratch"),
+        (
+            (
+                *(index, shard.node, f"node {shard.memory_node}"),
+                *(format_ids(shard.cpus), len(shard.cpus), *map(format_bytes, own)),
+            )
+            for index, (shard, own) in enumerate(zip(plan.shards, sizes, strict=True))
+        ),
+    )
+
+
+def _print_traffic(review: PlanReview, ceiling: Ceiling | None) -> None:
+    traffic = review.traffic
+    facts: dict[str, object] = {"weights read": format_bytes(traffic.weight_bytes)}
+    if review.plan.backend == "native":
+        facts["read from other nodes"] = format_bytes(traffic.remote_read_bytes)
+        facts["exchanged between nodes"] = format_bytes(traffic.exchanged_bytes)
+        facts["barriers"] = traffic.barriers
+    if ceiling:
+        facts["ceiling"] = f"{ceiling.tokens_per_second:,.1f} tok/s, set by {ceiling.bottleneck}"
+    print_facts("Each decoded token", facts)
+
+
+def _print_fit(review: PlanReview) -> None:
+    fit = review.fit
+    print_table(
+        "Formats",
+        ("quant", ">Weights", ">Peak", "Fits"),
+        (
+            (each.quant, *map(format_bytes, (each.weight_bytes, each.peak_bytes)), _yes(each.fits))
+            for each in review.formats
+        ),
+    )
+    print_table(
+        "Fit, with the context full",
+        ("Memory", ">Weights", ">KV cache", ">Scratch", ">Needed", ">Free", "Fits"),
+        (
+            (
+                pool.label,
+                *map(format_bytes, (pool.weight_bytes, pool.cache_bytes, pool.scratch_bytes)),
+                *map(format_bytes, (pool.needed_bytes, pool.headroom_bytes)),
+                _yes(pool.fits),
+            )
+            for pool in fit.pools
+        ),
+    )
+    print_facts(
+        "It fits" if fit.fits else "It does not fit",
+        {
+            "peak": format_bytes(fit.peak_bytes),
+            f"free ({fit.limited_by})": format_bytes(fit.headroom_bytes),
+            "why": " ".join(fit.problems),
+            "would fit with": ", or with ".join(review.would_fit),
+        },
+    )
+
+
+def _join(words: Iterable[str]) -> str:
+    return ", ".join(dict.fromkeys(words))
+
+
+def _yes(is_true: bool) -> str:
+    return "yes" if is_true else "no"

@@ -1,0 +1,122 @@
+"""`numadeck run`."""
+
+import sys
+from typing import TYPE_CHECKING, Annotated
+
+import msgspec
+import typer
+
+from numadeck.cli.flags import AsJson, UsageError, model_argument
+from numadeck.cli.output import print_json, print_table
+from numadeck.errors import PromptError
+from numadeck.generation.options import SamplingKeywords, parse_sampling
+from numadeck.generation.results import ReplyStats
+from numadeck.monitor import Monitor
+from numadeck.settings import Settings
+
+if TYPE_CHECKING:
+    from numadeck.generation.runner import Reply, Runner
+
+Report = dict[str, object]
+
+
+def run(
+    model: Annotated[str, model_argument()],
+    prompt: Annotated[
+        str, typer.Option("--prompt", "-p", help="The input; - reads it from stdin.")
+    ],
+    settings: Settings,
+    keywords: SamplingKeywords,
+    monitor: Monitor,
+    system: Annotated[str | None, typer.Option(help="A system message for the chat.")] = None,
+    raw: Annotated[bool, typer.Option("--raw", help="Continue the text; no chat format.")] = False,
+    as_json: AsJson = False,
+) -> None:
+    """Generate a reply, or embed, classify or score the prompt, by the model's task."""
+    from numadeck.generation.loading import load_runner
+
+    if raw and system is not None:
+        raise UsageError("--system belongs to a chat, which --raw turns off.", "Leave one out.")
+    text = _read_input() if prompt == "-" else prompt
+    runner = load_runner(settings, monitor)
+    task = runner.preview.summary.task
+    if task == "generate":
+        sampling = parse_sampling(keywords, runner.facts.sampling)
+        messages = [] if system is None else [{"role": "system", "content": system}]
+        reply = (
+            runner.generate(text, sampling, monitor)
+            if raw
+            else runner.chat([*messages, {"role": "user", "content": text}], sampling, monitor)
+        )
+        report = _collect(reply) if as_json else _stream(reply)
+    else:
+        if keywords or system is not None:
+            monitor.warn(f"Sampling flags and --system have no effect on the task {task}.")
+        answer = {"embed": _embed, "classify": _classify, "reward": _reward}[task]
+        report = answer(runner, text, monitor, not as_json)
+    if as_json:
+        print_json({**report, "task": task, "load_s": runner.facts.load_s})
+
+
+def _read_input() -> str:
+    try:
+        return sys.stdin.buffer.read().decode("utf-8-sig")
+    except UnicodeDecodeError:
+        raise PromptError("Standard input is not UTF-8 text.", "Convert it first.") from None
+
+
+def _collect(reply: "Reply") -> Report:
+    pieces = list(reply)
+    assert pieces[-1].stats is not None
+    report = {"text": "".join(piece.text for piece in pieces)}
+    logprobs = [logprob for piece in pieces for logprob in piece.logprobs]
+    extra = {"logprobs": logprobs} if logprobs else {}
+    return {**report, **msgspec.structs.asdict(pieces[-1].stats), **extra}
+
+
+def _stream(reply: "Reply") -> Report:
+    for piece in reply:
+        print(piece.text, end="\n" if piece.stats else "", flush=True)
+        if piece.stats:
+            print(_describe(piece.stats), file=sys.stderr)
+    return {}
+
+
+def _describe(stats: ReplyStats) -> str:
+    parts = [f"{stats.prompt_tokens} prompt tokens", f"{stats.generated_tokens} generated"]
+    for index, rate in enumerate((stats.prefill_tps, stats.decode_tps)):
+        parts[index] += f" at {rate:,.1f} tok/s" if rate else ""
+    if stats.drafted_tokens:
+        parts.append(f"{stats.accepted_tokens} of {stats.drafted_tokens} drafts kept")
+    ending = "stopped" if stats.finish_reason == "stop" else "reached the length limit"
+    return f"[{', '.join(parts)}; {ending}]"
+
+
+def _embed(runner: "Runner", text: str, monitor: Monitor, shows: bool) -> Report:
+    from numadeck.generation.tasks import embed
+
+    [vector] = embed(runner, [text], monitor)
+    if shows:
+        print(" ".join(map(str, vector)))
+    return {"embedding": vector.tolist()}
+
+
+def _classify(runner: "Runner", text: str, monitor: Monitor, shows: bool) -> Report:
+    from numadeck.generation.tasks import classify
+
+    scores = classify(runner, text, monitor)
+    ranked = sorted(scores, key=lambda score: -score.logit)
+    if shows:
+        rows = [(each.label, f"{each.probability:.4f}", f"{each.logit:.4f}") for each in ranked]
+        print_table("Labels", ("Label", ">Probability", ">Logit"), rows)
+    return {"label": ranked[0].label, "scores": scores}
+
+
+def _reward(runner: "Runner", text: str, monitor: Monitor, shows: bool) -> Report:
+    from numadeck.generation.tasks import reward
+
+    result = reward(runner, text, monitor)
+    if shows:
+        rows = zip(map(repr, result.tokens), (f"{each:.4f}" for each in result.scores), strict=True)
+        print_table(f"Reward {result.score:.4f}", ("Token", ">Score"), rows)
+    return msgspec.structs.asdict(result)
