@@ -120,13 +120,17 @@ def _attention(
     owners, group = plan.cache.owners, attend.heads // attend.kv_heads
     positions: Counter[int] = Counter()
     crossing = 0
-    for head in range(attend.kv_heads):
-        merger = owners[head]
-        crossing += group * _FLOAT * attend.value_width * remote_copies[merger]
+    for kv_head in range(attend.kv_heads):
+        partials: Counter[int] = Counter()  # By the node that computes them.
         for tile in range(start // footprint.CACHE_TILE, -(-stop // footprint.CACHE_TILE)):
-            owner = owners[tile * attend.kv_heads + head]
+            owner = owners[tile * attend.kv_heads + kv_head]
             first = tile * footprint.CACHE_TILE
             positions[owner] += min(stop, first + footprint.CACHE_TILE) - max(start, first)
-            if plan.shards[owner].node != plan.shards[merger].node:
-                crossing += group * _FLOAT * (attend.value_width + 2)
+            partials[plan.shards[owner].node] += 1
+        for head in range(kv_head * group, (kv_head + 1) * group):
+            # Shards merge equal runs of query heads, and share the results.
+            merger = ((head + 1) * len(plan.shards) - 1) // attend.heads
+            remote = partials.total() - partials[plan.shards[merger].node]
+            crossing += _FLOAT * remote * (attend.value_width + 2)
+            crossing += _FLOAT * attend.value_width * remote_copies[merger]
     return positions, crossing

@@ -7,6 +7,7 @@ from numadeck import _native
 from numadeck.backends.backend import KvSequence
 from numadeck.backends.native.backend import NativeBackend
 from numadeck.planning.fit import format_bytes
+from numadeck.planning.footprint import CACHE_TILE, round_up
 from numadeck.planning.placement import (
     PROVEN_SHARE,
     Placement,
@@ -53,8 +54,9 @@ def prove_placement(backend: NativeBackend, sequence: KvSequence | None = None) 
         for cpu, allowed in zip(shard.cpus, masks, strict=True)
     )
     if measured:
-        is_full = sequence is not None and sequence.length == plan.cache.context
-        problems += _page_problems(weights, cache, is_full)
+        filled_tiles = sequence.length // CACHE_TILE if sequence else 0
+        filled = filled_tiles * CACHE_TILE / round_up(plan.cache.context, CACHE_TILE)
+        problems += _page_problems(weights, cache, filled)
     pinned = sum(worker.pinned for worker in workers)
     if pinned < len(workers) and not backend.pinning_problem:
         problems.append(f"{len(workers) - pinned} of the workers are not on their planned CPU.")
@@ -92,7 +94,7 @@ def _total(parts: Iterable[Residency]) -> Residency:
     return Residency(dict(planned), dict(resident), placed)
 
 
-def _page_problems(weights: Residency, cache: Residency, is_full: bool) -> list[str]:
+def _page_problems(weights: Residency, cache: Residency, filled: float) -> list[str]:
     problems = []
     if weights.placed_share < PROVEN_SHARE:
         absent = sum(weights.planned.values()) - sum(weights.resident.values())
@@ -100,8 +102,8 @@ def _page_problems(weights: Residency, cache: Residency, is_full: bool) -> list[
             f"Of the weights, {format_bytes(weights.misplaced_bytes)} is on another node "
             f"and {format_bytes(absent)} is not in memory."
         )
-    # KV pages appear as the context fills, so until then only those that exist are judged.
-    due = sum((cache.planned if is_full else cache.resident).values())
+    # KV pages appear as the context fills: those that exist or should exist are judged.
+    due = max(sum(cache.resident.values()), filled * sum(cache.planned.values()))
     if cache.placed_bytes < PROVEN_SHARE * due:
         missed = format_bytes(due - cache.placed_bytes)
         problems.append(f"Of the KV cache, {missed} is not on its planned node.")
