@@ -46,7 +46,7 @@ def bench(
         "device": preview.device.name,
         "backend": preview.device.backend,
         "isa": runner.facts.isa,
-        **{name: choice.value for name, choice in preview.review.choices.items()},
+        **{str(name): choice.value for name, choice in preview.review.choices.items()},
     }
     if as_json:
         print_json({**msgspec.structs.asdict(report), "setup": setup})

@@ -18,7 +18,9 @@ from numadeck.planning.review import PlanReview
 def print_preview(preview: Preview, ceiling: Ceiling | None, *, folded: bool) -> None:
     review = preview.review
     _print_mapping(preview)
-    choices = {name: f"{each.value}: {each.reason}" for name, each in review.choices.items()}
+    choices: dict[str, str] = {
+        name: f"{each.value}: {each.reason}" for name, each in review.choices.items()
+    }
     print_facts("Chosen", {**device_choices(preview.device), **choices})
     _print_tensors(preview, folded)
     print_table(

@@ -3,7 +3,6 @@
 import time
 from collections.abc import Collection, Iterator, Sequence
 
-from numadeck.architectures.rope import turns_alike
 from numadeck.arrays import Floats
 from numadeck.errors import PromptError
 from numadeck.generation.cache import PrefixCache
@@ -58,7 +57,10 @@ class Decoding:
         wants_hidden = drafter is not None and drafter.needs_hidden
         if not is_continuing or not cache.survives(len(self._tokens), is_prompt=False):
             return self._read_prompt(cache, wants_hidden, started, monitor)
-        draft = self._draft(cache, drafter, monitor) if drafter else []
+        limit = min(self._end - len(self._tokens), cache.backend.plan.batch) - 1
+        draft = (
+            drafter.propose(self._tokens, self._hidden, limit, monitor) if drafter and limit else []
+        )
         inputs = [self._tokens[-1], *draft]
         output = cache.extend(inputs, monitor, logits_at=range(len(inputs)), hidden=wants_hidden)
         chosen = list(self._choose(output.logits, draft))
@@ -90,15 +92,6 @@ class Decoding:
             drafted_tokens=totals.drafted_tokens,
             accepted_tokens=totals.accepted_tokens,
         )
-
-    def _draft(self, cache: PrefixCache, drafter: Drafter, monitor: Monitor) -> list[int]:
-        length, backend = len(self._tokens), cache.backend
-        limit = min(self._end - length, backend.plan.batch) - 1
-        draft = drafter.propose(self._tokens, self._hidden, limit, monitor) if limit else []
-        is_exact = turns_alike(
-            backend.program, length, length + len(draft), cache.sequence.prompt_length
-        )
-        return draft if is_exact else []
 
     def _read_prompt(
         self, cache: PrefixCache, wants_hidden: bool, started: float, monitor: Monitor

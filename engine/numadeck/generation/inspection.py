@@ -62,6 +62,7 @@ def preview_load(
         name=checkpoint.name,
         summary=mapped.summary,
         tensors=mapped.tensors,
+        layout=mapped.program.layout,
         download_bytes=checkpoint.download_bytes,
         device=device,
         review=review,

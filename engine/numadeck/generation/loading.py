@@ -112,7 +112,7 @@ def _load(
             backend = create_backend(request, monitor)
             undo.callback(backend.close)
             text = coming_text.result()
-        if drafter := _load_drafter(preview, program, text, monitor):
+        if drafter := _load_drafter(preview, backend, text, monitor):
             undo.callback(drafter.close)
         monitor.check()
         seconds = prepared.seconds + time.perf_counter() - started
@@ -123,7 +123,7 @@ def _load(
 
 
 def _load_drafter(
-    preview: Preview, program: Program, text: ModelText, monitor: Monitor
+    preview: Preview, target: Backend, text: ModelText, monitor: Monitor
 ) -> Drafter | None:
     if not preview.settings.draft:
         return None
@@ -137,7 +137,7 @@ def _load_drafter(
         checkpoint.fetch(monitor)
         return create_backend(LoadRequest(checkpoint, draft, review.plan, settings), monitor)
 
-    return load_drafter(preview.settings, program, text.tokenizer, load_backend, monitor)
+    return load_drafter(preview.settings, target, text.tokenizer, load_backend, monitor)
 
 
 def _facts(backend: Backend, text: ModelText, seconds: float, monitor: Monitor) -> LoadFacts:

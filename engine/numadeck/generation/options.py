@@ -78,7 +78,8 @@ def parse_sampling(keywords: SamplingKeywords, base: Sampling | None = None) -> 
     values |= {name: value for name, value in keywords.items() if value is not None}
     stop = values["stop"]
     is_list = isinstance(stop, Iterable) and not isinstance(stop, str)
-    return Sampling(**values | {"stop": tuple(stop) if is_list else (stop,)})
+    values["stop"] = tuple(stop) if is_list else (stop,)
+    return Sampling(**values)
 
 
 def _is_within(value: object, lowest: float, highest: float) -> bool:

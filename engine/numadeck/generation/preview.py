@@ -7,7 +7,7 @@ from numadeck.generation.options import Sampling
 from numadeck.hardware.advice import Advice
 from numadeck.hardware.devices import ResolvedDevice
 from numadeck.planning.review import PlanReview
-from numadeck.settings import CompileMode, Settings
+from numadeck.settings import CompileMode, Settings, WeightLayout
 
 
 class Preview(msgspec.Struct, frozen=True):
@@ -17,6 +17,7 @@ class Preview(msgspec.Struct, frozen=True):
     name: str
     summary: ModelSummary
     tensors: tuple[TensorRow, ...]
+    layout: WeightLayout  # The family's defaults, where None means off.
     download_bytes: int
     device: ResolvedDevice
     review: PlanReview
