@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping
-from typing import Any, TypeVar, cast
+from typing import Any, TypeVar
 
 import msgspec
 
@@ -19,6 +19,12 @@ _ACTIVATIONS: dict[str, Activation] = {
     "gelu_fast": "gelu_tanh",
     "gelu_pytorch_tanh": "gelu_tanh",
     "relu": "relu",
+}
+# Far above any real model. Mapping takes time and memory in proportion to these.
+_MOST = {
+    **dict.fromkeys(("num_hidden_layers", "num_layers", "num_nextn_predict_layers"), 1024),
+    **dict.fromkeys(("num_attention_heads", "num_local_experts", "head_dim", "kv_channels"), 4096),
+    **{"qk_rope_head_dim": 4096, "n_predict": 64, "num_labels": 1 << 20, "hidden_size": 1 << 20},
 }
 
 
@@ -73,13 +79,20 @@ class Config:
         return value
 
     def size(self, *keys: str) -> int:
-        return cast(int, _positive(keys[0], self.required(int, *keys)))
+        value = self.required(int, *keys)
+        most = next((_MOST[key] for key in keys if key in _MOST), 1 << 31)
+        if not 1 <= value <= most:
+            raise invalid_config(f"{keys[0]} is {value}, but must be from 1 to {most:,}")
+        return value
 
     def optional_size(self, *keys: str) -> int | None:
         return self.size(*keys) if self.optional(int, *keys) else None
 
     def number(self, *keys: str) -> float:
-        return _positive(keys[0], self.required(float, *keys))
+        value = self.required(float, *keys)
+        if not 0 < value < math.inf:
+            raise invalid_config(f"{keys[0]} is {value}, but must be above zero")
+        return value
 
     def optional_number(self, *keys: str) -> float | None:
         return self.number(*keys) if self.optional(float, *keys) else None
@@ -97,9 +110,3 @@ class Config:
         """Stop if the config switches `feature` on."""
         if self.values.get(key):
             raise unsupported(f"{feature} ({key})")
-
-
-def _positive(key: str, value: float) -> float:
-    if not 0 < value < math.inf:
-        raise invalid_config(f"{key} is {value}, but must be above zero")
-    return value

@@ -1,7 +1,6 @@
 """Lowers a decoder spec and a task to a program."""
 
 import re
-from dataclasses import replace
 
 from numadeck.architectures.binding import Binder
 from numadeck.architectures.layers import LayerLowering
@@ -10,7 +9,7 @@ from numadeck.architectures.operations import HIDDEN, Embed, Linear, Normalize, 
 from numadeck.architectures.program import Head, Program
 from numadeck.architectures.rope import Rope
 from numadeck.architectures.spec import DecoderSpec
-from numadeck.architectures.tasks import SCORE_MODULES, score_head
+from numadeck.architectures.tasks import SCORE_MODULES, with_score_head
 from numadeck.architectures.weights import Source, Transform, Weight
 from numadeck.settings import Task
 
@@ -57,7 +56,7 @@ def lower(spec: DecoderSpec, task: Task, label_count: int | None, ledger: Ledger
         max_context=spec.max_context,
     )
     if task in ("classify", "reward"):
-        program = replace(program, head=score_head(task, label_count, hidden, binder))
+        program = with_score_head(program, task, label_count, binder)
     ledger.skipped.update(filter(_harmless_tensors(spec, task).fullmatch, ledger.unused()))
     return program
 

@@ -26,6 +26,9 @@ class PackedMap:
             part: (entry, index) for entry in packed for index, part in enumerate(entry.parts)
         }
 
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, PackedMap) and self._by_module == other._by_module
+
     def parts_of(self, module: str) -> tuple[str, ...]:
         return self._by_module[module].parts
 

@@ -17,6 +17,8 @@ def read_weight(
     stop = weight.rows if stop is None else stop
     if start == stop:
         return np.empty((0, weight.columns), np.float32)
+    if source.transform == "identity":
+        return np.eye(stop - start, weight.columns, start, np.float32)
     if weight.is_vector:
         values = checkpoint.read_rows(source.tensor, 0, 1)
         values = np.hstack([values[:, a:b] for a, b in stored_runs(source, 0, weight.columns)])

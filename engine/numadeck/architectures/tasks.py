@@ -1,12 +1,14 @@
 """Which task a checkpoint is for, and the score head that classifying and rewarding add."""
 
+from dataclasses import replace
+
 from numadeck.architectures.binding import Binder
 from numadeck.architectures.config import Config
-from numadeck.architectures.operations import Linear
-from numadeck.architectures.program import Head
+from numadeck.architectures.operations import HIDDEN, FeedForward, Linear
+from numadeck.architectures.program import Head, Program
 from numadeck.architectures.weights import Source
 from numadeck.errors import UnsupportedModelError
-from numadeck.settings import Task
+from numadeck.settings import Role, Task
 
 # An architecture's name is its family's stem and one of these. Longer ones come first.
 TASK_SUFFIXES: dict[str, Task] = {
@@ -19,6 +21,8 @@ TASK_SUFFIXES: dict[str, Task] = {
     "Model": "embed",
 }
 SCORE_MODULES = ("score", "classifier", "classifier_head", "v_head.summary")
+# Qwen2's reward models score with two layers and a ReLU between them.
+_DEEP_INPUT, _DEEP_OUTPUT = "score.0", "score.2"
 
 
 def task_named_by(architecture: str) -> Task:
@@ -37,21 +41,36 @@ def numbered_labels(count: int) -> tuple[str, ...]:
     return tuple(f"LABEL_{index}" for index in range(count))
 
 
-def score_head(task: Task, label_count: int | None, hidden: int, binder: Binder) -> Head:
+def with_score_head(
+    program: Program, task: Task, label_count: int | None, binder: Binder
+) -> Program:
     """Without a `label_count` from the config, the stored head decides it."""
-    ledger = binder.ledger
-    tensor = ledger.first_stored(*(f"{module}.weight" for module in SCORE_MODULES))
+    ledger, hidden = binder.ledger, program.hidden_size
+    tensor = ledger.first_stored(*(f"{module}.weight" for module in (*SCORE_MODULES, _DEEP_OUTPUT)))
     stored = ledger.stored.get(tensor)
     if stored is None and ledger.has_headers:
         raise UnsupportedModelError(
             f"The task {task!r} needs a score head, but {tensor} is missing.",
             "Choose a checkpoint trained for it, or the task 'generate' or 'embed'.",
         )
+
+    def linear(module: str, part: str, role: Role, rows: int) -> Linear:
+        source = Source(ledger.need(f"{module}.weight", (rows, hidden)))
+        bias = None
+        if (name := f"{module}.bias") in ledger.stored:
+            bias = binder.weight(
+                f"{part}.bias", "bias", (rows,), Source(ledger.need(name, (rows,)))
+            )
+        return Linear(binder.weight(part, role, (rows, hidden), source), bias)
+
+    module = tensor.removesuffix(".weight")
+    if module == _DEEP_OUTPUT:
+        # The only operation with an activation ends in a matrix, so that one changes nothing.
+        up = linear(_DEEP_INPUT, "score_up", "up", hidden)
+        same = replace(up.weight.sources[0], transform="identity")
+        down = Linear(binder.weight("score_down", "down", (hidden, hidden), same))
+        layer = FeedForward(HIDDEN, HIDDEN, up, down, "relu")
+        program = replace(program, epilogue=(*program.epilogue, layer))
     stored_rows = stored.shape[0] if stored and stored.shape else None
     rows = label_count or stored_rows or (2 if task == "classify" else 1)
-    shape = (rows, hidden)
-    weight = binder.weight("head", "head", shape, Source(ledger.need(tensor, shape)))
-    bias = None
-    if (name := tensor.removesuffix("weight") + "bias") in ledger.stored:
-        bias = binder.weight("head.bias", "bias", (rows,), Source(ledger.need(name, (rows,))))
-    return Head(Linear(weight, bias))
+    return replace(program, head=Head(linear(module, "head", "head", rows)))

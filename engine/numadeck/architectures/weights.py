@@ -5,7 +5,8 @@ from typing import Literal
 
 from numadeck.settings import Role
 
-Transform = Literal["none", "transpose", "add_one", "normalize_rows"]
+# "identity" stands for the identity matrix, whatever the tensor holds.
+Transform = Literal["none", "transpose", "add_one", "normalize_rows", "identity"]
 
 
 @dataclass(frozen=True, slots=True)

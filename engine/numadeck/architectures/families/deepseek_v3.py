@@ -90,7 +90,7 @@ def deepseek_v3(config: Config) -> DecoderSpec:
     spec = spec.with_attention(
         latent=latent, scale=scale, adjacent_pairs=config.flag("rope_interleave")
     )
-    sparse = range(config.optional(int, "first_k_dense_replace") or 0, len(spec.layers))
+    sparse = range(config.optional_size("first_k_dense_replace") or 0, len(spec.layers))
     return replace(
         spec.with_experts(_experts(config), sparse),
         names=_NAMES.renamed(query="self_attn.q_b_proj") if latent.query_rank else _NAMES,

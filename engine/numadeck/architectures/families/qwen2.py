@@ -20,7 +20,7 @@ def qwen2(config: Config) -> DecoderSpec:
         max_window_layers=28,
     )
     spec = llama(config).with_attention(qkv_bias=True, output_bias=False)
-    later = range(config.optional(int, "max_window_layers") or 0, len(spec.layers))
+    later = range(len(spec.layers))[config.optional_size("max_window_layers") :]
     return spec.with_attention(sliding_layers(config, later), window=qwen_window(config))
 
 

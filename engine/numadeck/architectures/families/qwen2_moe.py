@@ -64,7 +64,7 @@ def qwen2_moe(config: Config) -> DecoderSpec:
     )
     spec = qwen_with_experts(config, config.optional_size("shared_expert_intermediate_size"))
     spec = spec.with_attention(qkv_bias=config.flag("qkv_bias"), output_bias=False)
-    alternate = range(0, config.optional(int, "max_window_layers") or 0, 2)
+    alternate = range(len(spec.layers))[: config.optional_size("max_window_layers") or 0 : 2]
     return spec.with_attention(sliding_layers(config, alternate), window=qwen_window(config))
 
 
