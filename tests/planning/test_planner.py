@@ -163,6 +163,12 @@ def test_a_quantized_source_is_kept_or_widened_and_never_narrowed():
     assert "narrowed" in {each.kind for each in shape.review(MACHINE, quant="q4_0").conversions}
 
 
+def test_an_unquantized_gguf_file_loads_unchanged():
+    shape = Shape(encoding="fp16")
+    shape.checkpoint.keeps_formats = True
+    assert {each.kind for each in shape.review(MACHINE).conversions} == {"kept"}
+
+
 def test_formats_can_be_overridden_by_weight():
     plan = Shape().plan(MACHINE, formats={"layers.1.down": "q8_0"}, quant="q4_0")
     assert [weight.format for weight in plan.weights if weight.role == "down"] == ["q4_0", "q8_0"]

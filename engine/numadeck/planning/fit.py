@@ -13,8 +13,8 @@ from numadeck.planning.plan import LoadPlan
 
 # The process without a model, and what the tokenizer, logits and sampler add for each token of
 # the vocabulary. benchmarks/numa.py holds these against a measured peak.
-_BASE_BYTES = {"native": 64 << 20, "torch": 360 << 20}
-_BYTES_PER_TOKEN = 900
+_BASE_BYTES = {"native": 50 << 20, "torch": 260 << 20}
+_BYTES_PER_TOKEN = 520
 
 
 class Credit(msgspec.Struct, frozen=True):

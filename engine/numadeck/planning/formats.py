@@ -42,6 +42,8 @@ class FormatRules:
             self.quant, self.quant_reason = settings.quant, "chosen explicitly"
         elif is_quantized:
             self.quant, self.quant_reason = None, "a quantized source keeps its formats"
+        elif checkpoint.keeps_formats:
+            self.quant, self.quant_reason = None, "this kind of file keeps its formats"
         elif device.backend == "torch":
             self.quant, self.quant_reason = device.dtype, "torch keeps weights in its dtype"
         else:
