@@ -30,13 +30,14 @@ class LocalHub(ThreadingHTTPServer):
 def _describe(path, folder):
     data = path.read_bytes()
     entry = {
-        "rfilename": path.relative_to(folder).as_posix(),
+        "type": "file",
+        "path": path.relative_to(folder).as_posix(),
         "size": len(data),
-        "blobId": hashlib.sha1(b"blob %d\0" % len(data) + data).hexdigest(),
+        "oid": hashlib.sha1(b"blob %d\0" % len(data) + data).hexdigest(),
     }
     if path.suffix != ".json":
         digest = hashlib.sha256(data).hexdigest()
-        entry["lfs"] = {"size": len(data), "sha256": digest, "pointerSize": 130}
+        entry["lfs"] = {"size": len(data), "oid": digest, "pointerSize": 130}
     return entry
 
 
@@ -66,7 +67,9 @@ class _Handler(BaseHTTPRequestHandler):
             self._start(401, 0, {})
             return
         files = [_describe(path, folder) for path in folder.rglob("*") if path.is_file()]
-        body = json.dumps({"id": folder.name, "sha": COMMIT, "siblings": files}).encode()
+        body = json.dumps(
+            files if "/tree/" in self.path else {"id": folder.name, "sha": COMMIT}
+        ).encode()
         self._start(200, len(body), {})
         self.wfile.write(body)
 

@@ -94,7 +94,8 @@ class GgufCheckpoint(Checkpoint):
             first, tensor = int(places.min()), view.runs[0].tensor
             rows = self._read(tensor, first, int(places.max()) + 1 - first)
             return convert(tensor.type, rows[places - first])
-        pieces, position = [], 0
+        pieces: list[NDArray[Element]] = []
+        position = 0
         for run in view.runs:
             first, end = max(start - position, 0), min(stop - position, run.rows)
             if first < end or (start == stop and not pieces):

@@ -53,7 +53,7 @@ def build_config(metadata: Metadata, tensors: Mapping[str, GgufTensor]) -> dict[
             "Use the model's safetensors release.",
         )
     head = "ForCausalLM" if not metadata.get(".pooling_type", int) else "Model"
-    config = {
+    config: dict[str, Any] = {
         "architectures": [_CLASSES[model_type] + head],
         "model_type": model_type,
         "vocab_size": tensors["token_embd.weight"].shape[0],

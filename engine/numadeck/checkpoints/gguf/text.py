@@ -71,14 +71,14 @@ def load_text(metadata: Metadata, monitor: Monitor) -> ModelText:
         key: metadata.values.get(f"general.sampling.{of}") for key, of in _SAMPLING_KEYS.items()
     }
     # Stored as fp32, in which 0.7 is 0.699999988.
-    given = {key: round(value, 6) for key, value in given.items() if type(value) in {int, float}}
+    given = {key: round(value, 6) for key, value in given.items() if isinstance(value, int | float)}
     sampling = sampling_defaults(given, monitor)
     if metadata.get(_KEY + "model", str) not in {"llama", "gpt2"}:
         return ModelText(None, None, stop_ids, (), sampling, f"{metadata.label} has no tokenizer.")
     try:
         tokenizer = _build_tokenizer(metadata)
     except Exception as error:  # The libraries raise plain exceptions for a bad vocabulary.
-        reason = error.cause if isinstance(error, CheckpointError) else f"{error}."
+        reason = error.cause if isinstance(error, CheckpointError) else str(error).rstrip(".") + "."
         problem = f"The tokenizer in {metadata.label} is unusable: {reason}"
         monitor.warn(problem)
         return ModelText(None, None, stop_ids, (), sampling, problem)
@@ -150,8 +150,9 @@ def _sentencepiece(metadata: Metadata, tokens: Sequence[str], kinds: list[_Kind]
     scores = metadata.require(_KEY + "scores", np.ndarray).tolist()
     if len(set(scores)) == 1:  # Converted from tokenizer.json, where earlier tokens merge first.
         scores = [-place for place in range(len(tokens))]
-    if _Kind.UNKNOWN not in kinds:
-        kinds[metadata.get(_KEY + "unknown_token_id", int) or 0] = _Kind.UNKNOWN
+    # Sentencepiece wants exactly one unknown token; some files pad with more.
+    kinds = [_Kind.UNUSED if kind == _Kind.UNKNOWN else kind for kind in kinds]
+    kinds[metadata.get(_KEY + "unknown_token_id", int) or 0] = _Kind.UNKNOWN
     fields, seen = [], set()
     for place, (token, score, kind) in enumerate(zip(tokens, scores, kinds, strict=True)):
         if not token or token in seen:  # Sentencepiece accepts neither.

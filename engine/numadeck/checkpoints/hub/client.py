@@ -26,18 +26,18 @@ def list_repo(repo: str, revision: str, monitor: Monitor) -> tuple[str, Listing]
     """The commit that a revision names, and its files."""
 
     def request() -> Generator[tuple[str, Listing], None, None]:
-        from huggingface_hub import HfApi, constants
+        from huggingface_hub import HfApi, RepoFile, constants
 
-        info = HfApi(_endpoint()).model_info(
-            repo, revision=revision, files_metadata=True, timeout=constants.HF_HUB_DOWNLOAD_TIMEOUT
-        )
+        api = HfApi(_endpoint())
+        info = api.model_info(repo, revision=revision, timeout=constants.HF_HUB_DOWNLOAD_TIMEOUT)
         files = {
-            file.rfilename: {
+            file.path: {
                 "size": file.size,
                 "blob_id": file.blob_id,
                 "lfs_sha256": file.lfs.sha256 if file.lfs else None,
             }
-            for file in info.siblings or ()
+            for file in api.list_repo_tree(repo, revision=info.sha, recursive=True)
+            if isinstance(file, RepoFile)
         }
         yield msgspec.convert((info.sha, {"files": files}), tuple[Hash, Listing])
 

@@ -62,9 +62,13 @@ class StoredTensor:
 
 def to_floats(elements: NDArray[Any], encoding: str) -> Floats:
     if encoding == "bf16":
-        return np.left_shift(elements, 16, dtype=np.uint32).view(np.float32)
+        words = elements.astype(np.uint32)
+        words <<= 16
+        return words.view(np.float32)
     if encoding == "fp8_e5m2":  # The upper half of an fp16.
-        return np.left_shift(elements, 8, dtype=np.uint16).view(np.float16).astype(np.float32)
+        halves = elements.astype(np.uint16)
+        halves <<= 8
+        return halves.view(np.float16).astype(np.float32)
     if encoding == "fp8":
         values: Floats = _e4m3_values()[elements]
         return values
