@@ -1,5 +1,6 @@
 """Drafting through the public interface: replies are those of the target alone."""
 
+import functools
 from collections import Counter
 
 import numpy as np
@@ -11,6 +12,10 @@ from tests.drafting import draft_heads
 from tests.support.tiny_models import tiny_model
 
 PROMPT = "one two one two one two one"
+SETTINGS = {
+    "native": {"quant": "q4_0", "nodes": "0,0", "threads": 2},
+    "torch": {"backend": "torch"},
+}
 DRAFTS = {
     "lookup": lambda: "Lookup",
     "itself": lambda: tiny_model(tokenizer=True).path,
@@ -38,15 +43,20 @@ def reply(model, prompt=PROMPT, **sampling):
     return [token for piece in pieces for token in piece.tokens], pieces[-1].stats
 
 
-@pytest.mark.parametrize(
-    "settings", [{"quant": "q4_0", "nodes": "0,0", "threads": 2}, {"backend": "torch"}]
-)
+@functools.cache
+def plain_replies(backend):
+    with load(**SETTINGS[backend]) as model:
+        prompts = (PROMPT, "abcabcabc")
+        return {each: reply(model, each, max_tokens=40, temperature=0)[0] for each in prompts}
+
+
+@pytest.mark.parametrize("backend", SETTINGS)
 @pytest.mark.parametrize("draft", DRAFTS)
-def test_greedy_output_is_unchanged(draft, settings):
-    with load(**settings) as plain, load(draft=DRAFTS[draft](), **settings) as drafted:
-        for prompt in (PROMPT, "abcabcabc"):
+def test_greedy_output_is_unchanged(draft, backend):
+    with load(draft=DRAFTS[draft](), **SETTINGS[backend]) as drafted:
+        for prompt, expected in plain_replies(backend).items():
             tokens, stats = reply(drafted, prompt, max_tokens=40, temperature=0)
-            assert tokens == reply(plain, prompt, max_tokens=40, temperature=0)[0]
+            assert tokens == expected
             assert stats.drafted_tokens > 0
             assert draft != "itself" or stats.accepted_tokens >= stats.drafted_tokens - 3
 

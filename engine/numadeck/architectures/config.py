@@ -24,7 +24,10 @@ _ACTIVATIONS: dict[str, Activation] = {
 _MOST = {
     **dict.fromkeys(("num_hidden_layers", "num_layers", "num_nextn_predict_layers"), 1024),
     **dict.fromkeys(("num_attention_heads", "num_local_experts", "head_dim", "kv_channels"), 4096),
-    **{"qk_rope_head_dim": 4096, "n_predict": 64, "num_labels": 1 << 20, "hidden_size": 1 << 20},
+    "qk_rope_head_dim": 4096,
+    "n_predict": 64,
+    "num_labels": 1 << 20,
+    "hidden_size": 1 << 20,
 }
 
 

@@ -42,7 +42,7 @@ class Rope:
 
     @cached_property
     def frequencies(self) -> Doubles:
-        return self.base**-self._exponents / np.array(self.divisors or 1.0)
+        return self._divided_by(self.divisors or 1.0)
 
     @cached_property
     def _exponents(self) -> Doubles:
@@ -51,6 +51,9 @@ class Rope:
     def _stretched(self, regime: int) -> Doubles:
         """The frequencies of a regime other than 0."""
         raise NotImplementedError
+
+    def _divided_by(self, divisors: tuple[float, ...] | float) -> Doubles:
+        return np.asarray(self.base**-self._exponents / np.array(divisors), np.float64)
 
     def _with_larger_base(self, alpha: float) -> Doubles:
         growth: float = alpha ** (self.width / max(self.width - 2, 1))
@@ -86,7 +89,7 @@ class LongRope(Rope):
 
     @cached_property
     def _long_frequencies(self) -> Doubles:
-        return self.base**-self._exponents / np.array(self.long_divisors)
+        return self._divided_by(self.long_divisors)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -49,7 +49,9 @@ def load_drafter(
             f"{checkpoint.name} cannot draft for this model: their tokenizers differ.",
             "Choose a smaller model of the same series, or 'lookup'.",
         )
-    shared = min(vocabulary, program.vocabulary or 0)
+    # Rows beyond the tokenizer are padding, which the target never chooses.
+    known = target_tokenizer.size if target_tokenizer else vocabulary
+    shared = min(known, vocabulary, program.vocabulary or 0)
     return PacedDrafter(SmallModel(load_backend(checkpoint, program), shared), target.program)
 
 
