@@ -1,12 +1,14 @@
 """Text and JSON as editors really save them."""
 
 import json
+import re
 from typing import Any
 
 from numadeck.checkpoints import limits
 from numadeck.errors import CheckpointError
 
 _LFS_POINTER = b"version https://git-lfs"
+_SURROGATE = re.compile(r"\\u[dD][89a-fA-F]")
 
 
 def refuse_lfs_pointer(start: bytes, label: str) -> None:
@@ -36,6 +38,8 @@ def decode_object(data: bytes, label: str) -> dict[str, Any]:
     limits.check_limit(label, values, limits.JSON_VALUES, "values")
     try:
         value = json.loads(text)
+        if _SURROGATE.search(text):  # JSON can spell half a character, which nothing can print.
+            json.dumps(value, ensure_ascii=False).encode()
     except RecursionError:
         raise _too_deep(label) from None
     except ValueError as error:

@@ -31,7 +31,12 @@ def scan_library(
         if not os.access(folder, os.R_OK | os.X_OK):
             monitor.warn(f"The library folder {folder} is missing or cannot be read.")
         found += _scan_folder(folder, "folder", monitor)
-    unique = {entry.model: entry for entry in reversed(found)}
+    unique = {}
+    for entry in reversed(found):
+        if entry.model.encode(errors="ignore").decode() == entry.model:
+            unique[entry.model] = entry
+        else:
+            monitor.warn(f"{entry.model!a} is left out, because its name is not UTF-8.")
     return sorted(unique.values(), key=lambda entry: (entry.name.lower(), entry.model))
 
 

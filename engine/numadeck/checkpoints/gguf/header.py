@@ -105,6 +105,7 @@ class _Parser:
         self._file = file
         self._label = files.label(file)
         self._data = files.read(file, 0, 1 << 16)
+        self._inner_arrays = 0
         self.position = len(MAGIC)
         refuse_lfs_pointer(self._data, self._label)
         if not self._data.startswith(MAGIC):
@@ -153,6 +154,8 @@ class _Parser:
         if kind == _STRING:
             return self._strings(count)
         limits.check_limit(self._label, depth + 1, limits.NESTING, "levels of nesting")
+        self._inner_arrays += count
+        limits.check_limit(self._label, self._inner_arrays, _KEYS, "nested arrays")
         for _ in range(count):  # Nothing that numadeck uses is an array of arrays.
             self._value(kind, depth + 1)
         return None

@@ -39,9 +39,10 @@ def download(
             blob.parent.mkdir(parents=True, exist_ok=True)
             _complete_partial(cached, commit, name, file, monitor, report)
             cached.partial_blob(file).replace(blob)
-        link.parent.mkdir(parents=True, exist_ok=True)
-        link.unlink(missing_ok=True)
-        link.symlink_to(os.path.relpath(blob, link.parent))
+        if not link.is_file():  # Another load may have made it, and be reading through it.
+            link.parent.mkdir(parents=True, exist_ok=True)
+            link.unlink(missing_ok=True)
+            link.symlink_to(os.path.relpath(blob, link.parent))
 
 
 def _complete_partial(

@@ -43,7 +43,7 @@ def read_safetensors(files: ModelFiles, file: str) -> list[StoredTensor]:
     limits.check_limit(label, len(header), limits.TENSORS, "tensors")
     try:
         entries = msgspec.convert(header, dict[str, _Entry])
-    except (msgspec.ValidationError, UnicodeError) as error:
+    except msgspec.ValidationError as error:
         raise CheckpointError(
             f"The header of {label} is malformed: {error}.", limits.DAMAGED
         ) from None

@@ -103,7 +103,7 @@ def _eos_ids(source: TokenizerSource, tokenizer: Tokenizer) -> frozenset[int]:
     if isinstance(tokenizer, SentencePieceTokenizer) and "eos_token" not in source.named_tokens():
         return token_ids([tokenizer.eos_id])
     spelling = source.named_tokens().get("eos_token", "<|endoftext|>")
-    return token_ids([tokenizer.token_id(spelling) if spelling.isprintable() else None])
+    return token_ids([tokenizer.token_id(spelling)])
 
 
 def _chat_format(
