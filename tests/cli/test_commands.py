@@ -109,7 +109,10 @@ def test_run_shows_each_task(cli, report):
     judge = tiny_model(tokenizer=True, task="reward").path
     found = report("run", judge, "-p", "Hi")
     assert found["tokens"] == ["H", "i"]
-    assert f"Reward {found['score']:.4f}" in cli("run", judge, "-p", "Hi").out
+    shown = cli("run", judge, "-p", "Hi")
+    assert f"Reward {found['score']:.4f}" in shown.out
+    assert "no effect" not in shown.err
+    assert "no effect" in cli("run", judge, "-p", "Hi", "--top-k", 3).err
 
 
 def test_bench_needs_no_tokenizer(cli, report):

@@ -63,6 +63,29 @@ def test_queries_samples_and_cancels_get_through_during_a_run(client, tiny):
     assert client.call(commands.Generate("Still loaded", GREEDY)).stats.generated_tokens == 12
 
 
+@pytest.mark.slow
+def test_a_long_prompt_is_charted_while_it_is_read_and_resumes_after_a_cancel(client):
+    client.call(commands.Load(Settings(device="cpu", quant="fp32", threads=1, batch=32)))
+    reading = client.send(commands.Generate("word " * 3000, GREEDY))
+    seen = until(client, lambda event: getattr(event, "prefill_tps", None))
+    client.cancel()
+    assert until_result(client, reading)[-1].kind == "CancelledError"
+    read = only(seen, events.Progress)[-1].done
+    assert client.call(commands.Generate("word " * read, GREEDY)).stats.cached_tokens == read
+
+
+@pytest.mark.slow
+def test_the_torch_backend_replies_and_gives_its_weights_back(client):
+    settings = Settings(device="cpu", backend="torch", quant="fp32", threads=1, context=64)
+    weight_bytes = client.call(commands.Load(settings)).preview.review.fit.weight_bytes
+    assert client.call(commands.Generate("one, two, three,", GREEDY)).text.startswith(" four")
+    with pytest.raises(numadeck.DeviceError, match="native"):
+        client.call(commands.ProvePlacement())
+    loaded = psutil.Process(client.pid).memory_info().rss
+    client.call(commands.Unload())
+    assert loaded - psutil.Process(client.pid).memory_info().rss > 0.95 * weight_bytes
+
+
 def test_the_latest_of_many_previews_is_answered(client, tiny):
     ids = [client.send(commands.Plan(replace(tiny, context=size))) for size in range(1, 41)]
     results = {}
@@ -84,6 +107,8 @@ def test_a_refused_load_keeps_the_loaded_model(client, tiny, tmp_path):
         client.call(commands.Load(Settings(device="cpu", context=1 << 24, kv="fp32")))
     with pytest.raises(numadeck.SettingsError, match="quant"):
         client.call(commands.Load(replace(tiny, quant="q3")))
+    with pytest.raises(numadeck.SettingsError, match="batch cannot be 0"):
+        client.call(commands.Load(replace(tiny, batch=0)))
     with pytest.raises(numadeck.SettingsError, match="cannot be sent"):
         client.call(commands.Generate("\udc80"))
     assert client.call(commands.Generate("Hello", GREEDY)).text == expected

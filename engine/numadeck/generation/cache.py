@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from numadeck.architectures.rope import cache_survives
 from numadeck.backends.backend import Backend, Output
+from numadeck.errors import FitError
 from numadeck.monitor import Monitor
 
 
@@ -51,6 +52,9 @@ class PrefixCache:
                 is_prompt=is_prompt,
                 monitor=monitor,
             )
+        except MemoryError:
+            cause = f"Memory ran out while reading {len(tokens):,} tokens."
+            raise FitError(cause, "Shorten the input, or use a smaller batch.") from None
         finally:
             self._tokens.extend(tokens[: self.sequence.length - start])
 

@@ -3,6 +3,8 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+from msgspec.structs import asdict
+
 from numadeck.architectures.mapping import MappedModel, map_checkpoint
 from numadeck.checkpoints.checkpoint import Checkpoint
 from numadeck.checkpoints.opening import open_checkpoint
@@ -14,6 +16,7 @@ from numadeck.monitor import Monitor
 from numadeck.planning.fit import Credit
 from numadeck.planning.review import review_plan
 from numadeck.settings import Auto, Format, Settings, Task
+from numadeck.settings_parser import parse_settings
 
 
 @dataclass(frozen=True)
@@ -49,6 +52,7 @@ def preview_load(
     formats: Mapping[str, Format] | None = None,
 ) -> Preview:
     """`credit` is the memory of a model about to be replaced; `formats` overrides by weight."""
+    parse_settings(asdict(settings))  # They may have been built directly, or come over a stream.
     checkpoint, mapped = inspection.checkpoint, inspection.mapped
     if settings.draft and mapped.task != "generate":
         raise SettingsError(

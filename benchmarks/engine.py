@@ -1,0 +1,132 @@
+"""What the engine process and sampling cost, and how promptly work stops.
+
+Prints one JSON object. Takes about two minutes, on an otherwise idle machine.
+"""
+
+import argparse
+import json
+import statistics
+import subprocess
+import sys
+import time
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import numpy as np
+import psutil
+
+from numadeck.generation.options import Sampling
+from numadeck.generation.sampling import Sampler
+from numadeck.service import commands, events
+from numadeck.service.client import EngineClient
+from numadeck.settings import Settings
+from numadeck.tuning.bench_report import Workload
+
+Kind = TypeVar("Kind", bound=events.Event)
+STORY = "Here is a long story about a lighthouse keeper.\n\nChapter 1\n\n"
+ORPHANER = """
+import sys
+from numadeck.service import client, commands, events
+from numadeck.settings import Settings
+engine = client.EngineClient()
+tell = lambda event: isinstance(event, events.LoadStarted) and print(engine.pid, flush=True)
+engine.call(commands.Load(Settings(model=sys.argv[1])), tell)
+sys.stdin.read()
+"""
+
+
+def wait_for(engine: EngineClient, kind: type[Kind], command_id: int) -> Kind:
+    while True:
+        event = engine.next_event()
+        if isinstance(event, kind) and event.id == command_id:
+            return event
+        if isinstance(event, events.Failed):
+            raise event.to_error()
+
+
+def seconds_of(work: Callable[[], object]) -> float:
+    started = time.perf_counter()
+    work()
+    return time.perf_counter() - started
+
+
+def streaming_share(engine: EngineClient, rounds: int, tokens: int) -> dict[str, Any]:
+    """Top-p generation, timed at the client, against the benchmark at the same depth."""
+    streamed, benched = [], []
+    for seed in range(rounds):
+        sampling = Sampling(max_tokens=tokens + 1, temperature=0.8, top_p=0.9, seed=seed)
+        command_id = engine.send(commands.Generate(STORY, sampling))
+        first = wait_for(engine, events.Text, command_id)
+        started = time.perf_counter()
+        stats = wait_for(engine, events.Replied, command_id).stats
+        streamed.append((stats.generated_tokens - first.tokens) / (time.perf_counter() - started))
+        workload = Workload(0, tokens, stats.prompt_tokens, repeats=1)
+        report = wait_for(engine, events.Benched, engine.send(commands.Bench(workload))).report
+        benched.append(report.decode_tps or 0.0)
+    share = statistics.median(a / b for a, b in zip(streamed, benched, strict=True))
+    return {"streamed_tps": streamed, "bench_tps": benched, "share": share, "least": 0.95}
+
+
+def cancel_seconds(
+    engine: EngineClient, command: commands.Command, sign: type[events.Event]
+) -> float:
+    """From a cancel, sent at the first `sign` that the work is under way, to its answer."""
+    command_id = engine.send(command)
+    wait_for(engine, sign, command_id)
+    engine.cancel(command_id)
+    return seconds_of(lambda: wait_for(engine, events.Result, command_id))
+
+
+def orphan_seconds(model: str) -> float:
+    """How long a loading engine outlives its killed parent."""
+    command = [sys.executable, "-c", ORPHANER, model]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as parent:
+        assert parent.stdout is not None
+        engine = psutil.Process(int(parent.stdout.readline()))
+        started = time.perf_counter()
+        parent.kill()
+        try:
+            while engine.status() != psutil.STATUS_ZOMBIE:
+                time.sleep(0.005)
+        except psutil.NoSuchProcess:
+            pass
+        return time.perf_counter() - started
+
+
+def top_p_milliseconds(vocabulary: int) -> float:
+    logits = np.random.default_rng(0).normal(0, 2.5, vocabulary).astype(np.float32)
+    logits[:5] = 22, 21, 20, 19, 18
+    sampler = Sampler(Sampling(top_p=0.9), [0])
+    return 1e3 * statistics.median(seconds_of(lambda: sampler.sample(logits)) for _ in range(500))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-1.7B-Instruct")
+    parser.add_argument("--rounds", type=int, default=7)
+    parser.add_argument("--tokens", type=int, default=64)
+    arguments = parser.parse_args()
+    load = commands.Load(Settings(model=arguments.model, device="cpu", quant="q4_0"))
+    with EngineClient() as engine:
+        engine.call(load)
+        streaming = streaming_share(engine, arguments.rounds, arguments.tokens)
+        engine.call(commands.Plan(load.settings))
+        preview_s = seconds_of(lambda: engine.call(commands.Plan(load.settings)))
+        cancels = {
+            "decode": cancel_seconds(engine, commands.Generate(STORY), events.Text),
+            "prefill": cancel_seconds(engine, commands.Generate("word " * 3000), events.Progress),
+            "load": cancel_seconds(engine, load, events.WeightsLoaded),
+        }
+    report = {
+        "model": arguments.model,
+        "streaming": streaming,
+        "preview_s": preview_s,
+        "cancel_s": {**cancels, "most": 0.5},
+        "orphan_s": {"load": orphan_seconds(arguments.model), "most": 2},
+        "top_p_ms": {size: top_p_milliseconds(size) for size in (49_152, 151_936)},
+    }
+    print(json.dumps(report, indent=2))
+
+
+if __name__ == "__main__":
+    main()
