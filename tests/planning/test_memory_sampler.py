@@ -1,3 +1,5 @@
+from types import SimpleNamespace
+
 import numpy as np
 import psutil
 import pytest
@@ -29,19 +31,22 @@ def test_several_nodes_share_the_resident_size_as_the_kernel_says(tmp_path):
     assert sum(sample.values()) == pytest.approx(psutil.Process().memory_info().rss, rel=0.02)
 
 
-def test_slow_walks_are_rationed_however_fast_memory_grows(monkeypatch):
-    clock = {"now": 1000.0, "walking": 0.0}
+@pytest.mark.parametrize(
+    ("growth", "least", "most"), [(0, 1, 1), (2 << 20, 2, 3), (1 << 30, 10, 25)]
+)
+def test_slow_walks_are_rationed_and_hurry_only_for_a_load(monkeypatch, growth, least, most):
+    state = SimpleNamespace(now=1000.0, walks=0, rss=1 << 30)
 
     def walk(root):
-        clock["walking"] += 0.02
+        state.walks += 1
         return {0: 1}
 
+    clock = SimpleNamespace(monotonic=lambda: state.now, thread_time=lambda: 0.02 * state.walks)
     monkeypatch.setattr(memory_sampler, "read_numa_maps", walk)
-    monkeypatch.setattr(memory_sampler.time, "monotonic", lambda: clock["now"])
-    monkeypatch.setattr(memory_sampler.time, "thread_time", lambda: clock["walking"])
-    sampler, held = MemorySampler(two_sockets()), []
+    monkeypatch.setattr(memory_sampler, "time", clock)
+    monkeypatch.setattr(psutil.Process, "memory_info", lambda process: state)
+    sampler = MemorySampler(two_sockets())
     for _ in range(40):
-        held.append(np.ones(2 << 20, np.uint8))
-        sampler.sample()
-        clock["now"] += 0.25
-    assert 0.02 < clock["walking"] < 0.01 * 10
+        assert sampler.sample() == {0: state.rss, 1: 0}
+        state.now, state.rss = state.now + 0.25, state.rss + growth
+    assert least <= state.walks <= most

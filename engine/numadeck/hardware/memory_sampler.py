@@ -10,8 +10,10 @@ import psutil
 from numadeck.hardware.kernel_files import read_text
 from numadeck.hardware.machine import Topology
 
-# The most of one CPU that walking page tables may take.
-_WALK_SHARE = 0.005
+# The most of one CPU that walking page tables may take: usually, and after the resident size has
+# changed by a fifth, which a load or an unload does and a decode step does not.
+_WALK_SHARE, _HURRIED_WALK_SHARE = 0.005, 0.05
+_LARGE_CHANGE = 0.2
 # While the resident size holds still, pages only move if the kernel migrates them.
 _STEADY_SECONDS = 30.0
 _STEADY_BYTES = 1 << 20
@@ -38,7 +40,8 @@ class MemorySampler:
         self._process = psutil.Process()
         self._walked: dict[int, int] = {}
         self._walked_resident = 0
-        self._earliest_walk = self._latest_walk = 0.0
+        self._walked_at = -_STEADY_SECONDS
+        self._walk_seconds = 0.0
 
     def sample(self) -> dict[int, int]:
         """Bytes for every node with memory."""
@@ -50,11 +53,12 @@ class MemorySampler:
         return {node: resident * shares.get(node, 0) // total for node in self._nodes}
 
     def _walk_if_due(self, resident: int) -> None:
-        now = time.monotonic()
-        has_changed = abs(resident - self._walked_resident) > _STEADY_BYTES
-        if now < self._earliest_walk or (now < self._latest_walk and not has_changed):
+        waited, change = time.monotonic() - self._walked_at, abs(resident - self._walked_resident)
+        if change < _STEADY_BYTES and waited < _STEADY_SECONDS:
+            return
+        share = _HURRIED_WALK_SHARE if change > _LARGE_CHANGE * resident else _WALK_SHARE
+        if share * waited < self._walk_seconds:
             return
         started = time.thread_time()
         self._walked, self._walked_resident = read_numa_maps(self._root), resident
-        self._earliest_walk = now + (time.thread_time() - started) / _WALK_SHARE
-        self._latest_walk = now + _STEADY_SECONDS
+        self._walked_at, self._walk_seconds = time.monotonic(), time.thread_time() - started
