@@ -51,8 +51,8 @@ Scratch::Scratch(const std::vector<Shard>& shards, int batch, const Needs& needs
       }
       return carver.bytes();
     };
-    const size_t bytes = lay_out(Carver());
-    lay_out(Carver(arenas_.emplace_back(bytes, shard.memory_node).data()));
+    const size_t bytes = lay_out(Carver(nullptr, kGuardBytes));
+    lay_out(Carver(arenas_.emplace_back(bytes, shard.memory_node).data(), kGuardBytes));
   }
 }
 

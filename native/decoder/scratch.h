@@ -64,18 +64,20 @@ struct ShardScratch {
 // Divides memory into cache-line aligned arrays. Without memory, it only measures them.
 class Carver {
  public:
-  explicit Carver(uint8_t* memory = nullptr) : memory_(memory) {}
+  explicit Carver(uint8_t* memory = nullptr, size_t guard = 0) : memory_(memory), guard_(guard) {}
 
   template <class T>
   T* take(size_t count) {
     T* start = memory_ ? reinterpret_cast<T*>(memory_ + bytes_) : nullptr;
-    bytes_ += round_up(count * sizeof(T), kCacheLine);
+    bytes_ += round_up(count * sizeof(T), kCacheLine) + guard_;
+    if (start && guard_) forbid(start + count, guard_);
     return start;
   }
   size_t bytes() const { return bytes_; }
 
  private:
   uint8_t* memory_;
+  size_t guard_;
   size_t bytes_ = 0;
 };
 

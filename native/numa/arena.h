@@ -18,6 +18,14 @@ constexpr T round_up(T value, T multiple) {
   return ceil_div(value, multiple) * multiple;
 }
 
+// Under AddressSanitizer, makes any access to these bytes an error; otherwise does nothing.
+void forbid(const void* address, size_t bytes);
+#ifdef __SANITIZE_ADDRESS__
+inline constexpr size_t kGuardBytes = kCacheLine;
+#else
+inline constexpr size_t kGuardBytes = 0;
+#endif
+
 // Zeroed memory bound to one node, handed out in order. Pages appear when first written.
 class Arena {
  public:

@@ -7,7 +7,10 @@
 namespace numadeck {
 namespace {
 
-constexpr int kPrefetchBytes = 2048;
+// On Zen 5, one stream prefetched 8 KiB ahead reads faster than several with shorter leads.
+constexpr size_t kPrefetchBytes = 8192;
+// Up to here a product waits for memory, not arithmetic, and takes one panel at a time.
+constexpr int kStreamingTokens = kQuantizedTokens / 2 + 1;
 
 // Exact integer dot products of one part of a block, for every token and panel of a tile.
 template <class B, int kPanels, int kTokens>
@@ -56,7 +59,8 @@ __attribute__((noinline)) void quantized_tile(const Panels& matrix, int first_ro
   const uint8_t* data = matrix.data + first_row / kLanes * panel_bytes;
   const float* scales =
       kFormat == Format::q8align ? matrix.scales + size_t{blocks} * first_row : nullptr;
-  constexpr int kStep = B::kPanelBytes / B::kSubBlocks;
+  constexpr int kStep = kPanels * B::kPanelBytes / B::kSubBlocks;
+  const uint8_t* ahead = data + (kPanels - 1) * panel_bytes + kPrefetchBytes;
 
   Floats sums[kTokens][kPanels] = {};
   for (unsigned block = 0; block < blocks; ++block) {
@@ -70,10 +74,13 @@ __attribute__((noinline)) void quantized_tile(const Panels& matrix, int first_ro
     for (int p = 0; p < kPanels; ++p) {
       weights[p].point_at(data + p * panel_bytes, scales ? scales + p * blocks * kLanes : nullptr,
                           block);
-      NUMADECK_UNROLL
-      for (int line = 0; line < kStep; line += 64) {
-        __builtin_prefetch(data + p * panel_bytes + size_t{block} * kStep + kPrefetchBytes + line);
-      }
+    }
+    NUMADECK_UNROLL
+    for (int line = 0; line < kStep; line += 64) {
+      __builtin_prefetch(ahead + size_t{block} * kStep + line);
+    }
+    if constexpr (kFormat == Format::q8align) {
+      __builtin_prefetch(weights[kPanels - 1].scales + kPrefetchBytes / kBlock);
     }
     NUMADECK_UNROLL
     for (int part = 0; part < B::kParts; ++part) {
@@ -114,8 +121,9 @@ void multiply_quantized(const Panels& matrix, int rows, const void* const* input
                                                     out + token * stride, stride);
         }
       };
-      cover.template operator()<kQuantizedPanels>();
-      if constexpr (kQuantizedPanels * kLanes > kRowTile) cover.template operator()<1>();
+      constexpr int kWidest = kTokens <= kStreamingTokens ? 1 : kQuantizedPanels;
+      cover.template operator()<kWidest>();
+      if constexpr (kWidest * kLanes > kRowTile) cover.template operator()<1>();
     });
   }
 }
@@ -123,8 +131,12 @@ void multiply_quantized(const Panels& matrix, int rows, const void* const* input
 template <Format kFormat>
 void multiply_plain(const Panels& matrix, int rows, const void* const* inputs, int tokens,
                     float* out, size_t stride) {
-  const VectorGrid grid{matrix.data, kLanes * row_bytes(kFormat, 1),
-                        kLanes * row_bytes(kFormat, matrix.columns), kPrefetchBytes};
+  // Four panels are read at once. Short ones prefetch the next four, long ones themselves.
+  const size_t panel_bytes = kLanes * row_bytes(kFormat, matrix.columns);
+  const VectorGrid grid{
+      matrix.data, kLanes * row_bytes(kFormat, 1), panel_bytes,
+      static_cast<ptrdiff_t>(panel_bytes <= 4 * kPrefetchBytes ? 4 * panel_bytes
+                                                               : kPrefetchBytes / 4)};
   for (int token = 0; token < tokens; token += kFloatTokens) {
     const int count = smaller(kFloatTokens, tokens - token);
     const float* factors[kFloatTokens];

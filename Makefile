@@ -1,0 +1,53 @@
+PYTHON ?= python3
+VENV := .venv
+BIN := $(VENV)/bin
+PIP := $(BIN)/python -m pip install --constraint constraints.txt
+NATIVE := $(shell find native -type f)
+CPP := $(filter %.cpp %.h,$(NATIVE))
+
+.PHONY: run test test-slow test-numa fuzz lint format setup clean
+
+run: setup
+	$(BIN)/numadeck gui
+
+test: setup
+	$(BIN)/pytest
+
+test-slow: setup
+	tools/system-packages --required checks
+	$(BIN)/pytest -m slow
+
+test-numa: setup
+	tools/system-packages --required numa
+	$(BIN)/pytest -m numa tests/numa $(if $(CASE),-k $(CASE))
+
+fuzz: setup
+	FUZZ_MODELS=500 $(BIN)/pytest -m slow tests/native -k fuzzed
+
+lint: setup
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+	@$(BIN)/clang-format --dry-run --Werror $(CPP)
+
+format: setup
+	$(BIN)/ruff check --fix-only .
+	$(BIN)/ruff format .
+	@$(BIN)/clang-format -i $(CPP)
+
+setup: $(VENV)/installed
+	@tools/system-packages window
+
+$(VENV)/build-tools: constraints.txt
+	tools/system-packages build
+	$(PYTHON) -m venv $(VENV)
+	$(PIP) scikit-build-core nanobind cmake ninja
+	touch $@
+
+$(VENV)/installed: $(VENV)/build-tools pyproject.toml $(NATIVE)
+	PATH="$(CURDIR)/$(BIN):$$PATH" $(PIP) --no-build-isolation --editable '.[dev]'
+	touch $@
+
+clean:
+	rm -rf $(VENV) build dist

@@ -1,0 +1,59 @@
+// Usage: numadeck_checks [MODELS]. Checks each instruction set, with that many random models.
+#include <cstring>
+#include <iostream>
+
+#include "checks/checks.h"
+
+namespace numadeck::checks {
+namespace {
+
+int failures = 0;
+
+}  // namespace
+
+void expect(bool holds, const std::string& what) {
+  if (!holds && ++failures <= 20) std::cout << "wrong: " << what << std::endl;
+}
+
+std::vector<float> Random::normal(size_t count, float spread) {
+  std::normal_distribution<float> distribution(0, spread);
+  std::vector<float> values(count);
+  for (float& value : values) value = distribution(engine_);
+  return values;
+}
+
+std::vector<uint8_t> Random::rows(Format format, int rows, int columns) {
+  const size_t stride = row_bytes(format, columns);
+  std::vector<uint8_t> bytes(rows * stride);
+  if (is_encodable(format)) {
+    for (int row = 0; row < rows; ++row) {
+      std::vector<float> values = normal(columns, 0.2f);
+      values.resize(columns + kBlock);
+      kernels_for("portable")
+          .encode_row(format, values.data(), nullptr, columns, &bytes[row * stride]);
+    }
+    return bytes;
+  }
+  for (uint8_t& byte : bytes) byte = static_cast<uint8_t>(engine_());
+  const BlockLayout layout = block_layout(format);
+  for (size_t block = 0; block < bytes.size(); block += layout.bytes) {
+    for (int i = 0; i < layout.halves; ++i) bytes[block + layout.halves_at + 2 * i + 1] &= 0x87;
+  }
+  return bytes;
+}
+
+}  // namespace numadeck::checks
+
+int main(int argc, char** argv) {
+  using namespace numadeck;
+  const unsigned models = argc > 1 ? std::stoi(argv[1]) : 10;
+  for (const InstructionSet& set : supported_instruction_sets()) {
+    checks::check_kernels(set);
+    for (unsigned seed = 0; seed < models; ++seed) {
+      checks::check_splitting(set, seed);
+      for (unsigned each = 0; each < 10; ++each) checks::check_boundary(set, 10 * seed + each);
+    }
+    std::cout << "checked " << set.name << std::endl;
+  }
+  return checks::failures > 0;
+}
