@@ -187,7 +187,7 @@ def test_bos_comes_once(tmp_path):
 
 
 def test_options_are_gathered_from_every_file(tmp_path):
-    piece_model(write_model(tmp_path, eos_token_id=[5, 6]))
+    piece_model(write_model(tmp_path, eos_token_id=[5.0, "6"]))
     added = {"350": {"content": "<end>"}, "351": {"content": "<|eot_id|>"}}
     write_json(tmp_path / "special_tokens_map.json", {"eos_token": {"content": "<end>"}})
     write_json(

@@ -89,11 +89,11 @@ def _model_type(metadata: Metadata) -> str:
             f"{metadata.label} is a GGUF of the {metadata.architecture:.80} architecture.",
             f"numadeck reads GGUF for {', '.join(_MODEL_TYPES)}; try the safetensors release.",
         )
-    if metadata.architecture == "llama" and metadata.get(".expert_count", int):
+    if metadata.architecture != "llama":
+        return _MODEL_TYPES[metadata.architecture]
+    if metadata.get(".expert_count", int):
         return "mixtral"
-    if metadata.architecture == "llama" and metadata.get(".attention.sliding_window", int):
-        return "mistral"
-    return _MODEL_TYPES[metadata.architecture]
+    return "mistral" if metadata.get(".attention.sliding_window", int) else "llama"
 
 
 def _rope(metadata: Metadata) -> dict[str, Any]:

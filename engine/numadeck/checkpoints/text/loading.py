@@ -7,7 +7,13 @@ from numadeck.checkpoints import limits
 from numadeck.checkpoints.files import ModelFiles
 from numadeck.checkpoints.text import chat_formats
 from numadeck.checkpoints.text.model_text import ChatFormat, ModelText
-from numadeck.checkpoints.text.options import as_list, sampling_defaults, token_ids, turn_end_ids
+from numadeck.checkpoints.text.options import (
+    as_list,
+    sampling_defaults,
+    stated_eos_ids,
+    token_ids,
+    turn_end_ids,
+)
 from numadeck.checkpoints.text.piece_tokenizers import PieceTokenizer, SentencePieceTokenizer
 from numadeck.checkpoints.text.template import TemplateChat, UnreadableTemplate
 from numadeck.checkpoints.text.tokenizer import Tokenizer
@@ -54,9 +60,7 @@ def load_text(files: ModelFiles, config: Mapping[str, Any], monitor: Monitor) ->
             return {}
 
     generation = optional("generation_config.json")
-    stop_ids = token_ids(
-        [*as_list(config.get("eos_token_id")), *as_list(generation.get("eos_token_id"))]
-    )
+    stop_ids = stated_eos_ids(config, monitor) | stated_eos_ids(generation, monitor)
     stop_strings = tuple(
         text for text in as_list(generation.get("stop_strings")) if text and isinstance(text, str)
     )

@@ -4,6 +4,8 @@ import math
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+import msgspec
+
 from numadeck.checkpoints.text.tokenizer import Tokenizer
 from numadeck.monitor import Monitor
 
@@ -26,6 +28,16 @@ def as_list(value: object) -> list[Any]:
 
 def token_ids(values: Iterable[object]) -> frozenset[int]:
     return frozenset(value for value in values if type(value) is int and value >= 0)
+
+
+def stated_eos_ids(options: Mapping[str, Any], monitor: Monitor) -> frozenset[int]:
+    """`eos_token_id`: one id or several, perhaps re-saved as 2.0 or "2"."""
+    stated = as_list(options.get("eos_token_id"))
+    try:
+        return token_ids(msgspec.convert(stated, list[int], strict=False))
+    except msgspec.ValidationError:
+        monitor.warn(f"The model's eos_token_id of {stated!r:.40} is unusable, and is ignored.")
+        return token_ids(stated)
 
 
 def turn_end_ids(tokenizer: Tokenizer, template: str) -> frozenset[int]:
