@@ -179,6 +179,8 @@ class Chart(QFrame):
         for side in ("left", "right", "bottom"):
             axis = self.plot.getAxis(side)
             axis.setPen(pg.mkPen(None))
+            axis.setTickPen(pg.mkPen(None))
             axis.setTextPen(colours.muted)
             axis.setStyle(tickFont=theme.font("small"), tickLength=0, hideOverlappingLabels=False)
-        self.plot.getAxis("bottom").setHeight(19)
+        self.plot.getAxis("bottom").setStyle(tickTextOffset=5)
+        self.plot.getAxis("bottom").setHeight(22)

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 import pyqtgraph as pg
+from PySide6.QtGui import QBrush
 
 from numadeck_gui import theme
 from numadeck_gui.charts.chart import Chart, Key, pen, quarters, round_limit, time_axis
@@ -40,7 +41,7 @@ class MemoryChart(Chart):
         shown = slice(max(int(times.searchsorted(left)) - 1, 0), None)
         peak = max(stacked[:, shown].max(initial=1), np.nan_to_num(on_device[shown]).max())
         unit, size = ("GiB", 2**30) if peak > 800 * 2**20 else ("MiB", 2**20)
-        top = round_limit(1.15 * peak / size)
+        top = round_limit(1.2 * peak / size)
         self.unit.setText(unit)
         self.set_range(left, right, top)
         self.set_ticks("bottom", ticks)
@@ -86,10 +87,12 @@ class MemoryChart(Chart):
                 labelled.append(mark)
                 free_from = mark.time_s + (text_width(mark.label, "small") + 6) * seconds_per_pixel
         while len(self._mark_labels) < len(labelled):
-            self._mark_labels.append(self.add(pg.TextItem(anchor=(0, 0.1)), 4))
-            self._mark_labels[-1].setFont(theme.font("small"))
+            self._mark_labels.append(label := self.add(pg.TextItem(anchor=(0, 0)), 4))
+            label.setFont(theme.font("small"))
+            label.textItem.document().setDocumentMargin(2)
         for at, label in enumerate(self._mark_labels):
             label.setVisible(at < len(labelled))
             if at < len(labelled):
+                label.fill = QBrush(theme.blend(colours.tone("muted"), 0.16))
                 label.setText(labelled[at].label, colours.muted)
                 label.setPos(labelled[at].time_s, top)

@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Iterable
 
 import pyqtgraph as pg
+from PySide6.QtGui import QColor
 
 from numadeck_gui import theme
 from numadeck_gui.charts.chart import Chart, Key, pen, quarters, round_limit, time_axis
@@ -18,7 +19,7 @@ class _WorkChart(Chart):
     def __init__(self, state: State, title: str, empty_text: str) -> None:
         super().__init__(title, empty_text, "Time at work")
         self._state = state
-        self.curve = self.add(pg.PlotCurveItem(connect="finite", antialias=True), 1)
+        self.curve = self.add(pg.PlotCurveItem(connect="finite", antialias=True, fillLevel=0), -1)
 
     def _scroll(self) -> tuple[float, float, list[WorkPoint]]:
         work = self._state.telemetry.work
@@ -42,7 +43,9 @@ class _WorkChart(Chart):
             times.append(point.end_s)
             values.append(value)
             run = point.run
-        self.curve.setData(times[1:], values[1:], pen=pen(colour, 2))
+        self.curve.setData(
+            times[1:], values[1:], pen=pen(colour, 2), brush=theme.blend(QColor(colour), 0.14)
+        )
 
 
 class ThroughputChart(_WorkChart):

@@ -7,7 +7,7 @@ from PySide6.QtWidgets import QStackedLayout
 from numadeck.service.commands import Chat
 from numadeck.service.events import Event, Failed, Replied, Text
 from numadeck_gui.conversation import Turn, as_messages, describe_reply
-from numadeck_gui.formatting import joined
+from numadeck_gui.formatting import joined, short_name
 from numadeck_gui.requests import was_cancelled
 from numadeck_gui.session import Session
 from numadeck_gui.views.prompt_view import PromptView
@@ -31,7 +31,8 @@ class ChatView(PromptView):
         self.transcript = Transcript()
         examples = (Button(text, partial(self.ask, text)) for text in _SUGGESTIONS)
         self._suggestions = frame(row(STRETCH, *examples, STRETCH))
-        self._empty = EmptyState("", "", self._suggestions)
+        self.load = Button("Load", session.load, kind="primary", icon="load")
+        self._empty = EmptyState("", "", self._suggestions, row(STRETCH, self.load, STRETCH))
         self._pages = QStackedLayout()
         self._pages.addWidget(self._empty)
         self._pages.addWidget(self.transcript)
@@ -76,6 +77,8 @@ class ChatView(PromptView):
         state = self.session.state
         self._pages.setCurrentIndex(int(bool(self.turns)))
         self._suggestions.setVisible(self.send.isEnabled())
+        self.load.setVisible(bool(state.preview and not state.model and not state.is_loading))
+        self.load.setText(f" Load {short_name(state.settings.model)[:60].replace('&', '&&')}")
         if state.is_loading:
             self._empty.show_text("Loading the model", "The Placement tab shows it filling memory.")
         elif state.model:
@@ -86,7 +89,7 @@ class ChatView(PromptView):
             )
             self._empty.show_text(f"{state.model_name} is loaded", hint)
         else:
-            hint = "Choose a model and a format on the left, then press Load (Ctrl+L)."
+            hint = "Choose a model and a format on the left. Sizes and fit show before it loads."
             self._empty.show_text("No model is loaded", hint)
         self._summary.show_text(self.sampling.summary())
         against = "" if self.turns else "The chat is empty."

@@ -32,4 +32,4 @@ class Composer(QPlainTextEdit):
 
     def _fit_text(self) -> None:
         lines = min(max(round(self.document().size().height()), 1), _MOST_LINES)
-        self.setFixedHeight(lines * (QFontMetrics(self.font()).lineSpacing() + 1) + 18)
+        self.setFixedHeight(lines * (QFontMetrics(self.font()).lineSpacing() + 1) + 20)

@@ -103,8 +103,12 @@ def _ceiling(state: State) -> str:
     if state.bandwidth is None:
         return "Measure how fast each node reads each node's memory, to learn the decode ceiling."
     ceiling = state.ceiling if state.model else state.planned_ceiling
-    limit = ceiling and (
-        f"At {format_bytes(ceiling.bytes_per_token)} a token, decode is limited to "
-        f"{rate(ceiling.tokens_per_second)} by {ceiling.bottleneck}."
+    limit = (
+        ""
+        if ceiling is None
+        else (
+            f"At {format_bytes(ceiling.bytes_per_token)} a token, decode is limited to "
+            f"{rate(ceiling.tokens_per_second)} by {ceiling.bottleneck}."
+        )
     )
     return " ".join(filter(None, (limit, state.bandwidth.problem)))

@@ -21,7 +21,8 @@ class PromptView(QWidget):
         self.send = Button("Send", self._submit, kind="primary", icon="send")
         self.stop = Button("Stop", self._stop, icon="stop")
         for button in (self.send, self.stop):
-            button.setFixedSize(84, self.composer.height())
+            button.setFixedWidth(84)
+            button.setObjectName("tall")
         self.composer.submitted.connect(self._submit)
         self.setFocusProxy(self.composer)
         self.running: int | None = None  # The number of this view's request.

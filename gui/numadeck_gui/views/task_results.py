@@ -3,6 +3,7 @@
 import json
 from collections.abc import Sequence
 
+import msgspec
 import numpy as np
 from PySide6.QtCore import QEvent, QRectF, Qt
 from PySide6.QtGui import QColor, QImage, QPainter, QPaintEvent, QTextCharFormat
@@ -115,7 +116,7 @@ class RewardText(QWidget):
     """The final score, and the text with each token shaded by its own."""
 
     def __init__(self) -> None:
-        self.reward = Reward((), (), 0)
+        self.reward: Reward | None = None
         super().__init__()
         self.score = Label(style="figure", tone="accent")
         self._caption = Label(tone="muted", wrap=True)
@@ -143,9 +144,9 @@ class RewardText(QWidget):
         cursor.endEditBlock()
 
     def as_text(self) -> str:
-        return json.dumps({"tokens": self.reward.tokens, "scores": self.reward.scores})
+        return msgspec.json.encode(self.reward).decode()
 
     def changeEvent(self, event: QEvent) -> None:
         super().changeEvent(event)
-        if event.type() == QEvent.Type.StyleChange and self.reward.tokens:
+        if event.type() == QEvent.Type.StyleChange and self.reward:
             self.show_reward(self.reward)

@@ -15,6 +15,11 @@ from numadeck_gui.views.task_results import EmbeddingRows, LabelBars, RewardText
 from numadeck_gui.widgets.controls import copy_button
 from numadeck_gui.widgets.layout import STRETCH, EmptyState, column, row, scrolled
 
+_DISPLAYS: dict[Task, type[EmbeddingRows | LabelBars | RewardText]] = {
+    "embed": EmbeddingRows,
+    "classify": LabelBars,
+    "reward": RewardText,
+}
 _INVITATIONS: dict[Task, tuple[str, str]] = {
     "embed": ("Embed and compare texts", "One text on each line (Shift+Enter starts another)"),
     "classify": ("Classify a text", "A text to give a probability for each label"),
@@ -28,7 +33,7 @@ class HeadView(PromptView):
     def __init__(self, session: Session, task: Task) -> None:
         super().__init__(session)
         self._task = task
-        self.display = {"embed": EmbeddingRows, "classify": LabelBars, "reward": RewardText}[task]()
+        self.display = _DISPLAYS[task]()
         self.composer.setPlaceholderText(_INVITATIONS[task][1])
         copy = copy_button(self.display.as_text, "Copy as JSON")
         result = column((self.display, 1), row(STRETCH, copy), margins=(8, 6, 0, 0))

@@ -185,7 +185,7 @@ class Number(QDoubleSpinBox):
         can_descend = self.number() is None and self.start > self._low
         return steps | self.StepEnabledFlag.StepDownEnabled if can_descend else steps
 
-    def validate(self, text: str, position: int) -> object:
+    def validate(self, text: str, position: int) -> tuple[QValidator.State, str, int]:
         if not text and self.specialValueText():
             return QValidator.State.Acceptable, text, position
         # A decimal-comma keyboard types a comma where the point belongs.

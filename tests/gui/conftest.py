@@ -1,0 +1,33 @@
+import pytest
+from PySide6.QtCore import QEvent
+
+from numadeck.settings import Settings
+from numadeck_gui.preferences import Preferences, write_preferences
+from numadeck_gui.window import open_window
+from tests.gui.driving import Driver
+from tests.support.tiny_models import tiny_model
+
+
+@pytest.fixture
+def tiny():
+    return tiny_model("llama", tokenizer=True)
+
+
+@pytest.fixture
+def launch(qtbot, qapp):
+    """Opens real windows, each with a real engine process."""
+    write_preferences(Preferences(measure_bandwidth=False))
+    drivers = []
+
+    def launch(model=None, **settings):
+        given = Settings(model=str(model), **{"threads": 1, **settings}) if model else None
+        drivers.append(driver := Driver(open_window(given), qtbot))
+        driver.window.resize(1366, 768)
+        driver.settle()
+        return driver
+
+    yield launch
+    for driver in drivers:
+        driver.close()
+        driver.window.deleteLater()
+    qapp.sendPostedEvents(None, QEvent.Type.DeferredDelete)

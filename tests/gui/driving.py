@@ -1,0 +1,52 @@
+"""Operates the window as a user does."""
+
+from PySide6.QtCore import Qt
+
+from numadeck_gui.widgets.notice import Notice
+
+PATIENCE_MS = 300_000
+
+
+class Driver:
+    def __init__(self, window, qtbot):
+        self.window, self.qtbot = window, qtbot
+        self.session, self.state = window.session, window.session.state
+
+    def until(self, condition):
+        self.qtbot.waitUntil(lambda: bool(condition()), timeout=PATIENCE_MS)
+
+    def settle(self):
+        def is_idle():
+            is_known = self.state.machine or self.state.ended
+            return is_known and not self.state.is_planning and not self.session.requests.work
+
+        self.until(is_idle)
+
+    def click(self, button):
+        assert button.isVisible()
+        assert button.isEnabled(), button.toolTip()
+        self.qtbot.mouseClick(button, Qt.MouseButton.LeftButton)
+        self.settle()
+
+    def enter(self, box, text):
+        box.setText(str(text))
+        self.qtbot.keyClick(box, Qt.Key.Key_Return)
+        self.settle()
+
+    def load(self):
+        self.click(self.window.toolbar.load)
+
+    def say(self, text, max_tokens=8):
+        self.window.tasks.chat.sampling.fields["max_tokens"].control.setValue(max_tokens)
+        self.window.tasks.view.composer.setPlainText(text)
+        self.click(self.window.tasks.view.send)
+
+    def messages(self):
+        """The cause and remedy of every error on show."""
+        notices = self.window.centralWidget().findChildren(Notice)
+        shown = [each for each in notices if each.isVisible() and each.property("tone") == "bad"]
+        return [(each.cause.text(), each.remedy.text()) for each in shown]
+
+    def close(self):
+        self.window.close()
+        assert self.session.requests.worker.wait(PATIENCE_MS)

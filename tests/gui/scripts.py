@@ -1,0 +1,72 @@
+"""Runs the window in a process of its own, through its real entry point."""
+
+import sys
+
+from PySide6.QtCore import QLocale, Qt, QTimer
+from PySide6.QtTest import QTest
+from PySide6.QtWidgets import QApplication, QPushButton
+
+from numadeck.settings import Settings
+from numadeck_gui.app import main
+from numadeck_gui.preferences import Preferences, write_preferences
+from numadeck_gui.window import Window
+
+
+def close_during(window, stage):
+    session = window.session
+    while session.state.machine is None:
+        yield
+    print(session.requests.worker.client.pid)
+    window.toolbar.load.click()
+    if stage == "run":
+        while session.state.model is None:
+            yield
+        window.tasks.chat.ask("Go on")
+    assert session.requests.work
+    window.close()
+
+
+def inspect_layout(window):
+    window.resize(1366, 768)
+    window.tasks.chat.toggle.click()
+    while window.session.state.preview is None or window.session.state.machine is None:
+        yield
+    yield
+    print("ratio", window.devicePixelRatio())
+    box, read = window.tasks.chat.sampling.fields["temperature"].control, []
+    for typed in ("0,25", "0.5"):
+        box.selectAll()
+        QTest.keyClicks(box, typed)
+        QTest.keyClick(box, Qt.Key.Key_Return)
+        read.append(window.session.preferences.sampling.temperature)
+    print("temperature", *read)
+    has_room = window.sidebar.verticalScrollBar().maximum() == 0
+    print("fits", has_room and window.size().toTuple() == (1366, 768))
+    buttons = [each for each in window.findChildren(QPushButton) if each.isVisible()]
+    print("clipped", [each.text() for each in buttons if each.width() < each.sizeHint().width()])
+    window.close()
+
+
+def advance():
+    try:
+        next(steps, None)
+    except Exception:
+        application.exit(1)
+        raise
+
+
+def script(name, *arguments):
+    [window] = [each for each in application.topLevelWidgets() if isinstance(each, Window)]
+    yield from {"close_during": close_during, "inspect_layout": inspect_layout}[name](
+        window, *arguments
+    )
+
+
+if __name__ == "__main__":
+    write_preferences(Preferences(measure_bandwidth=False))
+    application = QApplication([])
+    QLocale.setDefault(QLocale("de_DE"))
+    steps = script(*sys.argv[1:-1])
+    timer = QTimer(interval=50, timeout=advance)
+    timer.start()
+    sys.exit(main(Settings(model=sys.argv[-1], threads=1)))

@@ -1,0 +1,133 @@
+import json
+import os
+import shutil
+import signal
+
+import numpy as np
+import pytest
+from PySide6.QtGui import QColor
+
+from numadeck.settings import DEFAULT_MODEL
+from numadeck_gui import theme
+from tests.support.tiny_models import tiny_model
+
+
+def pixels_of(widget, colour):
+    image = widget.grab().toImage()
+    words = np.frombuffer(image.constBits(), np.uint32)
+    return int((words == QColor(colour).rgb()).sum())
+
+
+def test_the_real_model_goes_from_load_to_a_reply_with_curves(launch):
+    app = launch()
+    window, chat, board = app.window, app.window.tasks.chat, app.window.dashboard
+    assert window.model.address.text() == DEFAULT_MODEL
+    assert window.model.family.text().startswith("Llama · 135M parameters")
+    assert not chat.send.isEnabled()
+    window.device.threads.setValue(1)
+    app.session.measure_bandwidth()
+    app.load()
+    chat.sampling.fields["temperature"].control.setValue(0)
+    app.say("What is the capital of France?", max_tokens=32)
+
+    assert "Paris" in chat.transcript.toPlainText()
+    assert f"{board.decode.figure} " in chat.transcript.toPlainText()
+    app.until(lambda: board.throughput_chart.curve.xData is not None)
+    app.until(lambda: len(board.throughput_chart.curve.xData) > 1)
+    assert pixels_of(board.throughput_chart.view, theme.DARK.accent) > 3
+    assert pixels_of(board.memory_chart.view, theme.blend(theme.DARK.node(0), 0.3)) > 100
+    assert "bandwidth" in board.throughput_chart.note.text()
+    assert [mark.label for mark in app.state.telemetry.marks] == ["load q8_0", "run"]
+    assert app.messages() == []
+
+
+def missing(tiny, folder):
+    return folder / "nowhere", "nowhere"
+
+
+def unsupported(tiny, folder):
+    shutil.copytree(tiny.path, folder := folder / "model")
+    config = {**tiny.config, "architectures": ["MambaForCausalLM"], "model_type": "mamba"}
+    (folder / "config.json").write_text(json.dumps(config))
+    return folder, "Mamba"
+
+
+def broken(tiny, folder):
+    shutil.copytree(tiny.path, folder := folder / "model")
+    os.truncate(weights := folder / "model.safetensors", weights.stat().st_size // 2)
+    return folder, "model.safetensors"
+
+
+def test_each_bad_input_gets_one_message_and_the_window_goes_on(launch, tiny, tmp_path_factory):
+    app = launch(tiny.path, context=64)
+    for make in (missing, unsupported, broken):
+        model, named = make(tiny, tmp_path_factory.mktemp("bad"))
+        app.enter(app.window.model.address, model)
+        app.load()
+        [(cause, remedy)] = app.messages()
+        assert named in cause
+        assert remedy
+
+    app.enter(app.window.model.address, tiny.path)
+    app.load()
+    app.say(prompt := "far too long " * 50)
+    [(cause, _)] = app.messages()
+    assert "context of 64" in cause
+    assert app.window.tasks.chat.composer.toPlainText() == prompt
+    app.say("Hi")
+    assert app.messages() == []
+    assert [turn.prompt for turn in app.window.tasks.chat.turns] == ["Hi"]
+
+
+def test_a_killed_engine_is_explained_and_restarts_with_one_click(launch, tiny):
+    app = launch(tiny.path, quant="q4_0")
+    app.load()
+    app.say("Remember me")
+    os.kill(app.session.requests.worker.client.pid, signal.SIGKILL)
+    app.until(lambda: app.state.ended)
+    [(cause, _)] = app.messages()
+    assert "SIGKILL" in cause
+
+    app.click(app.window.banner.action)
+    assert app.messages() == []
+    assert app.state.model_format == "q4_0"
+    app.say("Again")
+    assert [turn.prompt for turn in app.window.tasks.chat.turns] == ["Remember me", "Again"]
+
+
+def test_each_task_has_its_display(launch, tiny):
+    app = launch(tiny.path, task="embed")
+    tab = app.window.tasks
+    app.load()
+    app.say("one\ntwo\none")
+    vectors = tab.view.display.vectors
+    assert app.window.tabs.tabText(0) == "Embed"
+    assert vectors[0] @ vectors[2] == pytest.approx(1, abs=1e-4)
+    assert vectors[0] @ vectors[1] < 0.999
+    assert pixels_of(tab, theme.DARK.accent) > 100
+
+    app.session.edit(model=tiny_model("llama", True, "classify").path, task="auto")
+    app.load()
+    app.say("text")
+    assert sum(json.loads(tab.view.display.as_text()).values()) == pytest.approx(1, abs=1e-4)
+    assert pixels_of(tab, theme.DARK.accent) > 100
+
+    app.session.edit(model=tiny_model("llama", True, "reward").path, task="reward")
+    app.load()
+    app.say("<b>text</b>")
+    assert "<b>text</b>" in tab.view.display.tokens.toPlainText()
+    assert float(tab.view.display.score.text()) == round(tab.view.display.reward.score, 3)
+
+
+def test_shards_are_shown_as_shards_and_drafts_are_charted(launch, tiny):
+    app = launch(tiny.path, nodes=(0, 0), threads=2, draft="lookup")
+    window = app.window
+    window.tabs.setCurrentWidget(window.placement)
+    colour = theme.DARK.node(0)
+    assert pixels_of(window.placement.tensors, colour) == 0
+    app.load()
+    app.until(lambda: app.state.proof)
+    assert pixels_of(window.placement.tensors, colour) > 1000
+    assert "2 shards on 1 node" in window.toolbar.status.text()
+    assert window.placement.tensors.keys()[1].text == "Shard 1 on node 0"
+    assert window.dashboard.acceptance_chart.isVisible()
