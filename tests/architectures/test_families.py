@@ -7,6 +7,7 @@ from typing import get_args
 import numpy as np
 import pytest
 
+import numadeck
 from numadeck.architectures.mapping import implied_tensors
 from numadeck.architectures.registry import FAMILIES
 from numadeck.settings import Quant
@@ -37,11 +38,30 @@ def test_prefill_and_decode_match_the_oracle(name, executor):
     assert np.abs(logits - expected(name)).max() < 1e-3
 
 
+@pytest.mark.parametrize("executor", ["native-split", "torch"])
+@pytest.mark.parametrize("name", ["falcon-alibi", "bloom", "gemma3", "deepseek_v3"])
+def test_past_several_cache_tiles_and_the_last_exact_bf16_position(name, executor):
+    model, tokens = tiny_model(name), tiny_tokens(300)
+    logits = run_logits(model.path, tokens, 297, context=300, **EXECUTORS[executor])
+    assert np.abs(logits - model.logits(tokens)).max() < 1e-3
+
+
 @pytest.mark.parametrize("name", LENGTH_DEPENDENT)
 def test_decoding_across_the_trained_length(name):
     model, prompt = tiny_model(name), TRAINED_LENGTH - 3
     logits = run_logits(model.path, TOKENS[:22], prompt, **ONE_SHARD)
     assert np.abs(logits - model.logits(TOKENS[:22], prompt)).max() < 1e-3
+
+
+def test_a_reply_that_outgrows_longrope_is_read_again():
+    model = tiny_model("phi3-longrope", tokenizer=True)
+    with numadeck.load(model.path, device="cpu", quant="fp32", threads=1) as loaded:
+        tokens = loaded.tokenize("twelve bytes")
+        reply = loaded.generate("twelve bytes", max_tokens=12, temperature=0)
+        for token in (token for piece in reply for token in piece.tokens):
+            assert token == model.logits(tokens)[-1, :259].argmax()
+            tokens.append(token)
+    assert len(tokens) > TRAINED_LENGTH + 4
 
 
 @pytest.mark.parametrize("quant", get_args(Quant))

@@ -9,10 +9,10 @@ from numadeck.architectures.mapping import implied_tensors, map_checkpoint
 from numadeck.architectures.reading import read_weight
 from numadeck.architectures.summary import TensorRow
 from numadeck.checkpoints.opening import open_checkpoint
-from numadeck.errors import CheckpointError
+from numadeck.errors import CheckpointError, NumericError
 from numadeck.monitor import Monitor
 from tests.architectures.helpers import Warnings, headers_only, mapped, without
-from tests.support.running import ONE_SHARD, run_logits
+from tests.support.running import EXECUTORS, ONE_SHARD, run_logits
 from tests.support.tiny_models import tiny_model, tiny_tokens
 
 TOKENS = tiny_tokens(9)
@@ -158,6 +158,23 @@ def test_weights_read_in_pieces_equal_the_whole(name):
         ]
         assert whole.shape == (rows, weight.columns)
         assert np.array_equal(np.concatenate(pieces), whole)
+
+
+@pytest.mark.parametrize("executor", ["native", "torch"])
+@pytest.mark.parametrize(
+    ("name", "tensor"),
+    [
+        ("gpt2", "transformer.h.1.attn.c_attn.weight"),
+        ("gemma3", "model.layers.0.self_attn.k_norm.weight"),
+        ("mixtral", "model.layers.1.block_sparse_moe.experts.3.w2.weight"),
+    ],
+)
+def test_a_weight_that_is_not_finite_is_named(name, tensor, executor):
+    model = tiny_model(name)
+    tensors = model.tensors
+    tensors[tensor].view(-1)[5] = torch.nan
+    with pytest.raises(NumericError, match=tensor):
+        run_logits(model.variant(tensors=tensors).path, TOKENS, **EXECUTORS[executor])
 
 
 def test_the_summary_of_deepseek_has_its_published_sizes():

@@ -52,6 +52,14 @@ def test_it_starts_again_when_the_text_changes():
     assert speedup(pacer, 0.95, lambda length: 1 + 0.2 * length, steps=300) > 2
 
 
+def test_good_luck_ends_with_the_reply():
+    pacer = Pacer((0.3,), LONGEST)
+    speedup(pacer, 0.95, lambda length: 1 + 0.05 * length, steps=300)
+    assert pacer.length(0, limit=100) > 4
+    pacer.start_reply()
+    assert pacer.length(0, limit=100) <= 2
+
+
 def test_it_keeps_within_the_limit():
     pacer = new_pacer()
     speedup(pacer, 0.95, lambda length: 1.0, steps=40)

@@ -93,7 +93,8 @@ def _summarize(
     resolution: Resolution, task: Task, spec: DecoderSpec, program: Program, labels: tuple[str, ...]
 ) -> ModelSummary:
     routed = [op for op in program.operations if isinstance(op, RouteExperts)]
-    parameters = sum(weight.parameters for weight in program.weights)
+    learned = (weight for weight in program.weights if weight.sources[0].transform != "identity")
+    parameters = sum(weight.parameters for weight in learned)
     idle = sum(
         (stack.count - op.routing.top_k) * stack.rows * stack.columns
         for op in routed

@@ -14,7 +14,7 @@ class Lookup(DraftSource):
     """The level is the length of the match, less one: long matches rarely end."""
 
     longest = 15
-    expected_acceptance = (0.2, 0.35, 0.5, 0.6, 0.7, 0.75, 0.8, 0.85, 0.85, 0.9)
+    expected_acceptance = (0.12, 0.25, 0.4, 0.55, 0.65, 0.75, 0.8, 0.85, 0.85, 0.9)
 
     def __init__(self) -> None:
         self._tokens: list[int] = []

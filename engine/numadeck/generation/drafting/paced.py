@@ -17,10 +17,14 @@ class PacedDrafter:
         self._target = target
         self._pacer = Pacer(source.expected_acceptance, source.longest)
         self._level = 0
+        self._length = 0  # Of the tokens that the current reply will come back with.
 
     def propose(
         self, tokens: Sequence[int], hidden: Floats | None, limit: int, monitor: Monitor
     ) -> list[int]:
+        if len(tokens) != self._length:
+            self._pacer.start_reply()
+        self._length = len(tokens)
         level = self.source.level(tokens)
         if level is None:
             return []
@@ -31,6 +35,7 @@ class PacedDrafter:
         return self.source.guess(tokens, hidden, count, monitor)
 
     def record(self, proposed: int, accepted: int, seconds: float) -> None:
+        self._length += accepted + 1
         self._pacer.record(self._level, proposed, accepted, seconds)
 
     def close(self) -> None:

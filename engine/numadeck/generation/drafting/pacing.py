@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 _EXPECTED_TOKEN_COST = 0.2  # Of each drafted token, in plain steps.
 _EXPECTATION_WEIGHT = 2  # As many measurements as an expectation is worth.
+_LEAST_GAIN = 1.03  # Anything smaller is within the noise of the timings.
 _FADE_INTERVAL = 32  # Steps.
 _FADE = 0.85
 _COST_LIFETIME = 512  # Steps.
@@ -40,13 +41,19 @@ class Pacer:
         is_timed = len(self._plain_seconds) >= _TRUSTED_SAMPLES
         if not is_timed or self._step - self._last_plain_step >= _PLAIN_INTERVAL:
             return 0
-        best, best_rate, tokens, all_right = 0, 1.0, 1.0, 1.0
+        best, best_rate, tokens, all_right = 0, _LEAST_GAIN, 1.0, 1.0
         for length, cost in enumerate(self._costs[:limit], start=1):
             all_right *= self._acceptance(level + length - 1)
             tokens += all_right
             if tokens / cost > best_rate:
                 best, best_rate = length, tokens / cost
         return best
+
+    def start_reply(self) -> None:
+        """Forget good luck: after an edit, the next reply may repeat nothing at all."""
+        for slot, expected in enumerate(self._expected):
+            if self._acceptance(slot) > expected:
+                self._hits[slot] = self._tries[slot] = 0.0
 
     def record(self, level: int, proposed: int, accepted: int, seconds: float) -> None:
         self._step += 1
