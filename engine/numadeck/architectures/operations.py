@@ -87,7 +87,7 @@ class Alibi:
 
     slopes: tuple[float, ...]
     scale: float = 1.0
-    round_to_bf16: bool = False  # Round slope · position before scaling.
+    round_to_bf16: bool = False  # Round the position, and slope · position, before scaling.
 
 
 @dataclass(frozen=True, slots=True)

@@ -98,9 +98,10 @@ def _mask(view: View, positions: Tensor, first: int, length: int) -> Tensor:
     if view.alibi is None:
         return torch.where(unseen, -torch.inf, 0.0)
     slopes = torch.tensor(view.alibi.slopes, device=positions.device)[:, None, None]
-    at_keys, at_queries = slopes * keys, slopes * positions[:, None]
-    if view.alibi.round_to_bf16:
-        at_keys, at_queries = at_keys.bfloat16().float(), at_queries.bfloat16().float()
+    dtype = torch.bfloat16 if view.alibi.round_to_bf16 else torch.float32
+    at_keys, at_queries = (
+        (slopes * at.to(dtype).float()).to(dtype).float() for at in (keys, positions[:, None])
+    )
     # Softmax ignores the shift, which keeps the terms that matter small enough for 16 bits.
     mask = ((at_keys - at_queries) * view.alibi.scale).masked_fill(unseen, -torch.inf)
     mask = torch.unflatten(mask, 0, (view.kv_heads, -1))
