@@ -50,6 +50,8 @@ class Settings(msgspec.Struct, frozen=True, forbid_unknown_fields=True, omit_def
 
     quant: Quant | Auto = "auto"
     head_quant: Quant | Auto = "auto"
+    calibrate: bool = False  # Fit q4_0's scales to the activations of a sample text.
+    weight_budget: int | None = None  # Bytes, within which q4_0 matrices are raised to q8_0.
     kv: KvFormat | Auto = "auto"
     context: int | None = None
     batch: int = 256

@@ -41,6 +41,11 @@ _SWITCHES = {
     **dict.fromkeys(("on", "true", "yes", "1"), "on"),
     **dict.fromkeys(("off", "false", "no", "0"), "off"),
 }
+_UNITS = {
+    "B": 1,
+    **{f"{letter}B": 1000**power for power, letter in enumerate("KMGT", 1)},
+    **{f"{letter}iB": 1024**power for power, letter in enumerate("KMGT", 1)},
+}
 _TASK_ALIASES = {"generation": "generate", "embedding": "embed", "classification": "classify"}
 
 Reader = Callable[[object], object]
@@ -78,6 +83,20 @@ def parse_settings(values: Mapping[str, object], base: Settings = _DEFAULTS) -> 
 def format_cpus(cpus: Iterable[Iterable[int]]) -> str:
     """CPU lists as `parse_settings` reads them: "0-3,8;4-7"."""
     return ";".join(_format_ranges(group) for group in cpus)
+
+
+def parse_size(name: str, value: object) -> int:
+    """Bytes from text such as "4 GiB" or "900MB"."""
+    try:
+        return _size(value)
+    except _Unreadable as wanted:
+        raise SettingsError(f"{name} cannot be {value!r}.", f"Give {wanted}.") from None
+
+
+def format_size(size: int) -> str:
+    """Exactly `size` bytes, in the largest unit that divides it."""
+    unit = max((unit for unit in _UNITS if size % _UNITS[unit] == 0), key=_UNITS.__getitem__)
+    return f"{size // _UNITS[unit]} {unit}"
 
 
 class _Unreadable(Exception):
@@ -151,6 +170,17 @@ def _fraction(value: object) -> float:
     if not 0 < fraction <= 1:
         raise _Unreadable("a share above 0 and at most 1, such as 0.8 or 80%")
     return fraction
+
+
+def _size(value: object) -> int:
+    # A comma before three digits could mean thousands or decimals, so it is refused.
+    match = re.fullmatch(r"([0-9]{1,16}(?:\.[0-9]*|,[0-9]{1,2})?)\s*([a-z]*)", _word(value))
+    units = {unit.lower(): size for unit, size in _UNITS.items()} | {"": 1}
+    units |= {unit[0].lower(): size for unit, size in _UNITS.items() if "i" in unit}
+    size = round(float(match[1].replace(",", ".")) * units.get(match[2], 0)) if match else 0
+    if not 1024 <= size < 1 << 60:
+        raise _Unreadable("a size with its unit, such as 900MB or 4.5GiB")
+    return size
 
 
 def _model(value: object) -> str:
@@ -276,6 +306,8 @@ _READERS: dict[str, Reader] = {
     "memory_fraction": _fraction,
     "quant": _choice(("auto", *get_args(Quant)), _FORMAT_ALIASES),
     "head_quant": _choice(("auto", *get_args(Quant)), _FORMAT_ALIASES),
+    "calibrate": _switch,
+    "weight_budget": _size,
     "kv": _choice(("auto", *get_args(KvFormat)), _FORMAT_ALIASES),
     "context": _count(MAX_CONTEXT),
     "batch": _count(MAX_BATCH),

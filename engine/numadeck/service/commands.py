@@ -5,8 +5,11 @@ from typing import Literal
 import msgspec
 
 from numadeck.generation.options import Sampling
-from numadeck.settings import Settings
+from numadeck.service.server_report import ServerOptions
+from numadeck.settings import Quant, Settings
 from numadeck.tuning.bench_report import Workload
+from numadeck.tuning.quality_report import DEFAULT_TOKENS
+from numadeck.tuning.tune_report import TuneRequest
 
 
 class Command(msgspec.Struct, frozen=True, tag=True, kw_only=True):
@@ -96,6 +99,31 @@ class Bench(Command, frozen=True):
     workload: Workload = msgspec.field(default_factory=Workload)
 
 
+class MeasureQuality(Command, frozen=True):
+    """`QualityMeasured`. Needs no loaded model, and leaves one alone."""
+
+    settings: Settings
+    text: str | None = None  # None takes the bundled text.
+    text_name: str = ""
+    tokens: int = DEFAULT_TOKENS  # The most to read.
+
+
+class Tune(Command, frozen=True):
+    """`Tuned`, also after a cancel. Unloads the model, and sends `TuneUpdated` as it goes."""
+
+    settings: Settings
+    request: TuneRequest = msgspec.field(default_factory=TuneRequest)
+
+
+class RecordRace(Command, frozen=True):
+    """`RaceRecorded`, after a `LaneRecorded` for each format that fits. Leaves nothing loaded."""
+
+    settings: Settings
+    prompt: str
+    formats: tuple[Quant, ...] = ("bf16", "q8_0", "q4_0")
+    max_tokens: int = 96
+
+
 class ProvePlacement(Command, frozen=True):
     """`PlacementProved`."""
 
@@ -117,8 +145,40 @@ class ClearCompileCache(Command, frozen=True):
     """`Done`."""
 
 
+class Export(Command, frozen=True):
+    """`Exported`: the loaded model as GGUF, at a `path` on the engine's machine."""
+
+    path: str
+    overwrite: bool = False
+
+
+class StartServer(Query, frozen=True):
+    """`ServerDescribed`. The server outlives loads and unloads, and sends `ServerChanged`."""
+
+    options: ServerOptions = msgspec.field(default_factory=ServerOptions)
+
+
+class StopServer(Query, frozen=True):
+    """`ServerDescribed`. Unfinished requests fail."""
+
+
+class DescribeServer(Query, frozen=True):
+    """`ServerDescribed`."""
+
+
+class KeepAlive(Command, frozen=True):
+    """Has no result. From now on, the engine ends if it hears nothing for this long."""
+
+    patience_s: float
+
+
 AnyCommand = (
     Cancel
+    | KeepAlive
+    | Export
+    | StartServer
+    | StopServer
+    | DescribeServer
     | DescribeMachine
     | ListLibrary
     | Plan
@@ -130,6 +190,9 @@ AnyCommand = (
     | Classify
     | ScoreReward
     | Bench
+    | MeasureQuality
+    | Tune
+    | RecordRace
     | ProvePlacement
     | ProbeBandwidth
     | DeviceAction

@@ -7,6 +7,7 @@ import msgspec
 from numadeck import errors
 from numadeck.checkpoints.choices import ChoiceNeededError, ModelChoice
 from numadeck.checkpoints.library_entry import LibraryEntry
+from numadeck.export.report import ExportReport
 from numadeck.generation.preview import LoadFacts, Preview
 from numadeck.generation.results import LabelScore, ReplyStats, Reward, TokenLogprob
 from numadeck.hardware.device_report import DeviceSample
@@ -14,7 +15,12 @@ from numadeck.monitor import Unit
 from numadeck.planning.ceiling import Bandwidth, Ceiling
 from numadeck.planning.placement import Placement
 from numadeck.service.machine_report import MachineReport
+from numadeck.service.server_report import ServedRequest, ServerStatus
 from numadeck.tuning.bench_report import BenchReport
+from numadeck.tuning.quality_report import QualityReport
+from numadeck.tuning.race_report import Lane
+from numadeck.tuning.runs import Run
+from numadeck.tuning.tune_report import TuneReport
 
 
 class Event(msgspec.Struct, frozen=True, tag=True, kw_only=True):
@@ -80,6 +86,25 @@ class WeightsLoaded(Event, frozen=True):
 class Text(Event, frozen=True):
     text: str
     tokens: int
+
+
+class ServerChanged(Event, frozen=True):
+    status: ServerStatus
+    finished: tuple[ServedRequest, ...]  # Since the last such event.
+
+
+class RunRecorded(Event, frozen=True):
+    """A run has joined the history on the engine's machine."""
+
+    run: Run
+
+
+class TuneUpdated(Event, frozen=True):
+    report: TuneReport
+
+
+class LaneRecorded(Event, frozen=True):
+    lane: Lane
 
 
 class Result(Event, frozen=True):
@@ -150,6 +175,18 @@ class Benched(Result, frozen=True):
     report: BenchReport
 
 
+class QualityMeasured(Result, frozen=True):
+    report: QualityReport
+
+
+class Tuned(Result, frozen=True):
+    report: TuneReport
+
+
+class RaceRecorded(Result, frozen=True):
+    lanes: tuple[Lane, ...]
+
+
 class PlacementProved(Result, frozen=True):
     proof: Placement
 
@@ -159,8 +196,19 @@ class BandwidthProbed(Result, frozen=True):
     ceiling: Ceiling | None  # For the loaded model, if there is one.
 
 
+class Exported(Result, frozen=True):
+    report: ExportReport
+
+
+class ServerDescribed(Result, frozen=True):
+    status: ServerStatus | None  # None while it is stopped.
+
+
 AnyEvent = (
     Ready
+    | Exported
+    | ServerChanged
+    | ServerDescribed
     | Log
     | Sample
     | Warned
@@ -180,6 +228,12 @@ AnyEvent = (
     | Classified
     | Rewarded
     | Benched
+    | RunRecorded
+    | TuneUpdated
+    | LaneRecorded
+    | QualityMeasured
+    | Tuned
+    | RaceRecorded
     | PlacementProved
     | BandwidthProbed
 )

@@ -1,0 +1,28 @@
+"""Addresses of models with random weights. Cheap, and safe to import in the window."""
+
+import msgspec
+
+from numadeck.bundled import resource
+
+PREFIX = "random:"
+
+
+class Shape(msgspec.Struct, frozen=True):
+    model: str  # Opens it.
+    description: str
+
+
+def bundled_shapes() -> list[Shape]:
+    """The smallest first."""
+    configs = {
+        path.stem: msgspec.json.decode(path.read_bytes())
+        for path in resource("shapes").glob("*.json")
+    }
+    names = sorted(configs, key=lambda name: configs[name]["num_hidden_layers"])
+    return [Shape(PREFIX + name, configs[name]["description"]) for name in names]
+
+
+def random_source(model: str) -> str | None:
+    """What follows "random:", or None for a model with real weights."""
+    text = model.strip()
+    return text[len(PREFIX) :].strip() if text.lower().startswith(PREFIX) else None

@@ -1,0 +1,23 @@
+"""Recorded replies for the demo's race. Plain data, safe to import in the window."""
+
+import msgspec
+
+from numadeck.generation.results import ReplyStats
+from numadeck.settings import Quant
+
+
+class Moment(msgspec.Struct, frozen=True, array_like=True):
+    time_s: float  # Since the prompt was given.
+    text: str  # What arrived then.
+    tokens: int  # How many tokens had arrived in all.
+
+
+class Lane(msgspec.Struct, frozen=True):
+    """One format's reply, recorded while it had the machine to itself."""
+
+    model: str  # For display.
+    quant: Quant
+    weight_bytes: int
+    load_s: float
+    stats: ReplyStats
+    moments: tuple[Moment, ...]

@@ -1,0 +1,68 @@
+"""What Tune is asked and what it finds. Plain data, safe to import in the window."""
+
+import math
+from typing import Literal
+
+import msgspec
+
+from numadeck.errors import SettingsError
+from numadeck.settings import Settings
+from numadeck.tuning.bench_report import Workload
+from numadeck.tuning.quality_report import Estimate
+
+Goal = Literal["decode", "prefill", "memory"]
+# Only "ok" can win. "below_floor" was measured too; "skipped" and "failed" were not.
+Status = Literal["ok", "below_floor", "skipped", "failed"]
+Outcome = Literal["running", "complete", "out_of_time", "cancelled"]
+
+
+class TuneRequest(msgspec.Struct, frozen=True):
+    goal: Goal = "decode"
+    budget_s: float = 60.0
+    memory_cap: int | None = None  # Bytes, against a plan's peak.
+    max_kl: float | None = None  # The quality floor.
+
+    def __post_init__(self) -> None:
+        if not 0 < self.budget_s < math.inf:
+            raise SettingsError("The time budget must be a number of seconds above 0.")
+        if self.memory_cap is not None and self.memory_cap <= 0:
+            raise SettingsError("The memory cap must be above 0.")
+        if self.max_kl is not None and not 0 <= self.max_kl < math.inf:
+            raise SettingsError("The quality floor must be a KL divergence of 0 or more.")
+
+
+class Trial(msgspec.Struct, frozen=True, omit_defaults=True):
+    """One combination of settings. Rates are medians, with their standard errors."""
+
+    number: int  # Its index in `TuneReport.trials`.
+    settings: Settings
+    # As resolved: backend, quant, head_quant, kv, threads, nodes, placement, batch.
+    setup: dict[str, str]
+    status: Status
+    peak_bytes: int = 0  # Planned, with the context full.
+    note: str = ""  # Why it is not "ok".
+    decode_tps: Estimate | None = None
+    prefill_tps: Estimate | None = None
+    kl: Estimate | None = None
+    top1: Estimate | None = None
+    decode_samples: tuple[float, ...] = ()
+    prefill_samples: tuple[float, ...] = ()
+
+
+class TuneReport(msgspec.Struct, frozen=True):
+    """The state of a search. The tuples of numbers name trials."""
+
+    request: TuneRequest
+    model: str  # For display.
+    outcome: Outcome = "running"
+    trials: tuple[Trial, ...] = ()
+    best: int | None = None
+    ties: tuple[int, ...] = ()  # Other trials that noise does not tell from the best.
+    frontier: tuple[int, ...] = ()  # Those that no other beats on speed, memory and KL at once.
+    workload: Workload | None = None
+    seconds: float = 0.0
+    loads: int = 0
+
+    @property
+    def winner(self) -> Trial | None:
+        return None if self.best is None else self.trials[self.best]
