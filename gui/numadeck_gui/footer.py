@@ -42,7 +42,7 @@ class Footer(QFrame):
             self.show_work(work)
             return
         news = self._session.state.news
-        self.message.show_text(news.text if news else "", news.tone if news else None)
+        self.message.show_text(news.text if news else "Ready", "muted")
         self.amount.show_text("")
         self.bar.hide()
 

@@ -187,7 +187,6 @@ class Session(QObject):
             state.is_planning = False
             if isinstance(event, events.Planned):
                 state.preview, state.refusal = event.preview, None
-                state.planned_ceiling = event.ceiling
             elif event.kind not in ("CancelledError", "EngineError"):
                 state.preview, state.refusal = None, event
             else:
@@ -197,7 +196,7 @@ class Session(QObject):
     def _loaded(self, settings: Settings, event: events.Loaded) -> None:
         state, facts, review = self.state, event.facts, event.preview.review
         state.is_loading, state.incoming = False, None
-        state.model, state.model_settings, state.ceiling = event, settings, event.ceiling
+        state.model, state.model_settings = event, settings
         state.loaded_weights = {weight.name for weight in review.plan.weights}
         compiled = f", then compiled for {duration(facts.compile_s)}" if facts.compile_s else ""
         self.log(
@@ -218,13 +217,12 @@ class Session(QObject):
 
     def _probed(self, event: events.BandwidthProbed) -> None:
         self.state.bandwidth = event.bandwidth
-        self.state.ceiling = event.ceiling if self.state.model else None
         self.log(f"Memory reads at {event.bandwidth.total_bytes_per_second / 1e9:.3g} GB/s")
-        self.replan()
+        self.placement_changed.emit()
         self.measured.emit()
 
     def _proved(self, event: events.PlacementProved) -> None:
-        self.state.proof = event.proof
+        self.state.proof = event.proof if self.state.model else None
         self.placement_changed.emit()
 
     def _notice(self, event: Event) -> None:
@@ -262,7 +260,7 @@ class Session(QObject):
         state = self.state
         if state.model and state.model_settings:
             self.log(f"Unloaded {short_name(state.model_settings.model)}")
-        state.model = state.proof = state.ceiling = None
+        state.model = state.proof = None
         state.first_token_s = state.decode_tps = state.prefill_tps = None
         state.loaded_weights = set()
         self.changed.emit()

@@ -8,7 +8,7 @@ from numadeck.generation.preview import Preview
 from numadeck.hardware.advice import Advice
 from numadeck.hardware.devices import ResolvedDevice
 from numadeck.hardware.machine import Topology
-from numadeck.planning.ceiling import Bandwidth, Ceiling
+from numadeck.planning.ceiling import Bandwidth, Ceiling, decode_ceiling
 from numadeck.planning.placement import Placement
 from numadeck.service.events import EngineEnded, Failed, Loaded
 from numadeck.service.machine_report import MachineReport
@@ -40,7 +40,6 @@ class State:
     # What `settings` would load, or why they would not. Both lag while `is_planning`.
     preview: Preview | None = None
     refusal: Failed | None = None
-    planned_ceiling: Ceiling | None = None
     is_planning: bool = False
     rejected_edit: Failed | None = None
 
@@ -49,7 +48,6 @@ class State:
     loaded_weights: set[str] = field(default_factory=set)
     model: Loaded | None = None
     model_settings: Settings | None = None  # As they were when Load was pressed.
-    ceiling: Ceiling | None = None
     proof: Placement | None = None
 
     first_token_s: float | None = None
@@ -68,6 +66,16 @@ class State:
     def device(self) -> ResolvedDevice | None:
         """What `settings` resolve to."""
         return self.machine.resolved if self.machine else None
+
+    @property
+    def ceiling(self) -> Ceiling | None:
+        return self.ceiling_of(self.model.preview if self.model else None)
+
+    def ceiling_of(self, preview: Preview | None) -> Ceiling | None:
+        """Derived here, because the measured bandwidth outlives a restarted engine."""
+        if preview is None or self.bandwidth is None:
+            return None
+        return decode_ceiling(preview.review.plan, preview.review.traffic, self.bandwidth)
 
     @property
     def model_name(self) -> str:

@@ -80,9 +80,11 @@ def current() -> Theme:
 def apply(name: ThemeName) -> None:
     """Restyle the application. Widgets that keep colours renew them on `StyleChange`."""
     global _current
-    _current = theme = DARK if name == "dark" else LIGHT
-    application = QApplication.instance()
+    theme, application = DARK if name == "dark" else LIGHT, QApplication.instance()
     assert isinstance(application, QApplication)
+    if theme is _current and application.styleSheet():
+        return
+    _current = theme
     palette = QPalette(QColor(theme.raised), QColor(theme.surface))
     role = QPalette.ColorRole
     for colour, roles in (
@@ -97,6 +99,7 @@ def apply(name: ThemeName) -> None:
     if not application.styleSheet():
         application.setStyle("Fusion")
         application.setFont(font("body"))
+    application.setStyleSheet("")  # Replacing one sheet by another restyles each widget many times.
     application.setPalette(palette)
     sheet = Template(resource("styles", "window.qss").read_text(encoding="utf-8"))
     application.setStyleSheet(sheet.substitute(asdict(theme), icons=resource("icons").as_posix()))
@@ -126,10 +129,15 @@ def font(style: TextStyle) -> QFont:
 
 def icon(name: str, colour: str) -> QIcon:
     """A line icon from `resources/icons`, in this colour and faint when disabled."""
+    return _icon(name, colour, _current.faint)
+
+
+@cache
+def _icon(name: str, colour: str, faint: str) -> QIcon:
     source = resource("icons", f"{name}.svg").read_text(encoding="utf-8")
     source = source.replace('width="16" height="16"', 'width="64" height="64"')
     result = QIcon()
-    for mode, paint in ((QIcon.Mode.Normal, colour), (QIcon.Mode.Disabled, _current.faint)):
+    for mode, paint in ((QIcon.Mode.Normal, colour), (QIcon.Mode.Disabled, faint)):
         image = QImage.fromData(QByteArray(source.replace("currentColor", paint).encode()))
         result.addPixmap(QPixmap.fromImage(image), mode)
     return result

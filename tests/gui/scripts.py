@@ -18,6 +18,8 @@ def close_during(window, stage):
         yield
     print(session.requests.worker.client.pid)
     window.toolbar.load.click()
+    while stage == "download" and not window.footer.message.text().startswith("Download"):
+        yield
     if stage == "run":
         while session.state.model is None:
             yield

@@ -1,6 +1,5 @@
 import os
 import shutil
-import socket
 import subprocess
 import sys
 
@@ -49,11 +48,30 @@ def test_closing_during_work_exits_cleanly(tiny, stage):
     assert not psutil.pid_exists(int(run_script("close_during", stage, tiny.path)))
 
 
-def test_closing_while_the_hub_hangs_exits_cleanly():
-    with socket.create_server(("127.0.0.1", 0)) as silent_hub:
-        endpoint = f"http://127.0.0.1:{silent_hub.getsockname()[1]}"
-        pid = run_script("close_during", "load", "a/b", HF_ENDPOINT=endpoint, HF_HUB_OFFLINE="0")
-    assert not psutil.pid_exists(int(pid))
+@pytest.fixture
+def stalling(hub, tiny):
+    """A hub id whose headers arrive, and whose weights stop short."""
+    folder = shutil.copytree(tiny.path, hub.root / "some" / "model")
+    hub.cut_after, hub.stall = (folder / "model.safetensors").stat().st_size * 9 // 10, True
+    return "some/model"
+
+
+def test_closing_during_a_download_exits_cleanly(stalling, hub):
+    assert not psutil.pid_exists(int(run_script("close_during", "download", stalling)))
+    assert not list(hub.cache.rglob("snapshots/*/model.safetensors"))
+
+
+def test_a_hub_model_is_planned_first_and_its_download_can_be_cancelled(launch, stalling, hub):
+    app = launch(stalling)
+    assert "to download" in app.window.model.family.text()
+    app.window.toolbar.load.click()
+    app.until(lambda: hub.stalled.is_set() and app.window.footer.bar.isVisible())
+    app.click(app.window.toolbar.cancel)
+    assert app.state.model is None
+    assert app.messages() == []
+    hub.cut_after = None
+    app.load()
+    assert app.state.model_name == "model"
 
 
 def test_double_scale_and_a_decimal_comma_change_nothing(tiny):

@@ -2,12 +2,18 @@ import json
 import shutil
 
 import pytest
+from msgspec.structs import replace
 from PySide6.QtCore import Qt
-from PySide6.QtWidgets import QAbstractButton
 
 from numadeck.errors import StorageError
+from numadeck.hardware.device_report import DeviceSample
+from numadeck.hardware.devices import ResolvedDevice
+from numadeck.service.events import Sample
 from numadeck_gui import theme
 from numadeck_gui.preferences import preferences_path, read_preferences
+from numadeck_gui.widgets.chips import Chip
+from numadeck_gui.widgets.controls import Button
+from tests.planning.machines import two_sockets
 
 
 def test_fit_follows_the_controls_and_changes_are_marked(launch, tiny):
@@ -39,7 +45,7 @@ def test_dialogs_edit_settings_and_say_why_not(launch, tiny):
     app.settle()
     weights = app.state.preview.review.plan.weights
     assert {weight.store for weight in weights if weight.role == "down"} == {"first"}
-    buttons = app.window.findChildren(QAbstractButton)
+    buttons = app.window.findChildren(Button) + app.window.findChildren(Chip)
     assert all(each.toolTip() for each in buttons if not each.isEnabled())
 
     app.click(app.window.model.tensors)
@@ -101,3 +107,33 @@ def test_damaged_preferences_are_reported_and_left_alone(launch, tiny):
     assert "cannot be read" in app.window.banner.cause.text()
     app.close()
     assert preferences_path().read_text() == "{oops"
+
+
+def test_a_machine_with_gpus_gets_cards_peers_and_curves(launch, tiny):
+    app = launch(tiny.path)
+    app.close()  # The hardware is absent, so the reports are the test's own.
+    app.window.show()
+    machine, gib = app.state.machine, 1 << 30
+    cpu = machine.devices.cards[-1]
+    gpus = [replace(cpu, name=f"cuda:{at}", kind="cuda", lacks={}) for at in range(2)]
+    peers = {"peer_names": ("cuda:0", "cuda:1"), "peer_access": ((True, True), (False, True))}
+    devices = replace(machine.devices, cards=(*gpus, cpu), absent={}, **peers)
+    resolved = ResolvedDevice("cuda:0", "cuda", backend="torch")
+    app.state.machine = replace(machine, devices=devices, resolved=resolved, topology=two_sockets())
+    app.session.changed.emit()
+    app.window.device.more.click()
+    page = app.window.device.dialog.accelerators
+    assert app.window.device.devices.chips["auto"].face.detail == "→ CUDA:0"
+    assert "native" in app.window.device.node_cards.chips[1].toolTip()
+    assert all(button.isEnabled() for button in page.buttons.values())
+    assert [page.peers.model().index(*at).data() for at in ((0, 2), (1, 1))] == ["yes", "no"]
+
+    app.session.mark("load")
+    for used in (1, 8):
+        device = DeviceSample("cuda:0", used * gib, used * gib, used * gib, 24 * gib, 50.0)
+        app.state.telemetry.add(Sample(used, gib, {0: gib}, 64 * gib, device))
+    app.window.dashboard.refresh()
+    chart = app.window.dashboard.memory_chart
+    assert chart.device_curve.yData[-1] == 8
+    assert chart.utilization_curve.isVisible()
+    assert app.window.dashboard.memory.figure == "8 GiB"

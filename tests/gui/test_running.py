@@ -106,13 +106,13 @@ def test_each_task_has_its_display(launch, tiny):
     assert vectors[0] @ vectors[1] < 0.999
     assert pixels_of(tab, theme.DARK.accent) > 100
 
-    app.session.edit(model=tiny_model("llama", True, "classify").path, task="auto")
+    app.session.edit(model=tiny_model("llama", tokenizer=True, task="classify").path, task="auto")
     app.load()
     app.say("text")
     assert sum(json.loads(tab.view.display.as_text()).values()) == pytest.approx(1, abs=1e-4)
     assert pixels_of(tab, theme.DARK.accent) > 100
 
-    app.session.edit(model=tiny_model("llama", True, "reward").path, task="reward")
+    app.session.edit(model=tiny_model("llama", tokenizer=True, task="reward").path, task="reward")
     app.load()
     app.say("<b>text</b>")
     assert "<b>text</b>" in tab.view.display.tokens.toPlainText()

@@ -97,6 +97,7 @@ class Chart(QFrame):
     """
 
     def __init__(self, title: str, empty_text: str, x_caption: str) -> None:
+        self._theme: theme.Theme | None = None
         super().__init__()
         self.setObjectName("card")
         self.setAccessibleName(f"{title} chart")
@@ -147,7 +148,7 @@ class Chart(QFrame):
     def set_range(self, left: float, right: float, top: float) -> None:
         if self._range != (left, right, top):
             self._range = (left, right, top)
-            self.plot.setRange(xRange=(left, right), yRange=(0, top), padding=0)
+            self.plot.setRange(xRange=(left, right), yRange=(-0.01 * top, 1.01 * top), padding=0)
             heights = [height for height, _ in quarters(top) for _ in (left, right)]
             self._grid.setData([left, right] * (_INTERVALS + 1), heights)
 
@@ -168,12 +169,12 @@ class Chart(QFrame):
 
     def changeEvent(self, event: QEvent) -> None:
         super().changeEvent(event)
-        if event.type() == QEvent.Type.StyleChange and self.layout():
+        if event.type() == QEvent.Type.StyleChange and self._theme not in (None, theme.current()):
             self._restyle()
             self.refresh()
 
     def _restyle(self) -> None:
-        colours = theme.current()
+        self._theme = colours = theme.current()
         self.view.setBackground(colours.surface)
         self._grid.setPen(pen(colours.border))
         for side in ("left", "right", "bottom"):

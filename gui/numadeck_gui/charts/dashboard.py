@@ -37,16 +37,18 @@ class Dashboard(QWidget):
 
     def refresh(self) -> None:
         state = self._state
+        is_drafting = bool(state.model and state.model.preview.settings.draft)
         self.decode.show_figure(rate(state.decode_tps))
         self.prefill.show_figure(rate(state.prefill_tps))
         self.first_token.show_figure(duration(state.first_token_s) if state.first_token_s else "")
         self.memory.show_figure(*self._memory())
         if state.ceiling and state.decode_tps:
             limit = state.ceiling.tokens_per_second
-            self.share.show_figure(f"{state.decode_tps / limit:.0%} of {rate(limit)}")
+            note = "with drafts" if is_drafting else ""
+            self.share.show_figure(f"{state.decode_tps / limit:.0%} of {rate(limit)}", note)
         else:
             self.share.show_figure("")
-        self.acceptance_chart.setVisible(bool(state.model and state.model.preview.settings.draft))
+        self.acceptance_chart.setVisible(is_drafting)
         for chart in (self.memory_chart, self.throughput_chart, self.acceptance_chart):
             chart.refresh()
 
@@ -57,4 +59,4 @@ class Dashboard(QWidget):
             peak = f"peak {format_bytes(device.peak_bytes)}" if device.peak_bytes else device.name
             return format_bytes(device.allocated_bytes), peak
         share = sample.resident_bytes / sample.limit_bytes
-        return format_bytes(sample.resident_bytes), f"{share:.0%} of the limit"
+        return format_bytes(sample.resident_bytes), f"{share:.{int(share < 0.01)}%} of the limit"

@@ -96,7 +96,7 @@ class QuantizationPanel(Panel):
             change = f"{each.source_encoding} → {each.format}"
             change = f"{each.format} kept" if each.kind == "kept" else change
             sizes = f"{format_bytes(each.source_bytes)} → {format_bytes(each.planned_bytes)}"
-            brief.append(change)
+            brief.append(f"{each.roles[0]} {change}" if len(each.roles) == 1 else change)
             full.append(f"{change}: {', '.join(each.roles)} ({sizes})")
         is_auto = self.session.state.settings.quant == "auto"
         why = review.choices["quant"].reason if is_auto else ""

@@ -102,7 +102,7 @@ def _verdict(state: State) -> tuple[str, Tone]:
 def _ceiling(state: State) -> str:
     if state.bandwidth is None:
         return "Measure how fast each node reads each node's memory, to learn the decode ceiling."
-    ceiling = state.ceiling if state.model else state.planned_ceiling
+    ceiling = state.ceiling if state.model else state.ceiling_of(state.preview)
     limit = (
         ""
         if ceiling is None

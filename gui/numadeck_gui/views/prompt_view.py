@@ -41,14 +41,15 @@ class PromptView(QWidget):
         raise NotImplementedError
 
     def refresh(self) -> None:
+        if self.session.state.ended:
+            self.notice.hide()  # The banner explains it.
         self.send.setVisible(self.running is None)
         self.stop.setVisible(self.running is not None)
         set_available(self.send, self.reason_against(), "Enter sends; Shift+Enter breaks a line.")
 
     def finish(self, failure: Failed | None = None) -> None:
         self.running = None
-        # The banner explains an engine that died.
-        if failure and not was_cancelled(failure) and self.session.state.ended is None:
+        if failure and not was_cancelled(failure):
             self.notice.report(failure.cause, failure.remedy)
         self.refresh()
 

@@ -97,7 +97,7 @@ class TensorMap(QWidget):
         left, right = (0, self._layers) if layer is None else (layer, layer + 1)
         start, gap = round(_LABELS + left * pitch), 2 if pitch > 7 else 1
         width = round(_LABELS + right * pitch) - start - gap
-        return QRectF(start, self._roles.index(role) * rise, width, rise - 3)
+        return QRectF(start, self._roles.index(role) * rise, width, rise - max(3, rise // 5))
 
     def _parts(self, weights: list[WeightPlan], colours: list[QColor]) -> list[tuple[int, QColor]]:
         if stray := next((self._strays[w.name] for w in weights if w.name in self._strays), None):

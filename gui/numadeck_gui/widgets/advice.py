@@ -1,5 +1,8 @@
 """System settings that cost speed, each with its command. Nothing here runs a command."""
 
+import re
+
+from PySide6.QtCore import Qt
 from PySide6.QtWidgets import QWidget
 
 from numadeck.hardware.advice import Advice
@@ -30,8 +33,12 @@ class AdviceList(QWidget):
 def _card(advice: Advice) -> QWidget:
     finding = Label(advice.finding, "strong", "warning", wrap=True)
     remedy = Label(advice.remedy, "small", "muted", wrap=True)
-    body = column(finding, remedy, spacing=3, margins=(11, 8, 8, 8))
+    heading = row((finding, 1))
+    body = column(heading, remedy, spacing=4, margins=(11, 8, 8, 9))
     if advice.command:
-        command = Label(advice.command, "code", wrap=True)
-        body.addLayout(row((command, 1), copy_button(lambda: advice.command)))
+        # Zero-width spaces let a long path wrap, so only the button may copy the command.
+        command = Label(re.sub(r"([/.])", "\\1\u200b", advice.command), "code", wrap=True)
+        command.setTextInteractionFlags(Qt.TextInteractionFlag.NoTextInteraction)
+        body.addWidget(command)
+        heading.addWidget(copy_button(lambda: advice.command, "Copy the command", kind="icon"))
     return frame(body, "inset")

@@ -73,8 +73,10 @@ class Button(QPushButton):
             self.setIcon(theme.icon(self._icon, colour))
 
 
-def copy_button(text: Callable[[], str], label: str = "Copy") -> Button:
-    return Button(label, lambda: QApplication.clipboard().setText(text()), icon="copy")
+def copy_button(
+    text: Callable[[], str], label: str = "Copy", kind: Literal["plain", "icon"] = "plain"
+) -> Button:
+    return Button(label, lambda: QApplication.clipboard().setText(text()), kind=kind, icon="copy")
 
 
 class Option(NamedTuple):

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from PySide6.QtCore import QAbstractTableModel, QModelIndex, QPersistentModelIndex, Qt
+from PySide6.QtCore import QAbstractTableModel, QModelIndex, QPersistentModelIndex, QSize, Qt
 from PySide6.QtWidgets import QAbstractItemView, QHeaderView, QTableView
 
 from numadeck_gui.widgets.text import LEFT, tip
@@ -96,6 +96,9 @@ class Table(QTableView):
         header.setMaximumSectionSize(1200)
         header.setSortIndicator(-1, Qt.SortOrder.AscendingOrder)
         self.setSortingEnabled(True)
+
+    def sizeHint(self) -> QSize:
+        return QSize(256, 96)
 
     def show_rows(self, headers: Sequence[str], rows: Sequence[Row]) -> None:
         self._rows.headers, self._rows.rows = headers, rows
