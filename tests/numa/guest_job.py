@@ -21,6 +21,7 @@ from numadeck.hardware.memory_sampler import MemorySampler
 from numadeck.hardware.topology import read_topology
 from numadeck.monitor import Monitor
 from numadeck.planning.review import review_plan
+from numadeck.planning.shards import choose_shards
 from numadeck.settings import Settings
 from tests.numa.kernel_account import pages_by_node, peak_resident_bytes, thread_affinities
 
@@ -104,6 +105,24 @@ def overflow_one_node(model):
     return {"node": mirror.node, "refusal": refusal, "growth": peak_resident_bytes() - before}
 
 
+def enter_cgroup(model):
+    """Confine this process, fill most of its memory limit with page cache, and look again."""
+    root = Path("/sys/fs/cgroup")
+    (root / "cgroup.subtree_control").write_text("+cpu +cpuset +memory")
+    group = root / "confined"
+    group.mkdir()
+    limits = {"cpuset.cpus": "1-3", "cpu.max": "250000 100000", "memory.max": 64 << 20}
+    for name, value in (*limits.items(), ("cgroup.procs", os.getpid())):
+        (group / name).write_text(str(value))
+    with (model / "model.safetensors").open("rb") as file:
+        for _ in range(40):
+            file.read(1 << 20)
+        topology = read_topology()
+        used = int((group / "memory.current").read_text())
+    shards = choose_shards(Settings(), topology).shards
+    return {"limits": topology.limits, "used": used, "cpus": [each.cpus for each in shards]}
+
+
 def main(folder):
     models, topology = (folder / "models").resolve(), read_topology()
     seen = {"topology": topology}
@@ -116,6 +135,7 @@ def main(folder):
     seen["sample"] = MemorySampler(topology).sample()
     seen["bandwidth"] = probe_bandwidth(topology, Monitor(), 2 << 20)
     seen["overflow"] = overflow_one_node(models / "oversized")
+    seen["cgroup"] = enter_cgroup(models / "oversized")
     (folder / "seen.json").write_bytes(msgspec.json.encode(seen))
 
 

@@ -6,7 +6,7 @@ from collections import Counter
 import msgspec
 import pytest
 
-from numadeck.hardware.machine import Topology
+from numadeck.hardware.machine import Limits, Topology
 from numadeck.planning.ceiling import Bandwidth
 from numadeck.planning.placement import Placement
 from numadeck.planning.plan import LoadPlan
@@ -115,3 +115,13 @@ def test_bandwidth_is_read_from_every_node_to_every_memory(layout, seen):
     ]
     assert min(link.bytes_per_second for link in bandwidth.links) > 0
     assert bandwidth.problem is None
+
+
+def test_a_real_cgroup_bounds_the_threads_and_its_page_cache_counts_as_free(seen):
+    limits = typed(seen["cgroup"]["limits"], Limits)
+    assert (limits.cpus, limits.cpu_quota, limits.memory_limit_bytes) == ((1, 2, 3), 2.5, 64 << 20)
+    assert seen["cgroup"]["used"] > 40 << 20
+    assert limits.memory_headroom_bytes > 48 << 20
+    cpus = [cpu for shard in seen["cgroup"]["cpus"] for cpu in shard]
+    assert len(cpus) == 2
+    assert set(cpus) < {1, 2, 3}
