@@ -41,8 +41,8 @@ class Footer(QFrame):
         if work := self._session.requests.work:
             self.show_work(work)
             return
-        news = self._session.state.news
-        self.message.show_text(news.text if news else "Ready", "muted")
+        news, idle = self._session.state.news, "" if self._session.state.ended else "Ready"
+        self.message.show_text(news.text if news else idle, "muted")
         self.amount.show_text("")
         self.bar.hide()
 

@@ -42,6 +42,7 @@ class Telemetry:
         self._now = now
         self._origin: float | None = None
         self._run = 0
+        self._latest_at = 0.0
         self.latest: Sample | None = None
         self.memory: deque[MemoryPoint] = deque(maxlen=_MOST_POINTS)
         self.work: deque[WorkPoint] = deque(maxlen=_MOST_POINTS)
@@ -49,7 +50,7 @@ class Telemetry:
 
     def mark(self, label: str) -> None:
         if self._origin is None:
-            self._origin = self._now() - 1
+            self._origin = self._latest_at if self.latest else self._now()
             if self.latest:
                 self._add_memory(self.latest, 0)
         self._run += 1
@@ -57,7 +58,7 @@ class Telemetry:
 
     def add(self, sample: Sample) -> bool:
         """Keep a sample, and say whether it shows anything new."""
-        previous, self.latest = self.latest, sample
+        previous, self.latest, self._latest_at = self.latest, sample, self._now()
         worked = bool(sample.decode_tps or sample.prefill_tps)
         if worked:
             start = self.work[-1].end_s if self.work else 0.0

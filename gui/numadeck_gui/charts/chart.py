@@ -180,8 +180,8 @@ class Chart(QFrame):
         for side in ("left", "right", "bottom"):
             axis = self.plot.getAxis(side)
             axis.setPen(pg.mkPen(None))
-            axis.setTickPen(pg.mkPen(None))
             axis.setTextPen(colours.muted)
-            axis.setStyle(tickFont=theme.font("small"), tickLength=0, hideOverlappingLabels=False)
+            axis.setStyle(tickFont=theme.font("small"), hideOverlappingLabels=False)
+            axis.setStyle(tickLength=0, tickAlpha=0)
         self.plot.getAxis("bottom").setStyle(tickTextOffset=5)
         self.plot.getAxis("bottom").setHeight(22)

@@ -65,7 +65,7 @@ class ThroughputChart(_WorkChart):
         fastest = max(limit, *(point.decode_tps or 0 for point in points))
         top = round_limit(1.08 * fastest or 1)
         self.set_range(left, right, top)
-        self.set_ticks("left", quarters(top) if fastest else [])
+        self.set_ticks("left", quarters(top) if fastest else [(0, "    ")])
         self._trace(points, lambda point: point.decode_tps, colours.accent)
 
         # Prefill is often ten times faster than decode, so it has the right axis to itself.

@@ -102,7 +102,7 @@ class DevicePanel(Panel):
     def _device_faces(self, machine: MachineReport) -> list[Face]:
         asked, device = self.session.state.settings.device, machine.resolved
         name = device.name if device else asked
-        result = f"→ {name.upper()}" if asked == "auto" and device else "best one"
+        result = f"→ {name.upper()}" if asked == "auto" and device else "off"
         hint = "The first of CUDA, NPU, MPS and CPU that is present."
         faces = [Face("auto", "Auto", result, hint, checked=asked == "auto")]
         for card in machine.devices.cards:

@@ -39,7 +39,7 @@ class ModelPanel(Panel):
         self._summary = frame(column(self.family, self.figures, self._warnings, spacing=1))
 
         self.task, self.draft = Choice(), Choice()
-        self.pooling = Choice(with_auto(("last", "mean")))
+        self.pooling = Choice(with_auto(("last", "mean"), "last"))
         self.draft.edited.connect(self._choose_draft)
         draft_hint = "Proposes several tokens for each step to verify. The output stays the same."
         fields = (

@@ -7,7 +7,7 @@ import msgspec
 import numpy as np
 from PySide6.QtCore import QEvent, QRectF, Qt
 from PySide6.QtGui import QColor, QImage, QPainter, QPaintEvent, QTextCharFormat
-from PySide6.QtWidgets import QTextEdit, QWidget
+from PySide6.QtWidgets import QSizePolicy, QTextEdit, QWidget
 
 from numadeck.generation.results import LabelScore, Reward
 from numadeck_gui import theme
@@ -121,6 +121,7 @@ class RewardText(QWidget):
         self.score = Label(style="figure", tone="accent")
         self._caption = Label(tone="muted", wrap=True)
         self.tokens = QTextEdit(readOnly=True, tabChangesFocus=True)
+        self.tokens.setSizePolicy(QSizePolicy.Policy.Expanding, QSizePolicy.Policy.Ignored)
         self.tokens.setAccessibleName("Reward by token")
         self.setLayout(column(row(self.score, (self._caption, 1), spacing=14), (self.tokens, 1)))
 

@@ -13,7 +13,7 @@ from numadeck_gui.views.chat import ChatView
 from numadeck_gui.views.prompt_view import PromptView
 from numadeck_gui.views.task_results import EmbeddingRows, LabelBars, RewardText
 from numadeck_gui.widgets.controls import copy_button
-from numadeck_gui.widgets.layout import STRETCH, EmptyState, column, row, scrolled
+from numadeck_gui.widgets.layout import STRETCH, EmptyState, column, frame, row, scrolled
 
 _DISPLAYS: dict[Task, type[EmbeddingRows | LabelBars | RewardText]] = {
     "embed": EmbeddingRows,
@@ -36,10 +36,10 @@ class HeadView(PromptView):
         self.display = _DISPLAYS[task]()
         self.composer.setPlaceholderText(_INVITATIONS[task][1])
         copy = copy_button(self.display.as_text, "Copy as JSON")
-        result = column((self.display, 1), row(STRETCH, copy), margins=(8, 6, 0, 0))
+        result = scrolled(column(self.display, margins=(8, 6, 8, 0)))
         self._pages = QStackedLayout()
         self._pages.addWidget(EmptyState(_INVITATIONS[task][0], "Type below and press Enter."))
-        self._pages.addWidget(scrolled(result))
+        self._pages.addWidget(frame(column((result, 1), row(STRETCH, copy))))
         self.arrange((self._pages, 1))
 
     def start(self, text: str) -> int:

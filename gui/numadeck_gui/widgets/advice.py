@@ -1,7 +1,5 @@
 """System settings that cost speed, each with its command. Nothing here runs a command."""
 
-import re
-
 from PySide6.QtCore import Qt
 from PySide6.QtWidgets import QWidget
 
@@ -37,7 +35,7 @@ def _card(advice: Advice) -> QWidget:
     body = column(heading, remedy, spacing=4, margins=(11, 8, 8, 9))
     if advice.command:
         # Zero-width spaces let a long path wrap, so only the button may copy the command.
-        command = Label(re.sub(r"([/.])", "\\1\u200b", advice.command), "code", wrap=True)
+        command = Label(advice.command.replace("/", "/\u200b"), "code", wrap=True)
         command.setTextInteractionFlags(Qt.TextInteractionFlag.NoTextInteraction)
         body.addWidget(command)
         heading.addWidget(copy_button(lambda: advice.command, "Copy the command", kind="icon"))
