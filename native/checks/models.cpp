@@ -57,6 +57,15 @@ class RandomModel {
                                std::span(logits).subspan(at * vocabulary, count * vocabulary),
                                {}});
     }
+    // Asking for a single token's logits takes a shorter path.
+    const int count = std::min(length, layout_.batch), only = placing_.between(0, count - 1);
+    decoder.step(*sequence, {0,
+                             std::span(tokens).first(count),
+                             {},
+                             {std::span(angles).first(count * angle_stride)},
+                             std::span(&only, 1),
+                             std::span(logits).subspan(only * vocabulary, vocabulary),
+                             {}});
     return logits;
   }
 

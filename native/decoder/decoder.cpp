@@ -38,6 +38,9 @@ Decoder::Decoder(Weights& weights, Program program, int batch, CachePlan cache)
   Setup setup{batch, weights.pool().shard_count(), needs, *cache_plan_, rope_widths_};
   for (Operation& operation : program_.operations) {
     std::visit([&](auto& each) { each.prepare(setup); }, operation);
+    if (std::holds_alternative<Attend>(operation) || std::holds_alternative<Embed>(operation)) {
+      past_attention_ = &operation - program_.operations.data() + 1;
+    }
     if (const Embed* embed = std::get_if<Embed>(&operation)) {
       require(vocabulary_ == 0, "a program has at most one embedding");
       vocabulary_ = embed->table->rows;
@@ -88,12 +91,43 @@ Batch Decoder::checked_batch(KvCache& cache, const StepRequest& request) const {
   return batch;
 }
 
+// Past the last attention, tokens no longer affect each other, so those without an output can go.
+bool Decoder::can_drop_tokens(const Batch& batch, const StepRequest& request) const {
+  return batch.tokens > 1 && request.logit_rows.size() <= 1 && request.hidden_outputs.empty() &&
+         std::ranges::all_of(weights_.matrices(),
+                             [](const Matrix& matrix) { return matrix.input_energy.empty(); });
+}
+
+void Decoder::keep_only(Worker& worker, int token) const {
+  for (const Buffer& buffer : program_.buffers) {
+    if (worker.index > 0 || token == 0) break;
+    std::copy_n(buffer.row(worker.shard, token), buffer.width, buffer.row(worker.shard, 0));
+  }
+  worker.global_barrier();
+}
+
 bool Decoder::step(KvCache& cache, const StepRequest& request, StopPoll poll) {
   const Batch batch = checked_batch(cache, request);
   const Buffer& hidden = program_.buffers[0];
   const size_t width = hidden.width;
+  const std::span<const Operation> all = program_.operations;
+  const bool drops_tokens = can_drop_tokens(batch, request);
+  const size_t batched = drops_tokens ? past_attention_ : all.size();
   // All workers must leave after the same operation, or the others would wait at a barrier.
   std::atomic<const Operation*> stop_after{nullptr};
+  const auto run = [&](Step& step, std::span<const Operation> operations) {
+    for (const Operation& operation : operations) {
+      if (step.worker.id == 0 && poll.wants_stop()) stop_after = &operation;
+      std::visit([&](const auto& each) { each.run(step); }, operation);
+      step.worker.global_barrier();  // The next operation reads what every shard wrote.
+      if (stop_after.load(std::memory_order_relaxed) == &operation) return false;
+    }
+    return true;
+  };
+  const auto run_head = [&](Step& step, std::span<const int32_t> rows) {
+    project_into(step, hidden, rows, static_cast<int>(request.logit_rows.size()), *program_.head,
+                 program_.head_scale, request.logits.data());
+  };
 
   weights_.pool().run([&](Worker& worker) {
     Step step{worker, weights_.kernels(), *scratch_, batch};
@@ -103,21 +137,20 @@ bool Decoder::step(KvCache& cache, const StepRequest& request, StopPoll poll) {
       });
       worker.global_barrier();
     }
-    for (const Operation& operation : program_.operations) {
-      if (worker.id == 0 && poll.wants_stop()) stop_after = &operation;
-      std::visit([&](const auto& each) { each.run(step); }, operation);
-      worker.global_barrier();  // The next operation reads what every shard wrote.
-      if (stop_after.load(std::memory_order_relaxed) == &operation) return;
-    }
+    if (!run(step, all.first(batched))) return;
     if (worker.id == 0 && !request.hidden_outputs.empty()) {
       for (int token = 0; token < batch.tokens; ++token) {
         std::copy_n(hidden.row(0, token), width, &request.hidden_outputs[token * width]);
       }
     }
-    if (!request.logit_rows.empty()) {
-      project_into(step, hidden, request.logit_rows, static_cast<int>(request.logit_rows.size()),
-                   *program_.head, program_.head_scale, request.logits.data());
-    }
+    if (request.logit_rows.empty()) return;
+    if (!drops_tokens) return run_head(step, request.logit_rows);
+
+    keep_only(worker, request.logit_rows[0]);
+    Batch single;
+    single.tokens = 1;
+    Step last{worker, weights_.kernels(), *scratch_, single};
+    if (run(last, all.subspan(batched))) run_head(last, {});
   });
   return stop_after == nullptr;
 }

@@ -45,13 +45,17 @@ class Decoder {
 
  private:
   Batch checked_batch(KvCache& cache, const StepRequest& request) const;
+  bool can_drop_tokens(const Batch& batch, const StepRequest& request) const;
+  // Moves one token's activations to the first row.
+  void keep_only(Worker& worker, int token) const;
 
   Weights& weights_;
   Program program_;
   int batch_;
   std::shared_ptr<CachePlan> cache_plan_;
   std::vector<int> rope_widths_;
-  int vocabulary_ = 0;  // 0 without an embedding.
+  int vocabulary_ = 0;         // 0 without an embedding.
+  size_t past_attention_ = 0;  // The operations from here on know nothing of positions.
   std::optional<Scratch> scratch_;
 };
 

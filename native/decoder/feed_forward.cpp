@@ -39,6 +39,8 @@ void fill_inner(Step& step, const FeedForward& block, int item, Chunk chunk, con
   const float* up = step.multiply(block.up, item, chunk, inputs, count, 1, 0, picked);
   for (int i = 0; i < count; ++i) {
     const int at = i * kChunkRows;
+    if (count > 8)
+      inner.prefetch_later_row(step.worker.shard, first_slot + i, chunk.first, chunk.rows);
     step.kernels.activate(block.activation, (gate ? gate : up) + at, gate ? up + at : nullptr,
                           chunk.rows, inner.row(step.worker.shard, first_slot + i) + chunk.first);
     inner.publish(step.worker.shard, first_slot + i, chunk.first, chunk.rows);

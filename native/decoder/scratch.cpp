@@ -2,14 +2,6 @@
 
 namespace numadeck {
 
-void Buffer::publish(int shard, size_t index, int first, int count) const {
-  const float* own = row(shard, index) + first;
-  for (float* copy : copies) {
-    float* other = copy + index * stride + first;
-    if (other != own) std::copy_n(own, count, other);
-  }
-}
-
 void Needs::stage(int batch, int per_token, const Matrix& matrix, bool copied) {
   const size_t tokens = batch, blocks = ceil_div(matrix.columns, kBlock);
   if (copied) {

@@ -24,7 +24,16 @@ struct Buffer {
     return copies[copies.size() > 1 ? shard : 0] + index * stride;
   }
   // Copies part of a row from this shard to the others.
-  void publish(int shard, size_t index, int first, int count) const;
+  void publish(int shard, size_t index, int first, int count) const {
+    for (int other = 0; other < std::ssize(copies) && copies.size() > 1; ++other) {
+      if (other != shard) std::copy_n(row(shard, index) + first, count, row(other, index) + first);
+    }
+  }
+  // A chunk's results go to a few lines of every row, which no hardware prefetcher foresees.
+  void prefetch_later_row(int shard, size_t index, int first, int count) const {
+    const float* later = row(shard, index) + 8 * stride + first;
+    for (int i = 0; i < count; i += kCacheLine / sizeof(float)) __builtin_prefetch(later + i, 1);
+  }
 };
 
 // Room to normalise and quantize the inputs of a product.

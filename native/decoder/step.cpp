@@ -106,6 +106,7 @@ float* Step::multiply(const Linear& linear, int item, Chunk chunk, const Inputs&
 
 void Step::write(const Buffer& target, size_t row, int column, int count, const float* values,
                  float scale, bool accumulate) const {
+  if (batch.tokens > 8) target.prefetch_later_row(worker.shard, row, column, count);
   float* own = target.row(worker.shard, row) + column;
   kernels.scale_add(values, scale, accumulate ? own : nullptr, count, own);
   target.publish(worker.shard, row, column, count);

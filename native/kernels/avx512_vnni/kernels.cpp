@@ -2,6 +2,10 @@
 #include "kernels/shared/vector.h"
 #include "kernels/shared/x86.h"
 
+#ifdef NUMADECK_SIMDE
+#include "kernels/avx512_vnni/simde_gaps.h"
+#endif
+
 namespace numadeck {
 namespace {
 
@@ -18,7 +22,7 @@ NUMADECK_INLINE Floats multiply_add(Floats a, Floats b, Floats c) {
 }
 
 // The masked forms compile to the plain instructions, whose intrinsics make GCC 12 warn.
-constexpr uint16_t kAll = 0xffff;
+[[maybe_unused]] constexpr uint16_t kAll = 0xffff;
 
 NUMADECK_INLINE Floats load_fp16(const void* from) {
   return _mm512_maskz_cvtph_ps(kAll, load<__m256i>(from));
