@@ -23,6 +23,7 @@ test-numa: setup
 
 fuzz: setup
 	FUZZ_MODELS=500 $(BIN)/pytest -m slow tests/native -k fuzzed
+	FUZZ_ROUNDS=2000 $(BIN)/pytest tests/checkpoints/test_hostile_files.py
 
 lint: setup
 	$(BIN)/ruff check .
@@ -47,6 +48,7 @@ $(VENV)/build-tools: constraints.txt
 
 $(VENV)/installed: $(VENV)/build-tools pyproject.toml $(NATIVE)
 	PATH="$(CURDIR)/$(BIN):$$PATH" $(PIP) --no-build-isolation --editable '.[dev]'
+	$(BIN)/python -m compileall -q engine gui
 	touch $@
 
 clean:

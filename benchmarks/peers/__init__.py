@@ -1,0 +1,1 @@
+"""numadeck beside llama.cpp and ik_llama.cpp. Run it with `python -m benchmarks.peers`."""

@@ -1,0 +1,95 @@
+"""Measures numadeck beside llama.cpp and ik_llama.cpp, on an otherwise idle machine.
+
+Each peer first tries its settings, and keeps the best for prefill and the best for decode. Then
+the engines take turns. A ratio is the median, over the rounds, of numadeck's speed divided by the
+faster peer's in that round. The work folder receives the GGUF files, results.json, table.md and
+plot.png; settings found in an earlier run there are reused.
+"""
+
+import argparse
+import json
+import statistics
+import sys
+from pathlib import Path
+from typing import Any
+
+from benchmarks.peers.cases import CASES, Case, Converter
+from benchmarks.peers.engines import IkLlamaCpp, LlamaCpp, measure_numadeck
+from benchmarks.peers.first_token import measure_first_token, measure_memory
+from benchmarks.peers.report import HALVES, plot, table
+from numadeck.backends.native.bandwidth import probe_bandwidth
+from numadeck.hardware.topology import read_topology
+from numadeck.monitor import Monitor
+
+
+def best_variants(peer: LlamaCpp, case: Case, file: Path) -> list[str]:
+    record = file.with_suffix(f".{peer.name}-{peer.threads}-{case.depth}.json")
+    tried = json.loads(record.read_text()) if record.exists() else {}
+    variants = peer.variants(case)
+    tried |= {each: peer.measure(case, file, each) for each in variants if each not in tried}
+    record.write_text(json.dumps(tried, indent=2))
+    return [max(variants, key=lambda each: tried[each][half]) for half in range(len(HALVES))]
+
+
+def compare(case: Case, file: Path, peers: list[LlamaCpp], rounds: int) -> dict[str, Any]:
+    variants = {peer.name: best_variants(peer, case, file) for peer in peers}
+    turns, shares = [], []
+    for _ in range(rounds):
+        ours, read_gbps = measure_numadeck(case, file, peers[0].threads)
+        limit = probe_bandwidth(read_topology(), Monitor()).total_bytes_per_second
+        shares.append(read_gbps * 1e9 / limit)
+        turn = {"numadeck": ours}
+        for peer in peers:
+            runs = [peer.measure(case, file, variant) for variant in set(variants[peer.name])]
+            turn[peer.name] = max(run[0] for run in runs), max(run[1] for run in runs)
+        turns.append(turn)
+
+    result = {"settings": variants, "share_of_read_limit": statistics.median(shares)}
+    for at, half in enumerate(HALVES):
+        speeds = {name: [turn[name][at] for turn in turns] for name in turns[0]}
+        ratios = [own / max(others) for own, *others in zip(*speeds.values(), strict=True)]
+        result[half] = {
+            "rounds": speeds,
+            "medians": {name: statistics.median(each) for name, each in speeds.items()},
+            "ratio": statistics.median(ratios),
+            "target": case.targets[at],
+        }
+    return result
+
+
+def main() -> None:
+    parts = [*(case.name for case in CASES), "first-token", "memory"]
+    parser = argparse.ArgumentParser("python -m benchmarks.peers", description=__doc__)
+    parser.add_argument("--llama-cpp", type=Path, required=True, help="a tree with build/bin")
+    parser.add_argument("--ik-llama-cpp", type=Path, required=True, help="a tree with build/bin")
+    parser.add_argument("--work", type=Path, required=True, help="a folder with 20 GB free")
+    parser.add_argument("--threads", type=int, default=2)
+    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--only", nargs="+", choices=parts, default=parts, metavar="PART")
+    arguments = parser.parse_args()
+
+    work, threads = arguments.work, arguments.threads
+    work.mkdir(parents=True, exist_ok=True)
+    converter = Converter(arguments.llama_cpp, work, threads)
+    peers = [
+        LlamaCpp(arguments.llama_cpp / "build/bin", threads),
+        IkLlamaCpp(arguments.ik_llama_cpp / "build/bin", threads),
+    ]
+    speeds, others = {}, {}
+    for case in (case for case in CASES if case.name in arguments.only):
+        file = converter.file(case.model, case.peer_type)
+        speeds[case.name] = compare(case, file, peers, arguments.rounds)
+        print(table(speeds).splitlines()[-1], file=sys.stderr)
+    if "first-token" in arguments.only:
+        others["first_token"] = measure_first_token(converter, min(arguments.rounds, 3))
+    if "memory" in arguments.only:
+        others["memory"] = measure_memory(converter)
+
+    (work / "results.json").write_text(json.dumps({"speeds": speeds, **others}, indent=2))
+    if speeds:
+        (work / "table.md").write_text(table(speeds) + "\n")
+        plot(speeds, work / "plot.png")
+    print(table(speeds), json.dumps(others, indent=2), sep="\n\n")
+
+
+main()
