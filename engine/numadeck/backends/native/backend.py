@@ -140,7 +140,7 @@ class NativeBackend(Backend):
         return self._loaded.pool.affinities()
 
     def read_blocks(self, weight: str, item: int = 0) -> Bytes:
-        """A loaded matrix as GGUF lays it out, [rows, bytes]; q8align ends blocks in fp32 scales."""
+        """A loaded matrix as GGUF lays it out: [rows, bytes]. A q8align block ends in its scale."""
         return self._loaded.weights.read_blocks(self._matrices()[weight], item)
 
     def observe_inputs(self) -> None:
