@@ -53,14 +53,14 @@ def scaled_context(settings: Config) -> int:
     if kind not in ("linear", "dynamic", "yarn"):
         return stated
     trained = stated if kind == "dynamic" else settings.size("original_max_position_embeddings")
-    return max(stated, int(trained * _factor(settings)))
+    return max(stated, int(trained * scaling_factor(settings)))
 
 
 def yarn_magnitude(settings: Config, strength: float) -> float:
-    return 0.1 * strength * math.log(max(_factor(settings), 1.0)) + 1.0
+    return 0.1 * strength * math.log(max(scaling_factor(settings), 1.0)) + 1.0
 
 
-def _factor(settings: Config) -> float:
+def scaling_factor(settings: Config) -> float:
     return settings.optional_number("factor") or (
         settings.size("max_position_embeddings") / settings.size("original_max_position_embeddings")
     )
@@ -122,12 +122,12 @@ def _yarn(rope: Rope, settings: Config) -> Rope:
     else:
         magnitude = yarn_magnitude(settings, 1.0)
     rope = replace(rope, magnitude=settings.optional_number("attention_factor") or magnitude)
-    return _slowed(rope, 1 - slowed + slowed / _factor(settings))
+    return _slowed(rope, 1 - slowed + slowed / scaling_factor(settings))
 
 
 def _longrope(rope: Rope, settings: Config) -> Rope:
     trained = settings.size("original_max_position_embeddings")
-    magnitude = math.sqrt(1 + math.log(max(_factor(settings), 1.0), max(trained, 2)))
+    magnitude = math.sqrt(1 + math.log(max(scaling_factor(settings), 1.0), max(trained, 2)))
     return LongRope(
         rope.width,
         rope.base,

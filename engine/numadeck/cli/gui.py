@@ -4,12 +4,32 @@ from typing import Annotated
 
 import typer
 
-from numadeck.cli.flags import GivenSettings, model_argument
+from numadeck.cli.flags import GivenSettings, UsageError, model_argument
+from numadeck.errors import SettingsError
 from numadeck.settings_parser import parse_settings
 
 
-def gui(given: GivenSettings, model: Annotated[str | None, model_argument()] = None) -> None:
+def gui(
+    given: GivenSettings,
+    model: Annotated[str | None, model_argument()] = None,
+    host: Annotated[
+        str | None, typer.Option(metavar="USER@HOST", help="Run the engine there, through ssh.")
+    ] = None,
+    remote_program: Annotated[
+        str | None, typer.Option(metavar="PATH", help="numadeck on that host, if not on its PATH.")
+    ] = None,
+) -> None:
     """Open the window. Without a model or a flag, it starts from its last settings."""
+    from numadeck.service.remote import parse_remote
     from numadeck_gui.app import main
 
-    raise typer.Exit(main(parse_settings(given) if given else None))
+    settings = parse_settings(given) if given else None
+    if host is None:
+        if remote_program is not None:
+            raise UsageError("--remote-program needs --host.", "Say which machine it is on.")
+        raise typer.Exit(main(settings))
+    try:
+        remote = parse_remote(host, remote_program or "")
+    except SettingsError as error:
+        raise UsageError(error.cause, error.remedy) from None
+    raise typer.Exit(main(settings, host=remote))

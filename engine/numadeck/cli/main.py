@@ -7,7 +7,7 @@ from typing import Annotated, NoReturn
 import typer
 
 import numadeck
-from numadeck.cli import bench, devices, gui, maintenance, plan, run
+from numadeck.cli import bench, devices, export, gui, maintenance, plan, run, serve
 from numadeck.cli.flags import GivenSettings, UsageError, command
 from numadeck.errors import NumadeckError
 
@@ -23,6 +23,8 @@ for function in (
     plan.plan,
     run.run,
     bench.bench,
+    export.export,
+    serve.serve,
     maintenance.clear_compile_cache,
     maintenance.engine,
 ):

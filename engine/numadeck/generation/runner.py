@@ -78,6 +78,11 @@ class Runner:
                 f"Use {loaded}, or load it with the task {tasks[0]}.",
             )
 
+    @property
+    def backend(self) -> Backend:
+        """For reading weights, which never change. Running it needs `exclusive`."""
+        return self._open_cache().backend
+
     @contextmanager
     def exclusive(self) -> Iterator[PrefixCache]:
         """The backend and its KV cache, for one caller alone."""

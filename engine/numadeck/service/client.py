@@ -12,7 +12,7 @@ import msgspec
 from numadeck.errors import CancelledError, EngineError, NumadeckError, SettingsError
 from numadeck.service.commands import Cancel, Command, Query
 from numadeck.service.events import EngineEnded, Event, Failed, Result
-from numadeck.service.link import Link
+from numadeck.service.link import Explain, Link
 from numadeck.service.wire import encode_frame
 
 # -P keeps a stray numadeck folder in the working directory from being imported.
@@ -24,14 +24,22 @@ class EngineClient:
     """Sends commands from any thread without waiting; one thread reads the events.
 
     Every command gets exactly one `Result`, even when the engine dies. The engine starts with the
-    first command, and again with the first one after it has ended.
+    first command, and again with the first one after it has ended. With `patience_s`, the engine
+    ends by itself once it has not heard from this client for so long.
     """
 
     def __init__(
-        self, command_line: Sequence[str] = LOCAL_ENGINE, *, cancel_grace_s: float = 0.4
+        self,
+        command_line: Sequence[str] = LOCAL_ENGINE,
+        *,
+        cancel_grace_s: float = 0.4,
+        patience_s: float | None = None,
+        explain: Explain | None = None,
     ) -> None:
         self._command_line = tuple(command_line)
         self._cancel_grace_s = cancel_grace_s
+        self._patience_s = patience_s
+        self._explain = explain
         self._ids = itertools.count(1)
         self._events: queue.SimpleQueue[Event | None] = queue.SimpleQueue()
         self._lock = threading.RLock()
@@ -130,7 +138,9 @@ class EngineClient:
         if self._is_closed:
             raise _closed()
         if self._link is None:
-            self._link = Link(self._command_line, self._on_event, self._on_end)
+            self._link = Link(
+                self._command_line, self._on_event, self._on_end, self._patience_s, self._explain
+            )
         return self._link
 
     def _enforce_cancel(self, command_id: int) -> None:

@@ -1,6 +1,7 @@
 """What each command does. A new command needs its message, its result and a function here."""
 
 from collections.abc import Callable, Iterable
+from contextlib import nullcontext
 from typing import Any
 
 import msgspec
@@ -17,9 +18,14 @@ from numadeck.service.job import Job
 from numadeck.service.session import Session
 from numadeck.tuning.bench import run_bench
 
+_BESIDE_SERVING = (commands.Query, commands.Load, commands.Unload, commands.Export)
+
 
 def handle(session: Session, job: Job) -> Result:
-    return _HANDLERS[type(job.command)](session, job, job.command)
+    # Other work wants the model, or the machine, to itself, so served requests wait for it.
+    is_beside = isinstance(job.command, _BESIDE_SERVING)
+    with nullcontext() if is_beside else session.hosting.turnstile.held(job):
+        return _HANDLERS[type(job.command)](session, job, job.command)
 
 
 def _describe_machine(session: Session, job: Job, command: commands.DescribeMachine) -> Result:
@@ -117,9 +123,28 @@ def _clear_compile_cache(session: Session, job: Job, command: commands.ClearComp
     return events.Done(f"Freed {format_bytes(compiling.clear_compile_cache())}.")
 
 
+def _export(session: Session, job: Job, command: commands.Export) -> Result:
+    from numadeck.export.writing import export_model
+
+    runner = session.require_runner()
+    return events.Exported(export_model(runner, command.path, command.overwrite, job))
+
+
+def _control_server(session: Session, job: Job, command: commands.Query) -> Result:
+    if isinstance(command, commands.StartServer):
+        session.hosting.start(command.options)
+    elif isinstance(command, commands.StopServer):
+        session.hosting.stop()
+    return events.ServerDescribed(session.hosting.status())
+
+
 _HANDLERS: dict[type[commands.Command], Callable[[Session, Job, Any], Result]] = {
     commands.DescribeMachine: _describe_machine,
     commands.ListLibrary: _list_library,
+    commands.Export: _export,
+    commands.StartServer: _control_server,
+    commands.StopServer: _control_server,
+    commands.DescribeServer: _control_server,
     commands.Plan: _plan,
     commands.Load: _load,
     commands.Unload: _unload,

@@ -14,33 +14,45 @@ from numadeck.service.events import Event, Progress, Result, Text, Warned, Weigh
 _COALESCE_S = 0.05
 
 
-class Job(Monitor):
+class RateMonitor(Monitor):
+    """Knows how fast a long prompt is being read, before the reading ends."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.prompt_tps: float | None = None
+        self._latest = ("", 0, 0.0)
+
+    def progress(self, stage: str, done: int, total: int, unit: Unit = "bytes") -> None:
+        (last_stage, before, then), now = self._latest, time.monotonic()
+        self._latest = (stage, done, now)
+        is_reading = unit == "tokens" and stage == last_stage and before < done < total
+        self.prompt_tps = (done - before) / (now - then) if is_reading and now > then else None
+
+
+class Job(RateMonitor):
     """Gathers frequent notices into few events, and sends nothing after its one result."""
 
     def __init__(self, command: Command, send: Callable[[Event], None]) -> None:
         super().__init__()
         self.command = command
-        self.prompt_tps: float | None = None  # While a long prompt is being read.
         self._send = send
         self._lock = threading.RLock()
         self._is_finished = False
         self._flushed_at = 0.0
         self._progress: Progress | None = None
-        self._latest: tuple[Progress, float] | None = None
+        self._stage: str | None = None
         self._weights: list[str] = []
         self._text = ""
         self._tokens = 0
 
     def progress(self, stage: str, done: int, total: int, unit: Unit = "bytes") -> None:
-        event, now = Progress(stage, done, total, unit), time.monotonic()
+        event = Progress(stage, done, total, unit)
         with self._lock:
-            previous, then = self._latest or (None, now)
-            self._latest, self.prompt_tps = (event, now), None
-            if previous is None or previous.stage != stage:
+            super().progress(stage, done, total, unit)
+            if stage != self._stage:
+                self._stage = stage
                 self.emit(event)
                 return
-            if unit == "tokens" and previous.done < done < total and now > then:
-                self.prompt_tps = (done - previous.done) / (now - then)
             self._progress = event
             self._flush_if_due()
 

@@ -7,18 +7,24 @@ import signal
 import subprocess
 import threading
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import IO
 
 import msgspec
 
+import numadeck
 from numadeck.errors import EngineError
+from numadeck.service.commands import KeepAlive
 from numadeck.service.events import AnyEvent, Event, Log
-from numadeck.service.wire import GREETING, GREETING_PREFIX, read_frames
+from numadeck.service.wire import GREETING, GREETING_PREFIX, encode_frame, read_frames
 
 _TAIL_LINES = 20
 _LINE_LIMIT = 1 << 14
 _RESTART = "Restart the engine and load the model again."
+_KEEP_ALIVES = 8  # Within the engine's patience.
+
+# Given the exit status, the last output and whether the engine had started: a cause, if it knows.
+Explain = Callable[[int, list[str], bool], EngineError | None]
 
 
 class Link:
@@ -29,7 +35,13 @@ class Link:
         command_line: Sequence[str],
         on_event: Callable[[Event], None],
         on_end: Callable[[EngineError], None],
+        patience_s: float | None = None,
+        explain: Explain | None = None,
     ) -> None:
+        self._patience_s = patience_s
+        self._explain = explain
+        self._was_ready = False
+        self._is_over = False
         self._on_event = on_event
         self._on_end = on_end
         self._outbox: queue.SimpleQueue[bytes | None] = queue.SimpleQueue()
@@ -54,7 +66,7 @@ class Link:
 
     def kill(self) -> None:
         """End the engine at once, with any compiler that it started."""
-        if self._process and self._process.returncode is None:
+        if self._process and not self._is_over:
             with contextlib.suppress(ProcessLookupError, PermissionError):
                 os.killpg(self._process.pid, signal.SIGKILL)
 
@@ -82,9 +94,14 @@ class Link:
         self.hang_up()
         if problem is None:
             logger.join(1)  # Lets a dying engine say its last words.
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                process.wait(1)  # ssh closes its streams before it has the engine's status.
         self.kill()
+        self._is_over = True
         status = process.wait()
         writer.join()
+        if problem is None and self._explain:
+            problem = self._explain(status, list(self._tail), self._was_ready)
         self._on_end(problem or _explain_exit(status, list(self._tail)))
 
     def _read_events(self, stream: IO[bytes]) -> EngineError | None:
@@ -94,8 +111,10 @@ class Link:
                 return None
             if GREETING_PREFIX in line:
                 theirs = line.partition(GREETING_PREFIX)[2].decode(errors="replace").strip()
-                return EngineError(f"The engine is numadeck {theirs}.", same_version)
+                cause = f"The engine is numadeck {theirs}, and this is {numadeck.__version__}."
+                return EngineError(cause, same_version)
             self._log(line)
+        self._was_ready = True
         decoder = msgspec.msgpack.Decoder(AnyEvent)
         try:
             for payload in read_frames(stream):
@@ -107,9 +126,24 @@ class Link:
     def _write_input(self, stream: IO[bytes]) -> None:
         # A broken pipe means that the engine has ended, which `_supervise` reports.
         with contextlib.suppress(OSError), stream:
-            while (frame := self._outbox.get()) is not None:
+            for frame in self._frames():
                 stream.write(frame)
                 stream.flush()
+
+    def _frames(self) -> Iterator[bytes]:
+        """What is queued until the hang-up, with keep-alives in the pauses."""
+        patience, pause, keep_alive = self._patience_s, None, b""
+        if patience:
+            pause, keep_alive = patience / _KEEP_ALIVES, encode_frame(KeepAlive(patience))
+            yield keep_alive
+        while True:
+            try:
+                frame = self._outbox.get(timeout=pause)
+            except queue.Empty:
+                frame = keep_alive
+            if frame is None:
+                return
+            yield frame
 
     def _read_log(self, stream: IO[bytes]) -> None:
         with stream:

@@ -13,7 +13,7 @@ from typing import IO, NoReturn
 import msgspec
 
 from numadeck.errors import NumadeckError, SettingsError
-from numadeck.service.commands import AnyCommand
+from numadeck.service.commands import AnyCommand, KeepAlive
 from numadeck.service.dispatcher import Dispatcher
 from numadeck.service.events import Event, Failed, Ready
 from numadeck.service.handlers import handle
@@ -49,6 +49,7 @@ def serve() -> NoReturn:
     """Answer commands until standard input ends."""
     _end_with_parent()
     faulthandler.enable()
+    signal.signal(signal.SIGALRM, signal.SIG_DFL)
     commands, output = claim_streams()
     events = _EventStream(output)
     session = Session()
@@ -80,15 +81,23 @@ def _end_with_parent() -> None:
 
 def _listen(commands: IO[bytes], dispatcher: Dispatcher, events: _EventStream) -> None:
     decoder = msgspec.msgpack.Decoder(AnyCommand)
+    patience_s = 0.0
     try:
         for payload in read_frames(commands):
             try:
-                dispatcher.submit(decoder.decode(payload))
+                command = decoder.decode(payload)
+                if isinstance(command, KeepAlive):
+                    patience_s = command.patience_s
+                else:
+                    dispatcher.submit(command)
             except (msgspec.ValidationError, NumadeckError) as error:
                 problem = SettingsError(f"The engine cannot use this command: {error}.")
                 command_id = msgspec.msgpack.decode(payload, type=_Numbered).id
                 events.send(Failed.from_error(problem, command_id))
+            # SIGALRM ends the process, whichever thread is stuck writing to a link gone silent.
+            signal.setitimer(signal.ITIMER_REAL, patience_s)
     finally:
+        signal.setitimer(signal.ITIMER_REAL, 2 * _CLEAN_UP_S)
         dispatcher.stop()
         time.sleep(_CLEAN_UP_S)
         os._exit(0)

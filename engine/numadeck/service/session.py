@@ -16,6 +16,7 @@ from numadeck.planning.ceiling import Bandwidth, Ceiling, decode_ceiling
 from numadeck.planning.fit import Credit, credit_for
 from numadeck.planning.plan import LoadPlan
 from numadeck.service.events import LoadStarted, ModelUnloaded
+from numadeck.service.hosting import Hosting
 from numadeck.service.job import Job
 from numadeck.settings import Settings
 
@@ -38,6 +39,7 @@ class Session:
         self.runner: Runner | None = None
         self.plan: LoadPlan | None = None  # Of the model that is loaded or loading.
         self.meter = Meter()
+        self.hosting = Hosting(lambda: self.runner)
         self.bandwidth: Bandwidth | None = None
         self.topology = read_topology()
         self.memory = MemorySampler(self.topology)
@@ -76,6 +78,7 @@ class Session:
     def unload(self, job: Job) -> None:
         if runner := self.runner:
             self.runner = self.plan = None
+            self.hosting.turnstile.interrupt()
             runner.close()
             job.emit(ModelUnloaded())
 

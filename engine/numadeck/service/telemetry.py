@@ -36,11 +36,13 @@ class Telemetry:
             jobs = self._dispatcher.jobs
             for job in jobs:
                 job.flush()
-            sample = self._sample(next((job.prompt_tps for job in jobs if job.prompt_tps), None))
+            self._session.hosting.report(self._send)
+            work = [*jobs, *filter(None, [self._session.hosting.turnstile.running])]
+            sample = self._sample(next(filter(None, (each.prompt_tps for each in work)), None))
             has_moved = abs(sample.resident_bytes - resident) > _NOTABLE_BYTES
             has_rate = sample.prefill_tps or sample.decode_tps
             quiet_ticks += 1
-            if jobs or has_moved or has_rate or quiet_ticks >= _IDLE_TICKS:
+            if work or has_moved or has_rate or quiet_ticks >= _IDLE_TICKS:
                 self._send(sample)
                 quiet_ticks, resident = 0, sample.resident_bytes
             time.sleep(_TICK_S)

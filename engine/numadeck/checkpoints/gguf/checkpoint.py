@@ -16,7 +16,7 @@ from numadeck.checkpoints.gguf.header import GgufTensor, read_header
 from numadeck.checkpoints.gguf.metadata import Metadata
 from numadeck.checkpoints.gguf.text import check_tokenizer_kind, load_text
 from numadeck.checkpoints.gguf.types import TensorType
-from numadeck.checkpoints.gguf.views import View, build_views
+from numadeck.checkpoints.gguf.views import View, build_views, stored_places
 from numadeck.checkpoints.stored.layout import numbered_shards
 from numadeck.checkpoints.stored.tensors import check_rows
 from numadeck.checkpoints.text.model_text import ModelText
@@ -40,12 +40,12 @@ class GgufCheckpoint(Checkpoint):
         self._files = files
         self._parts = numbered_shards(entry)
         files.require_shards(self._parts)
-        self._metadata, stored = _read_parts(files, self._parts, monitor)
+        self.metadata, stored = _read_parts(files, self._parts, monitor)
         self.name = PurePosixPath(self._parts[0]).name
         if self.name.startswith("sha256-"):  # Ollama names its files by their content.
-            self.name = self._metadata.get("general.name", str) or self.name
-        config = build_config(self._metadata, stored)
-        check_tokenizer_kind(self._metadata)
+            self.name = self.metadata.get("general.name", str) or self.name
+        config = build_config(self.metadata, stored)
+        check_tokenizer_kind(self.metadata)
         if factors := stored.pop("rope_freqs.weight", None):
             config["rope_freq_factors"] = _read_factors(files, factors, config["head_dim"])
         self.config = config
@@ -60,13 +60,13 @@ class GgufCheckpoint(Checkpoint):
         self._files.fetch(self._parts, monitor)
 
     def load_text(self, monitor: Monitor) -> ModelText:
-        return load_text(self._metadata, monitor)
+        return load_text(self.metadata, monitor)
 
     def read_rows(self, name: str, start: int, stop: int) -> Floats:
         view = self._views[name]
         values = self._gather(name, start, stop, TensorType.decode)
         if view.interleaved_head and len(view.shape) == 1:
-            return values[:, _stored_places(0, view.shape[0], view.interleaved_head)]
+            return values[:, stored_places(0, view.shape[0], view.interleaved_head)]
         return values
 
     def read_blocks(self, name: str, start: int, stop: int) -> Bytes:
@@ -90,7 +90,7 @@ class GgufCheckpoint(Checkpoint):
         check_rows(self.tensors[name], start, stop)
         view = self._views[name]
         if view.interleaved_head and len(view.shape) == 2 and start < stop:
-            places = _stored_places(start, stop, view.interleaved_head)
+            places = stored_places(start, stop, view.interleaved_head)
             first, tensor = int(places.min()), view.runs[0].tensor
             rows = self._read(tensor, first, int(places.max()) + 1 - first)
             return convert(tensor.type, rows[places - first])
@@ -108,14 +108,6 @@ class GgufCheckpoint(Checkpoint):
         size = tensor.row_bytes
         data = self._files.read_array(tensor.file, tensor.offset + first * size, count * size)
         return data.reshape(count, size)
-
-
-def _stored_places(start: int, stop: int, head_size: int) -> NDArray[np.int64]:
-    """Where outputs [start, stop) lie once each head's halves are interleaved."""
-    head, within = np.divmod(np.arange(start, stop), head_size)
-    half, pair = np.divmod(within, head_size // 2)
-    places: NDArray[np.int64] = head * head_size + 2 * pair + half
-    return places
 
 
 def _read_parts(

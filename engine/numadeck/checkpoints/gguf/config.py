@@ -27,13 +27,13 @@ _CLASSES = {
     "qwen3_moe": "Qwen3Moe",
     "granitemoe": "GraniteMoe",
 }
-_GRANITE_SCALES = {
+GRANITE_SCALES = {
     "attention_multiplier": ".attention.scale",
     "embedding_multiplier": ".embedding_scale",
     "residual_multiplier": ".residual_scale",
     "logits_scaling": ".logit_scale",
 }
-_YARN_OPTIONS = {
+YARN_OPTIONS = {
     "attention_factor": ".rope.scaling.yarn_attn_factor",
     "beta_fast": ".rope.scaling.yarn_beta_fast",
     "beta_slow": ".rope.scaling.yarn_beta_slow",
@@ -77,10 +77,15 @@ def build_config(metadata: Metadata, tensors: Mapping[str, GgufTensor]) -> dict[
     if "blk.0.ffn_down.bias" in tensors:
         config["mlp_bias"] = True
     if model_type == "granitemoe":
-        config |= {key: metadata.get(name, float) for key, name in _GRANITE_SCALES.items()}
+        config |= {key: metadata.get(name, float) for key, name in GRANITE_SCALES.items()}
     if metadata.get(".expert_count", int):
         config |= _experts(metadata, model_type, tensors)
     return {key: value for key, value in config.items() if value is not None}
+
+
+def renormalizes(architecture: str) -> bool:
+    """Whether the chosen experts' weights sum to 1. No file says; a family's releases agree."""
+    return architecture != "qwen2moe"
 
 
 def _model_type(metadata: Metadata) -> str:
@@ -109,7 +114,7 @@ def _rope(metadata: Metadata) -> dict[str, Any]:
     if kind == "yarn":
         original = metadata.get(".rope.scaling.original_context_length", int)
         rope["original_max_position_embeddings"] = original
-        rope |= {key: metadata.get(name, float) for key, name in _YARN_OPTIONS.items()}
+        rope |= {key: metadata.get(name, float) for key, name in YARN_OPTIONS.items()}
     return {key: value for key, value in rope.items() if value is not None}
 
 
@@ -131,6 +136,5 @@ def _experts(
         "moe_intermediate_size": width(".ffn_down_exps.weight"),
         "shared_expert_intermediate_size": width(".ffn_down_shexp.weight"),
         "mlp_only_layers": sorted(int(layer) for layer in layers if layer.isdecimal()),
-        # The file does not say; every release of each family agrees.
-        "norm_topk_prob": model_type == "qwen3_moe",
+        "norm_topk_prob": renormalizes(metadata.architecture),
     }

@@ -5,7 +5,7 @@ The gguf package's reader takes seconds over a vocabulary, maps the file and tru
 
 import math
 import struct
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -42,6 +42,11 @@ class Strings:
 
     data: bytes
     count: int
+
+    @classmethod
+    def of(cls, texts: Sequence[str]) -> "Strings":
+        encoded = (text.encode() for text in texts)
+        return cls(b"".join(_LENGTH.pack(len(data)) + data for data in encoded), len(texts))
 
     def __iter__(self) -> Iterator[str]:
         position = 0

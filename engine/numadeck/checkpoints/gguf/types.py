@@ -43,6 +43,10 @@ _KNOWN = {
 }
 
 
+def type_named(encoding: str) -> TensorType:
+    return next(kind for kind in _KNOWN.values() if kind.encoding == encoding)
+
+
 def tensor_type(code: int, subject: str) -> TensorType:
     if code not in _KNOWN:
         import gguf

@@ -5,6 +5,9 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+from numpy.typing import NDArray
+
 from numadeck.checkpoints import limits
 from numadeck.checkpoints.gguf.header import GgufTensor
 from numadeck.errors import CheckpointError
@@ -73,6 +76,23 @@ def build_views(tensors: Mapping[str, GgufTensor], config: Mapping[str, Any]) ->
     return views
 
 
+def stored_name(module: str) -> str:
+    """What GGUF calls a transformers module; within a layer, both go without the layer's prefix."""
+    return next(name for name, own in (_OUTER | _INNER).items() if own == module)
+
+
+def is_interleaved(part: str, family: str) -> bool:
+    return part in {"attn_q", "attn_k"} and not family.startswith("qwen")
+
+
+def stored_places(start: int, stop: int, head_size: int) -> NDArray[np.int64]:
+    """Where outputs [start, stop) lie once each head's halves are interleaved."""
+    head, within = np.divmod(np.arange(start, stop), head_size)
+    half, pair = np.divmod(within, head_size // 2)
+    places: NDArray[np.int64] = head * head_size + 2 * pair + half
+    return places
+
+
 def _whole(tensor: GgufTensor, shape: tuple[int, ...] = (), interleaved_head: int = 0) -> View:
     return View(shape or tensor.shape, (Run(tensor, 0, tensor.rows),), interleaved_head)
 
@@ -84,7 +104,7 @@ def _layer_views(
     name = _FAMILY_INNER.get(family, {}).get(part) or _INNER.get(part)
     if name is None:
         yield from _expert_views(part, tensor, tensors, family)
-    elif part in {"attn_q", "attn_k"} and not family.startswith("qwen"):
+    elif is_interleaved(part, family):
         size = config["head_dim"]
         if not size or size % 2 or tensor.shape[0] % size or len(tensor.shape) > 2:
             raise CheckpointError(

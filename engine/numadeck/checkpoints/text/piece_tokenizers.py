@@ -17,7 +17,7 @@ class PieceTokenizer(Tokenizer):
     """Cuts text at added tokens, and leaves what lies between to a library."""
 
     def __init__(self, size: int, added: Mapping[str, int], ordinary: Collection[str] = ()) -> None:
-        self._added = dict(added)
+        self.added = dict(added)
         self._spellings = {token: spelling for spelling, token in added.items()}
         self.size = max(size, max(self._spellings, default=-1) + 1)
         self.special_ids = frozenset(added[name] for name in added if name not in ordinary)
@@ -27,7 +27,7 @@ class PieceTokenizer(Tokenizer):
         self._marks = re.compile(f"({'|'.join(map(re.escape, longest_first)) or '(?!)'})")
 
     def token_id(self, spelling: str) -> int | None:
-        return self._added.get(spelling)
+        return self.added.get(spelling)
 
     def encode_plain(self, text: str) -> list[int]:
         """Ids for text that stays text, even where it spells a special token."""
@@ -36,7 +36,7 @@ class PieceTokenizer(Tokenizer):
     def _encode(self, text: str) -> list[int]:
         ids: list[int] = []
         for place, piece in enumerate(self._marks.split(text)):
-            ids += [self._added[piece]] if place % 2 else self._encode_piece(piece, place == 0)
+            ids += [self.added[piece]] if place % 2 else self._encode_piece(piece, place == 0)
         return ids
 
     def _token_bytes(self, token: int, first: bool) -> bytes:
@@ -64,31 +64,31 @@ class SentencePieceTokenizer(PieceTokenizer):
     ) -> None:
         from sentencepiece import SentencePieceProcessor
 
-        self._model = self._inner_model = SentencePieceProcessor(model_proto=model)
+        self.model = self._inner_model = SentencePieceProcessor(model_proto=model)
         if not space_after_special:
             self._inner_model = SentencePieceProcessor(model_proto=model + _NO_LEADING_SPACE)
-        self._pieces: int = self._model.get_piece_size()
-        self._adds_space = self._model.normalize("a").startswith("▁")
-        self.bos_id: int = self._model.bos_id()
-        self.eos_id: int = self._model.eos_id()
+        self._pieces: int = self.model.get_piece_size()
+        self.adds_space = self.model.normalize("a").startswith("▁")
+        self.bos_id: int = self.model.bos_id()
+        self.eos_id: int = self.model.eos_id()
         own = {
-            self._model.id_to_piece(token): token
+            self.model.id_to_piece(token): token
             for token in range(self._pieces)
-            if self._model.is_control(token) or self._model.is_unknown(token)
+            if self.model.is_control(token) or self.model.is_unknown(token)
         }
         following = {name: self._pieces + place for place, name in enumerate(appended)}
         super().__init__(self._pieces, {**own, **added, **following}, ordinary)
 
     def _encode_piece(self, text: str, first: bool) -> list[int]:
-        return list((self._model if first else self._inner_model).encode(text))
+        return list((self.model if first else self._inner_model).encode(text))
 
     def _piece_bytes(self, token: int, first: bool) -> bytes:
-        if token >= self._pieces or self._model.is_unused(token):
+        if token >= self._pieces or self.model.is_unused(token):
             return b""
-        piece: str = self._model.id_to_piece(token)
-        if self._model.is_byte(token):
+        piece: str = self.model.id_to_piece(token)
+        if self.model.is_byte(token):
             return bytes.fromhex(piece[3:5])
-        if first and self._adds_space:
+        if first and self.adds_space:
             piece = piece.removeprefix("▁")
         return piece.replace("▁", " ").encode()
 

@@ -21,7 +21,7 @@ class PipelineTokenizer(Tokenizer):
     def __init__(self, pipeline: tokenizers.Tokenizer) -> None:
         pipeline.no_truncation()
         pipeline.no_padding()
-        self._pipeline = pipeline
+        self.pipeline = pipeline
         self._added = pipeline.get_added_tokens_decoder()
         self.special_ids = frozenset(token for token, added in self._added.items() if added.special)
         self.size = max(pipeline.get_vocab_size(False), max(self._added, default=-1) + 1)
@@ -34,19 +34,19 @@ class PipelineTokenizer(Tokenizer):
         self.suffix_ids = tuple(framed.ids[inner[-1] + 1 :] if inner else ())
 
     def token_id(self, spelling: str) -> int | None:
-        token: int | None = self._pipeline.token_to_id(spelling)
+        token: int | None = self.pipeline.token_to_id(spelling)
         return token
 
     def _encode(self, text: str) -> list[int]:
         try:
             # The batch call releases the GIL, so cancel and telemetry get through.
-            [encoded] = self._pipeline.encode_batch_fast([text], add_special_tokens=False)
+            [encoded] = self.pipeline.encode_batch_fast([text], add_special_tokens=False)
         except Exception as error:  # The library raises nothing narrower.
             raise PromptError(f"The model's tokenizer cannot encode this text: {error}.") from None
         return list(encoded.ids)
 
     def _token_bytes(self, token: int, first: bool) -> bytes:
-        spelling: str = self._pipeline.id_to_token(token) or ""
+        spelling: str = self.pipeline.id_to_token(token) or ""
         if self._byte_level:
             if token in self._added or not all(letter in _BYTE_OF for letter in spelling):
                 return spelling.encode()
@@ -54,8 +54,8 @@ class PipelineTokenizer(Tokenizer):
         if self._byte_fallback and (byte := _BYTE_TOKEN.fullmatch(spelling)):
             return bytes.fromhex(byte[1])
         # Decoding a token twice shows how it reads inside a text, whatever the decoder.
-        alone: str = self._pipeline.decode([token], skip_special_tokens=False)
-        twice: str = self._pipeline.decode([token, token], skip_special_tokens=False)
+        alone: str = self.pipeline.decode([token], skip_special_tokens=False)
+        twice: str = self.pipeline.decode([token, token], skip_special_tokens=False)
         return (alone if first else twice[len(alone) :]).encode()
 
 

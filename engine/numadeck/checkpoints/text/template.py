@@ -20,9 +20,9 @@ from numadeck.monitor import Monitor
 
 class TemplateChat(ChatFormat):
     def __init__(self, source: str, tokenizer: Tokenizer, named_tokens: Mapping[str, str]) -> None:
-        self._source = source
+        self.source = source
         self._tokenizer = tokenizer
-        self._named_tokens = named_tokens
+        self.named_tokens = named_tokens
         self._lock = threading.Lock()
         self._renderer = _Renderer()  # Started now, so that it is ready when the weights are.
 
@@ -33,13 +33,13 @@ class TemplateChat(ChatFormat):
     def render(self, messages: Sequence[Message], reply: bool, monitor: Monitor) -> str:
         check_text("".join(message["content"] for message in messages))
         variables = {
-            **self._named_tokens,
+            **self.named_tokens,
             "messages": [dict(message) for message in messages],
             "add_generation_prompt": reply,
             "tools": None,
             "documents": None,
         }
-        request = json.dumps({"source": self._source, "variables": variables}, default=str)
+        request = json.dumps({"source": self.source, "variables": variables}, default=str)
         with self._lock:
             if not self._renderer.running:
                 self._renderer = _Renderer()

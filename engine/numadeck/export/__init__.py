@@ -1,0 +1,1 @@
+"""Writes a loaded model as GGUF."""

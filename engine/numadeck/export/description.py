@@ -1,0 +1,148 @@
+"""A decoder as GGUF metadata. What llama.cpp would silently run otherwise is refused."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from numadeck.architectures import rope_config
+from numadeck.architectures.config import Config
+from numadeck.architectures.rope import DynamicRope
+from numadeck.architectures.spec import DecoderSpec, ExpertsSpec
+from numadeck.checkpoints.gguf.config import GRANITE_SCALES, YARN_OPTIONS, renormalizes
+from numadeck.errors import UnsupportedModelError
+from numadeck.export.report import ARCHITECTURES
+from numadeck.generation.inspection import Inspection
+from numadeck.generation.preview import Preview
+
+_MEAN_POOLING, _LAST_POOLING = 1, 3
+
+
+@dataclass
+class Description:
+    architecture: str
+    # A key that starts with a dot belongs to the architecture. None leaves a key out.
+    metadata: dict[str, Any] = field(default_factory=dict)
+    rope_factors: tuple[float, ...] | None = None
+    notices: list[str] = field(default_factory=list)
+
+
+def describe(inspection: Inspection, preview: Preview) -> Description:
+    spec, config = inspection.mapped.spec, inspection.checkpoint.config
+    description = Description(ARCHITECTURES[preview.summary.family])
+    _check_layers(spec, description.architecture)
+    attention, feed_forward = spec.layers[0].attention, spec.layers[0].feed_forward
+    description.metadata = {
+        "general.name": preview.name.rpartition("/")[2].removesuffix(".gguf"),
+        ".vocab_size": spec.vocabulary,
+        ".block_count": len(spec.layers),
+        ".context_length": config.get("max_position_embeddings") or spec.max_context,
+        ".embedding_length": spec.hidden_size,
+        ".feed_forward_length": feed_forward.width,
+        ".attention.head_count": attention.heads,
+        ".attention.head_count_kv": attention.kv_heads,
+        ".attention.key_length": attention.head_width,
+        ".attention.value_length": attention.head_width,
+        ".attention.layer_norm_rms_epsilon": float(spec.norm.epsilon),
+    }
+    if isinstance(feed_forward, ExpertsSpec):
+        description.metadata |= {
+            ".expert_count": feed_forward.count,
+            ".expert_used_count": feed_forward.routing.top_k,
+            ".expert_feed_forward_length": feed_forward.width,
+            ".expert_shared_feed_forward_length": feed_forward.shared_width,
+        }
+    if description.architecture == "granitemoe":
+        scales = {
+            "attention_multiplier": attention.scale or attention.head_width**-0.5,
+            "embedding_multiplier": spec.embedding_scale,
+            "residual_multiplier": spec.residual_scale,
+            "logits_scaling": 1 / spec.logit_scale,
+        }
+        description.metadata |= {name: float(scales[key]) for key, name in GRANITE_SCALES.items()}
+    if preview.summary.task == "embed":
+        is_mean = preview.settings.pooling == "mean"
+        description.metadata[".pooling_type"] = _MEAN_POOLING if is_mean else _LAST_POOLING
+    _describe_rope(description, spec, Config(config))
+    _describe_window(description, spec)
+    return description
+
+
+def _cannot_run(what: str) -> UnsupportedModelError:
+    return UnsupportedModelError(
+        f"This model cannot be exported: llama.cpp does not run its family with {what}.",
+        "Run it in numadeck; `numadeck serve` offers it to other programs.",
+    )
+
+
+def _check_layers(spec: DecoderSpec, architecture: str) -> None:
+    attention, feed_forward = spec.layers[0].attention, spec.layers[0].feed_forward
+    has_experts = all(isinstance(layer.feed_forward, ExpertsSpec) for layer in spec.layers)
+    if architecture.endswith("moe") and not has_experts:
+        raise _cannot_run("layers that have no experts")
+    if feed_forward.activation != "silu":
+        raise _cannot_run(f"the activation {feed_forward.activation}")
+    if architecture.startswith("qwen"):
+        if attention.output_bias:
+            raise _cannot_run("a bias on the attention's output")
+        if not isinstance(feed_forward, ExpertsSpec) and feed_forward.bias:
+            raise _cannot_run("biases in the feed-forward")
+    is_square = attention.heads * attention.head_width == spec.hidden_size
+    if architecture.startswith("qwen2") and not is_square:
+        raise _cannot_run("heads that do not add up to the hidden size")
+    if isinstance(feed_forward, ExpertsSpec):
+        if feed_forward.routing.renormalize != renormalizes(architecture):
+            raise _cannot_run(f"norm_topk_prob set to {feed_forward.routing.renormalize}")
+        if architecture == "qwen2moe" and not feed_forward.shared_width:
+            raise _cannot_run("no shared expert")
+
+
+def _describe_rope(description: Description, spec: DecoderSpec, config: Config) -> None:
+    rope, metadata = spec.layers[0].attention.rope, description.metadata
+    assert rope is not None
+    settings = rope_config.rope_settings(
+        config.with_defaults(max_position_embeddings=spec.max_context)
+    )
+    kind, stored = rope_config.rope_kind(settings), config.values.get(rope_config.STORED_FACTORS)
+    metadata |= {".rope.dimension_count": rope.width, ".rope.freq_base": float(rope.base)}
+    if kind == "longrope" or (kind == "yarn" and settings.values.get("truncate") is False):
+        raise _cannot_run(f"this {kind} scaling")
+    if isinstance(rope, DynamicRope):
+        metadata[".context_length"] = rope.trained_length
+        description.notices.append(
+            f"llama.cpp has no dynamic rope, so the context is {rope.trained_length:,} tokens."
+        )
+    if kind not in ("linear", "yarn"):
+        description.rope_factors = rope.divisors
+    else:
+        description.rope_factors = stored and tuple(stored)
+        factor = float(rope_config.scaling_factor(settings))
+        metadata |= {".rope.scaling.type": kind, ".rope.scaling.factor": factor}
+    if description.rope_factors and description.architecture.startswith("qwen"):
+        raise _cannot_run(f"{kind} rope factors")
+    if kind == "yarn":
+        _describe_yarn(description, settings, rope.magnitude)
+
+
+def _describe_yarn(description: Description, settings: Config, magnitude: float) -> None:
+    metadata = description.metadata
+    original = settings.size("original_max_position_embeddings")
+    metadata[".rope.scaling.original_context_length"] = original
+    if (ratio := magnitude / rope_config.yarn_magnitude(settings, 1.0)) != 1:
+        metadata[YARN_OPTIONS["attention_factor"]] = float(magnitude)
+        metadata[".rope.scaling.attn_factor"] = ratio  # The one that llama.cpp reads.
+    for key, usual in (("beta_fast", 32), ("beta_slow", 1)):
+        if (value := settings.optional_number(key) or usual) != usual:
+            metadata[YARN_OPTIONS[key]] = float(value)
+            flag = f"--yarn-{key.replace('_', '-')} {value:g}"
+            description.notices.append(f"Run llama.cpp with {flag}: it ignores the file's value.")
+
+
+def _describe_window(description: Description, spec: DecoderSpec) -> None:
+    windows = {layer.attention.window for layer in spec.layers}
+    window = min((each for each in windows if each), default=None)
+    if window is None or window >= spec.max_context:
+        return
+    if len(windows) == 1:
+        description.metadata[".attention.sliding_window"] = window
+    description.notices.append(
+        f"llama.cpp ignores this family's sliding window, so it differs beyond {window:,} tokens."
+    )

@@ -1,0 +1,54 @@
+"""The HTTP server inside the engine process."""
+
+import threading
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+from numadeck.errors import SettingsError
+from numadeck.generation.runner import Runner
+from numadeck.service.events import Event, ServerChanged
+from numadeck.service.server_report import ServerOptions, ServerStatus
+from numadeck.service.turnstile import Turnstile
+
+if TYPE_CHECKING:
+    from numadeck.service.http.server import HttpServer
+
+
+class Hosting:
+    def __init__(self, find_runner: Callable[[], Runner | None]) -> None:
+        self.turnstile = Turnstile()
+        self._find_runner = find_runner
+        self._server: HttpServer | None = None
+        self._reported: ServerStatus | None = None
+        self._lock = threading.Lock()
+
+    def start(self, options: ServerOptions) -> None:
+        from numadeck.service.http.server import HttpServer
+
+        with self._lock:
+            if self._server:
+                raise SettingsError(f"The server already runs at {self._server.url}.", "Stop it.")
+            self._server = HttpServer(options, self._find_runner, self.turnstile)
+            self._server.start()
+
+    def stop(self) -> None:
+        with self._lock:
+            server, self._server, self._reported = self._server, None, None
+            if server:
+                server.stop()
+
+    def status(self) -> ServerStatus | None:
+        server = self._server
+        return server.status() if server else None
+
+    def report(self, send: Callable[[Event], None]) -> None:
+        """Send what has changed. The lock keeps such news from following a stop's result."""
+        if self._lock.acquire(blocking=False):
+            try:
+                if self._server:
+                    finished, status = self._server.take_finished(), self._server.status()
+                    if finished or status != self._reported:
+                        self._reported = status
+                        send(ServerChanged(status, finished))
+            finally:
+                self._lock.release()

@@ -1,0 +1,200 @@
+"""The model's work for each route, as the JSON objects that go back."""
+
+import base64
+import secrets
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import closing
+from functools import partial
+from typing import Any
+
+from msgspec.structs import replace
+
+from numadeck.generation import tasks
+from numadeck.generation.options import Sampling
+from numadeck.generation.results import Piece, ReplyStats, TokenLogprob
+from numadeck.generation.runner import Reply, Runner
+from numadeck.monitor import Monitor
+from numadeck.service.http.bodies import ChatBody, CompletionBody, EmbeddingBody, ReplyBody
+from numadeck.service.http.failures import invalid
+from numadeck.service.server_report import ServedRequest
+
+Json = dict[str, Any]
+Start = Callable[[Sampling, Monitor], Reply]
+
+
+def chat(runner: Runner, body: ChatBody, record: ServedRequest, monitor: Monitor) -> Iterator[Json]:
+    return _ChatAnswer(runner, body, record).objects([partial(runner.chat, body.messages)], monitor)
+
+
+def complete(
+    runner: Runner, body: CompletionBody, record: ServedRequest, monitor: Monitor
+) -> Iterator[Json]:
+    starts = [partial(runner.generate, prompt) for prompt in body.prompt]
+    return _CompletionAnswer(runner, body, record).objects(starts, monitor)
+
+
+def embed(
+    runner: Runner, body: EmbeddingBody, record: ServedRequest, monitor: Monitor
+) -> Iterator[Json]:
+    width = runner.preview.summary.hidden_size
+    if body.dimensions not in (None, width):
+        raise invalid(f"This model's vectors have {width} dimensions, no other.", "dimensions")
+    prompts = [runner.encode(prompt) for prompt in body.input]
+    vectors = tasks.embed(runner, prompts, monitor).astype("<f4", copy=False)
+    record.prompt_tokens = sum(map(len, prompts))
+    is_packed = body.encoding_format == "base64"
+    values = (base64.b64encode(row.data).decode() if is_packed else row.tolist() for row in vectors)
+    yield {
+        "object": "list",
+        "model": runner.preview.name,
+        "data": [
+            {"object": "embedding", "index": index, "embedding": value}
+            for index, value in enumerate(values)
+        ],
+        "usage": dict.fromkeys(("prompt_tokens", "total_tokens"), record.prompt_tokens),
+    }
+
+
+class _Answer:
+    """`n` choices for each prompt: a stream of chunks, or one object at the end."""
+
+    id_prefix: str
+    whole_kind: str
+    chunk_kind: str
+
+    def __init__(self, runner: Runner, body: ReplyBody, record: ServedRequest) -> None:
+        self._runner = runner
+        self._body = body
+        self._record = record
+        self._heading = {
+            "id": f"{self.id_prefix}-{secrets.token_hex(12)}",
+            "object": self.chunk_kind if body.stream else self.whole_kind,
+            "created": int(time.time()),
+            "model": runner.preview.name,
+        }
+
+    def objects(self, starts: Sequence[Start], monitor: Monitor) -> Iterator[Json]:
+        body, choices = self._body, []
+        sampling = body.sampling(self._runner.facts.sampling)
+        for index in range(len(starts) * body.n):
+            prompt, repeat = divmod(index, body.n)
+            with closing(starts[prompt](_reseeded(sampling, repeat), monitor)) as reply:
+                pieces = self._counted(reply, is_repeat=repeat > 0)
+                if body.stream:
+                    for choice in self._chunks(index, pieces):
+                        yield self._heading | {"choices": [choice]}
+                else:
+                    choices.append(self._choice(index, _joined(list(pieces))))
+        if not body.stream or body.stream_options.include_usage:
+            yield self._heading | {"choices": choices, "usage": self._usage()}
+
+    def _chunks(self, index: int, pieces: Iterator[Piece]) -> Iterator[Json]:
+        for piece in pieces:
+            if piece.text or piece.logprobs or piece.stats:
+                yield self._choice(index, piece)
+
+    def _choice(self, index: int, piece: Piece) -> Json:
+        # The token that ends a reply is no part of its text.
+        shown = [each for each in piece.logprobs if each.token not in self._runner.text.stop_ids]
+        is_wanted = self._body.alternatives is not None
+        return {
+            "index": index,
+            **self._text(piece.text),
+            "logprobs": self._logprobs(index, shown) if is_wanted else None,
+            "finish_reason": piece.stats.finish_reason if piece.stats else None,
+        }
+
+    def _text(self, text: str) -> Json:
+        raise NotImplementedError
+
+    def _logprobs(self, index: int, tokens: Sequence[TokenLogprob]) -> Json:
+        raise NotImplementedError
+
+    def _counted(self, reply: Reply, is_repeat: bool) -> Iterator[Piece]:
+        for piece in reply:
+            self._record.generated_tokens += len(piece.tokens)
+            if piece.stats and not is_repeat:
+                self._note(piece.stats)
+            yield piece
+
+    def _note(self, stats: ReplyStats) -> None:
+        self._record.prompt_tokens += stats.prompt_tokens
+        self._record.cached_tokens += stats.cached_tokens
+        self._record.decode_tps = stats.decode_tps
+
+    def _usage(self) -> Json:
+        record = self._record
+        return {
+            "prompt_tokens": record.prompt_tokens,
+            "completion_tokens": record.generated_tokens,
+            "total_tokens": record.prompt_tokens + record.generated_tokens,
+            "prompt_tokens_details": {"cached_tokens": record.cached_tokens},
+        }
+
+
+class _ChatAnswer(_Answer):
+    id_prefix, whole_kind, chunk_kind = "chatcmpl", "chat.completion", "chat.completion.chunk"
+
+    def _chunks(self, index: int, pieces: Iterator[Piece]) -> Iterator[Json]:
+        for place, choice in enumerate(super()._chunks(index, pieces)):
+            if place == 0:  # Only now, so that a failure to read the prompt gets its own status.
+                yield self._choice(index, Piece("")) | {
+                    "delta": {"role": "assistant", "content": ""}
+                }
+            yield choice
+
+    def _text(self, text: str) -> Json:
+        if self._body.stream:
+            return {"delta": {"content": text}}
+        return {"message": {"role": "assistant", "content": text}}
+
+    def _logprobs(self, index: int, tokens: Sequence[TokenLogprob]) -> Json:
+        tokenizer = self._runner.text.require_tokenizer()
+
+        def entry(each: TokenLogprob) -> Json:
+            data = list(tokenizer.token_bytes(each.token))
+            return {"token": each.text, "logprob": each.logprob, "bytes": data}
+
+        entries = (
+            entry(each) | {"top_logprobs": [*map(entry, each.alternatives)]} for each in tokens
+        )
+        return {"content": list(entries)}
+
+
+class _CompletionAnswer(_Answer):
+    id_prefix, whole_kind, chunk_kind = "cmpl", "text_completion", "text_completion"
+    _position = (0, 0)  # A choice, and the length of its tokens so far.
+
+    def _text(self, text: str) -> Json:
+        return {"text": text}
+
+    def _logprobs(self, index: int, tokens: Sequence[TokenLogprob]) -> Json:
+        offsets = [self._position[1] if self._position[0] == index else 0]
+        tokenizer = self._runner.text.require_tokenizer()
+        for each in tokens:
+            # Every character has exactly one byte that is no continuation byte.
+            starts = sum(byte & 0xC0 != 0x80 for byte in tokenizer.token_bytes(each.token))
+            offsets.append(offsets[-1] + starts)
+        self._position = (index, offsets.pop())
+        return {
+            "tokens": [each.text for each in tokens],
+            "token_logprobs": [each.logprob for each in tokens],
+            "top_logprobs": [
+                {other.text: other.logprob for other in (*each.alternatives, each)}
+                for each in tokens
+            ],
+            "text_offset": offsets,
+        }
+
+
+def _reseeded(sampling: Sampling, repeat: int) -> Sampling:
+    """With one seed, all the choices for a prompt would be the same."""
+    if sampling.seed is None or not repeat:
+        return sampling
+    return replace(sampling, seed=(sampling.seed + repeat) % (1 << 64))
+
+
+def _joined(pieces: Sequence[Piece]) -> Piece:
+    logprobs = tuple(each for piece in pieces for each in piece.logprobs)
+    return Piece("".join(piece.text for piece in pieces), (), logprobs, pieces[-1].stats)

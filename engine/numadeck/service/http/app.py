@@ -1,0 +1,80 @@
+"""The routes."""
+
+import time
+
+import psutil
+from starlette.applications import Starlette
+from starlette.exceptions import HTTPException
+from starlette.middleware import Middleware
+from starlette.middleware.cors import CORSMiddleware
+from starlette.requests import Request
+from starlette.responses import Response
+from starlette.routing import Route
+
+from numadeck.service.http import answers, bodies
+from numadeck.service.http.exchange import ModelRoute, Serving
+from numadeck.service.http.failures import ApiError, as_api_error, json_response
+from numadeck.service.http.guard import LOOPBACK_ORIGIN, Guard
+
+
+def build_app(serving: Serving, api_key: str, is_loopback: bool) -> Starlette:
+    started = int(time.time())
+
+    def listed() -> list[answers.Json]:
+        if (runner := serving.find_runner()) is None:
+            return []
+        context = runner.preview.review.plan.cache.context
+        about = {"object": "model", "created": started, "owned_by": "numadeck"}
+        return [{"id": runner.preview.name, **about, "max_model_len": context}]
+
+    async def models(request: Request) -> Response:
+        return json_response({"object": "list", "data": listed()})
+
+    async def model(request: Request) -> Response:
+        for entry in listed():
+            if entry["id"] == request.path_params["name"]:
+                return json_response(entry)
+        raise ApiError(404, "model_not_found", "No model of that name is loaded.", "model")
+
+    async def health(request: Request) -> Response:
+        serving.require_runner()
+        return json_response({"status": "ok"})
+
+    async def metrics(request: Request) -> Response:
+        turnstile = serving.turnstile
+        gauges = {
+            "model_loaded": ("Whether a model is loaded.", len(listed())),
+            "requests_running": ("Requests on the model now.", int(turnstile.running is not None)),
+            "requests_waiting": ("Requests in the queue.", turnstile.waiting),
+            "resident_bytes": ("The process's memory.", psutil.Process().memory_info().rss),
+        }
+        return Response(serving.traffic.exposition(gauges), media_type="text/plain; version=0.0.4")
+
+    work = {
+        "/v1/chat/completions": ModelRoute(serving, bodies.ChatBody, answers.chat),
+        "/v1/completions": ModelRoute(serving, bodies.CompletionBody, answers.complete),
+        "/v1/embeddings": ModelRoute(serving, bodies.EmbeddingBody, answers.embed),
+    }
+    routes = [
+        *(Route(path, route, methods=["POST"]) for path, route in work.items()),
+        Route("/v1/models", models),
+        Route("/v1/models/{name:path}", model),
+        Route("/health", health),
+        Route("/metrics", metrics),
+    ]
+    local_pages = Middleware(
+        CORSMiddleware, allow_origin_regex=LOOPBACK_ORIGIN, allow_methods=["*"], allow_headers=["*"]
+    )
+    return Starlette(
+        routes=routes,
+        middleware=[local_pages, Middleware(Guard, api_key, is_loopback)],
+        exception_handlers=dict.fromkeys((HTTPException, ApiError, Exception), _failure),
+    )
+
+
+async def _failure(request: Request, error: Exception) -> Response:
+    if not isinstance(error, HTTPException):
+        return as_api_error(error).response()
+    message = f"{error.detail}: {request.method} {request.scope['path']:.200}."
+    failure = ApiError(error.status_code, error.detail.lower().replace(" ", "_"), message)
+    return json_response(failure.body, failure.status, error.headers)

@@ -1,0 +1,163 @@
+"""One request to the model, from its body to its last byte."""
+
+import asyncio
+import contextlib
+import time
+from collections.abc import AsyncIterator, Callable, Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import msgspec
+from starlette.requests import ClientDisconnect, Request
+from starlette.responses import Response, StreamingResponse
+from starlette.types import Receive, Scope, Send
+
+from numadeck.generation.runner import Runner
+from numadeck.monitor import Monitor
+from numadeck.service.http import failures
+from numadeck.service.http.answers import Json
+from numadeck.service.http.bodies import BODY_BYTES, Body, ReplyBody, parse_body
+from numadeck.service.http.failures import ApiError
+from numadeck.service.http.traffic import Traffic
+from numadeck.service.server_report import ServedRequest
+from numadeck.service.turnstile import Ticket, Turnstile
+
+Answer = Callable[[Runner, Any, ServedRequest, Monitor], Iterator[Json]]
+
+
+@dataclass
+class Serving:
+    """What all routes share."""
+
+    find_runner: Callable[[], Runner | None]
+    turnstile: Turnstile
+    queue: int
+    traffic: Traffic = field(default_factory=Traffic)
+    exchanges: set["Exchange"] = field(default_factory=set)
+    is_stopping: bool = False
+
+    def require_runner(self) -> Runner:
+        if (runner := self.find_runner()) is None:
+            raise failures.no_model()
+        return runner
+
+    def stop(self) -> None:
+        """Fail every unfinished request. Safe from any thread."""
+        self.is_stopping = True
+        for exchange in self.exchanges.copy():
+            exchange.post(failures.interrupted())
+
+
+@dataclass
+class ModelRoute:
+    serving: Serving
+    kind: type[Body]
+    answer: Answer
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        await Exchange(self, Request(scope, receive)).run(send)
+
+
+class Exchange:
+    """The model's thread posts objects and never waits, so a slow reader holds nobody up."""
+
+    def __init__(self, route: ModelRoute, request: Request) -> None:
+        self._route = route
+        self._serving = route.serving
+        self._request = request
+        self._record = ServedRequest(time.time(), request.scope["path"])
+        self._loop = asyncio.get_running_loop()
+        self._inbox: asyncio.Queue[bytes | ApiError | None] = asyncio.Queue()
+
+    async def run(self, send: Send) -> None:
+        started = time.perf_counter()
+        with contextlib.ExitStack() as finish:
+            finish.callback(self._serving.traffic.add, self._record, started)
+            self._serving.exchanges.add(self)
+            finish.callback(self._serving.exchanges.discard, self)
+            try:
+                response = await self._respond(finish)
+            except ApiError as error:
+                self._note(error)
+                response = error.response()
+            await response(self._request.scope, self._request.receive, send)
+
+    def post(self, item: bytes | ApiError | None) -> None:
+        """An encoded object, a failure, or None for the end. Safe from any thread."""
+        with contextlib.suppress(RuntimeError):  # The server has stopped, and its loop with it.
+            self._loop.call_soon_threadsafe(self._inbox.put_nowait, item)
+
+    async def _respond(self, finish: contextlib.ExitStack) -> Response:
+        serving = self._serving
+        body = parse_body(await self._read_body(), self._route.kind)
+        if serving.is_stopping:
+            raise failures.interrupted()
+        ticket = Ticket(lambda monitor: self._work(body, monitor))
+        if not serving.turnstile.enter(ticket, serving.queue):
+            message = f"The model is busy and its queue of {serving.queue} is full. Retry shortly."
+            raise ApiError(429, "queue_full", message)
+        finish.callback(serving.turnstile.withdraw, ticket)
+        finish.callback(asyncio.create_task(self._watch_client()).cancel)
+        if isinstance(first := await self._inbox.get(), ApiError):
+            raise first
+        if isinstance(body, ReplyBody) and body.stream:
+            headers = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
+            return StreamingResponse(self._events(first), 200, headers, "text/event-stream")
+        self._record.status = 200
+        return Response(first, media_type="application/json")
+
+    async def _read_body(self) -> bytes:
+        data, stated = bytearray(), int(self._request.headers.get("content-length", 0))
+        try:
+            if stated <= BODY_BYTES:
+                async for chunk in self._request.stream():
+                    data += chunk
+                    if len(data) > BODY_BYTES:
+                        break
+        except ClientDisconnect:
+            raise _client_left() from None
+        if max(stated, len(data)) > BODY_BYTES:
+            message = f"The body is larger than the limit of {BODY_BYTES >> 20} MiB."
+            raise ApiError(413, "body_too_large", message)
+        return bytes(data)
+
+    async def _watch_client(self) -> None:
+        while (await self._request.receive())["type"] != "http.disconnect":
+            pass
+        self.post(_client_left())
+
+    async def _events(self, item: bytes | ApiError | None) -> AsyncIterator[bytes]:
+        while isinstance(item, bytes):
+            yield b"data: " + item + b"\n\n"
+            item = await self._inbox.get()
+        if item is None:
+            self._record.status = 200
+            yield b"data: [DONE]\n\n"
+        else:
+            self._note(item)
+            yield b"data: " + msgspec.json.encode(item.body) + b"\n\n"
+
+    def _work(self, body: Body, monitor: Monitor) -> None:
+        try:
+            runner = self._serving.require_runner()
+            for item in self._route.answer(runner, body, self._record, monitor):
+                self.post(msgspec.json.encode(item))
+            self.post(None)
+        except Exception as error:
+            self.post(failures.as_api_error(_cancel_or(error, monitor)))
+
+    def _note(self, error: ApiError) -> None:
+        self._record.status, self._record.error = error.status, error.message
+
+
+def _cancel_or(error: Exception, monitor: Monitor) -> Exception:
+    """Work on a model that is being unloaded can fail in many ways before it sees its cancel."""
+    try:
+        monitor.check()
+    except Exception as cancel:
+        return cancel
+    return error
+
+
+def _client_left() -> ApiError:
+    return ApiError(failures.CLIENT_LEFT, "client_left", "The client left.")
