@@ -39,13 +39,13 @@ __all__ = [
 
 if TYPE_CHECKING:
     from numadeck import accelerator
-    from numadeck.generation.loading import load
     from numadeck.generation.model import Model
     from numadeck.generation.results import Piece
+    from numadeck.tuning.api import load
 else:
     # The window imports this package too, and must not pay for the engine.
     _HOMES = {
-        "load": "generation.loading",
+        "load": "tuning.api",
         "Model": "generation.model",
         "Piece": "generation.results",
     }

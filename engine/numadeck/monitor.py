@@ -32,3 +32,17 @@ class Monitor:
         """Raise `CancelledError` once `cancel` has been called."""
         if self._cancelled.is_set():
             raise CancelledError
+
+
+class Quiet(Monitor):
+    """For a small part of some work: its progress is not shown, but it warns and stops alike."""
+
+    def __init__(self, parent: Monitor) -> None:
+        super().__init__()
+        self.parent = parent
+
+    def warn(self, message: str) -> None:
+        self.parent.warn(message)
+
+    def check(self) -> None:
+        self.parent.check()

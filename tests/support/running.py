@@ -7,7 +7,7 @@ import numpy as np
 from numadeck.architectures.mapping import map_checkpoint
 from numadeck.backends.backend import LoadRequest
 from numadeck.checkpoints.opening import open_checkpoint
-from numadeck.generation.loading import create_backend
+from numadeck.generation.creation import create_backend
 from numadeck.hardware.devices import resolve_device
 from numadeck.hardware.topology import read_topology
 from numadeck.monitor import Monitor

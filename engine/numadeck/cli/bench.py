@@ -31,6 +31,7 @@ def bench(
     """Measure prefill and decode speed. The context is by default just large enough."""
     from numadeck.generation.loading import load_runner
     from numadeck.tuning.bench import run_bench
+    from numadeck.tuning.recording import Recorder
 
     try:
         workload = Workload(prefill, decode, depth, repeats, warm_up)
@@ -41,6 +42,7 @@ def bench(
         monitor.warn("The benchmark measures the model alone, so draft is ignored.")
     runner = load_runner(msgspec.structs.replace(settings, draft=None), monitor)
     report, preview = run_bench(runner, workload, monitor), runner.preview
+    Recorder(monitor).bench(runner, report)
     setup = {
         "model": preview.name,
         "device": preview.device.name,

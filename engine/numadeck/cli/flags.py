@@ -7,7 +7,7 @@ from typing import Annotated, Any, NewType, cast
 
 import typer
 
-from numadeck.cli.terminal import run_interruptibly
+from numadeck.cli.terminal import TerminalMonitor, run_interruptibly
 from numadeck.errors import NumadeckError, SettingsError
 from numadeck.generation.options import Sampling, SamplingKeywords, parse_sampling
 from numadeck.monitor import Monitor
@@ -22,6 +22,7 @@ _FORMATS = "auto, fp32, fp16, bf16, q8_0, q4_0 or q8align"
 # By help panel and setting: the value's placeholder, and what it means.
 _SETTINGS = {
     "Model": {
+        "profile": ("NAME", "Start from these saved settings, by name or path."),
         "task": ("TASK", "auto, generate, embed, classify or reward."),
         "pooling": ("KIND", "For embed: auto, last or mean."),
         "draft": ("SOURCE", "Draft tokens with lookup, a smaller model or draft heads."),
@@ -38,6 +39,7 @@ _SETTINGS = {
     "Formats": {
         "quant": ("FORMAT", f"Weights: {_FORMATS}."),
         "head_quant": ("FORMAT", "The embedding and the head, when they should differ."),
+        "weight_budget": ("SIZE", "Mix q4_0 and q8_0 to fill this much memory, as 4.5GiB."),
         "kv": ("FORMAT", "KV cache: auto, fp32, fp16 or q8_0."),
         "context": ("TOKENS", "Room for the prompt and the reply."),
         "batch": ("TOKENS", "The most prompt tokens in one step."),
@@ -85,12 +87,21 @@ def command(function: Callable[..., None]) -> Callable[..., None]:
     }
     setting_flags = list(_setting_flags()) if filled.keys() & {Settings, GivenSettings} else []
     sampling_flags = list(_sampling_flags()) if SamplingKeywords in filled else []
+    needs_model = any(each.name == "model" and each.default is each.empty for each in own)
 
     @functools.wraps(function)
     def invoke(**values: Any) -> None:
         given = _take_given(values, setting_flags)
-        if values.get("model") is not None:
+        if setting_flags and values.get("model") is not None:
             given["model"] = values["model"]
+        if (profile := given.pop("profile", None)) is not None:
+            from numadeck.tuning.local_profiles import with_profile
+
+            given = with_profile(str(profile), given, TerminalMonitor())
+        if needs_model:
+            if "model" not in given:
+                raise UsageError("No model was given.", "Name one, or give --profile.")
+            values["model"] = given["model"]
         sampling = cast(SamplingKeywords, _take_given(values, sampling_flags))
         try:
             settings = parse_settings(given)
@@ -104,7 +115,15 @@ def command(function: Callable[..., None]) -> Callable[..., None]:
         else:
             function(**values)
 
-    kept = [each for each in own if each.name not in filled.values()]
+    kept = [
+        # Keywords may come in any order, which lets a profile's model stand in for the argument.
+        each.replace(
+            kind=each.KEYWORD_ONLY,
+            default=None if each.name == "model" and needs_model else each.default,
+        )
+        for each in own
+        if each.name not in filled.values()
+    ]
     parameters = [*kept, *sampling_flags, *setting_flags]
     invoke.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
     invoke.__annotations__ = {each.name: each.annotation for each in parameters}
@@ -121,6 +140,8 @@ def _take_given(values: dict[str, Any], flags: list[inspect.Parameter]) -> dict[
 
 def _flag(name: str, kind: Any, panel: str, help: str, metavar: str | None) -> inspect.Parameter:
     spelling = "--" + name.replace("_", "-")
+    if kind is bool:  # A profile may have turned it on.
+        spelling += f"/--no-{spelling[2:]}"
     option = typer.Option(spelling, metavar=metavar, help=help, rich_help_panel=panel)
     annotation = Annotated[kind | None, option]
     return inspect.Parameter(
@@ -132,6 +153,7 @@ def _setting_flags() -> Iterable[inspect.Parameter]:
     for panel, flags in _SETTINGS.items():
         for name, (metavar, help) in flags.items():
             yield _flag(name, str, panel, help, metavar)
+    yield _flag("calibrate", bool, "Formats", "Fit q4_0's scales to a sample text.", None)
     yield _flag("overcommit", bool, "Placement", "Load even when the plan does not fit.", None)
 
 

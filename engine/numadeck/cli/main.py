@@ -7,7 +7,21 @@ from typing import Annotated, NoReturn
 import typer
 
 import numadeck
-from numadeck.cli import bench, devices, export, gui, maintenance, plan, run, serve
+from numadeck.cli import (
+    bench,
+    devices,
+    doctor,
+    export,
+    gui,
+    history,
+    maintenance,
+    plan,
+    profiles,
+    quality,
+    run,
+    serve,
+    tune,
+)
 from numadeck.cli.flags import GivenSettings, UsageError, command
 from numadeck.errors import NumadeckError
 
@@ -23,9 +37,15 @@ for function in (
     plan.plan,
     run.run,
     bench.bench,
+    quality.quality,
+    tune.tune,
+    history.history,
+    profiles.profiles,
     export.export,
     serve.serve,
+    doctor.doctor,
     maintenance.clear_compile_cache,
+    maintenance.install_launcher,
     maintenance.engine,
 ):
     app.command()(command(function))

@@ -34,6 +34,7 @@ def run(
 ) -> None:
     """Generate a reply, or embed, classify or score the prompt, by the model's task."""
     from numadeck.generation.loading import load_runner
+    from numadeck.tuning.recording import Recorder
 
     if raw and system is not None:
         raise UsageError("--system belongs to a chat, which --raw turns off.", "Leave one out.")
@@ -48,6 +49,7 @@ def run(
             if raw
             else runner.chat([*messages, {"role": "user", "content": text}], sampling, monitor)
         )
+        reply = Recorder(monitor).reply(runner, reply)
         report = _collect(reply) if as_json else _stream(reply)
     else:
         if keywords or system is not None:

@@ -10,12 +10,14 @@ from numadeck.checkpoints.checkpoint import Checkpoint
 from numadeck.checkpoints.opening import open_checkpoint
 from numadeck.errors import SettingsError
 from numadeck.generation.preview import Preview
+from numadeck.generation.shapes import random_source
 from numadeck.hardware.devices import resolve_device
 from numadeck.hardware.topology import read_topology
 from numadeck.monitor import Monitor
 from numadeck.planning.fit import Credit
+from numadeck.planning.mixing import choose_raised
 from numadeck.planning.review import review_plan
-from numadeck.settings import Auto, Format, Settings, Task
+from numadeck.settings import Auto, Settings, Task
 from numadeck.settings_parser import parse_settings
 
 
@@ -38,7 +40,12 @@ class _WarningCollector(Monitor):
 
 
 def inspect_model(model: str, task: Task | Auto, monitor: Monitor) -> Inspection:
-    checkpoint = open_checkpoint(model, monitor)
+    if (source := random_source(model)) is None:
+        checkpoint = open_checkpoint(model, monitor)
+    else:
+        from numadeck.generation.random_weights import open_random
+
+        checkpoint = open_random(source, task, monitor)
     monitor.check()
     collector = _WarningCollector()
     mapped = map_checkpoint(checkpoint, task, collector)
@@ -49,9 +56,9 @@ def preview_load(
     inspection: Inspection,
     settings: Settings,
     credit: Credit | None = None,
-    formats: Mapping[str, Format] | None = None,
+    sensitivity: Mapping[str, float] | None = None,
 ) -> Preview:
-    """`credit` is the memory of a model about to be replaced; `formats` overrides by weight."""
+    """`credit` is the memory of a model about to be replaced; `sensitivity` guides a mixed plan."""
     parse_settings(asdict(settings))  # They may have been built directly, or come over a stream.
     checkpoint, mapped = inspection.checkpoint, inspection.mapped
     if settings.draft and mapped.task != "generate":
@@ -60,6 +67,7 @@ def preview_load(
         )
     device = resolve_device(settings)
     topology = read_topology()
+    formats = choose_raised(checkpoint, mapped.program, settings, topology, device, sensitivity)
     review = review_plan(checkpoint, mapped.program, settings, topology, device, credit, formats)
     return Preview(
         settings=settings,

@@ -1,12 +1,11 @@
 """Open, map, plan, check the fit, fetch and load."""
 
-import os
 import time
 import traceback
 from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import cast
 
 from msgspec.structs import replace
@@ -17,22 +16,23 @@ from numadeck.backends.backend import Backend, LoadRequest
 from numadeck.checkpoints.checkpoint import Checkpoint
 from numadeck.checkpoints.text.model_text import ModelText
 from numadeck.errors import FitError, SettingsError
+from numadeck.generation.creation import create_backend
 from numadeck.generation.drafter import Drafter
 from numadeck.generation.heap import release_free_memory
 from numadeck.generation.inspection import Inspection, inspect_model, preview_load
 from numadeck.generation.meter import Meter
-from numadeck.generation.model import Model
 from numadeck.generation.options import Sampling, SamplingKeywords, parse_sampling
 from numadeck.generation.preview import LoadFacts, Preview
 from numadeck.generation.runner import Runner
+from numadeck.generation.shapes import random_source
 from numadeck.hardware.advice import advise
 from numadeck.hardware.devices import resolve_device
 from numadeck.hardware.topology import read_topology
 from numadeck.monitor import Monitor
 from numadeck.planning.fit import Credit
+from numadeck.planning.mixing import raisable, rounded_to_4_bits
 from numadeck.planning.review import require_fit, review_plan
-from numadeck.settings import DEFAULT_MODEL, Settings
-from numadeck.settings_parser import parse_settings
+from numadeck.settings import Settings
 
 
 @dataclass(frozen=True)
@@ -41,12 +41,8 @@ class Prepared:
 
     inspection: Inspection
     preview: Preview
-    seconds: float = 0.0  # Spent on preparing it, apart from the download.
-
-
-def load(model: str | os.PathLike[str] = DEFAULT_MODEL, **settings: object) -> Model:
-    """Load a hub id, a folder or a file. The keywords are those of the command line's flags."""
-    return Model(load_runner(parse_settings({"model": model, **settings}), Monitor()))
+    seconds: float = 0.0  # Spent on preparing it, apart from the download and calibration.
+    importance: Mapping[str, Floats] = field(default_factory=dict)
 
 
 def load_runner(settings: Settings, monitor: Monitor) -> Runner:
@@ -63,18 +59,33 @@ def prepare(settings: Settings, monitor: Monitor, credit: Credit | None = None) 
         monitor.warn(warning)
     seconds = time.perf_counter() - started
     inspection.checkpoint.fetch(monitor)
-    return Prepared(inspection, replace(preview, download_bytes=0), seconds)
+    return refine(
+        Prepared(inspection, replace(preview, download_bytes=0), seconds), monitor, credit
+    )
 
 
-def load_prepared(
-    prepared: Prepared,
-    monitor: Monitor,
-    meter: Meter | None = None,
-    importance: Mapping[str, Floats] | None = None,
-) -> Runner:
+def refine(prepared: Prepared, monitor: Monitor, credit: Credit | None = None) -> Prepared:
+    """Adds what `calibrate` and `weight_budget` learn from the fetched weights."""
+    inspection, preview = prepared.inspection, prepared.preview
+    settings, plan = preview.settings, preview.review.plan
+    # Where nothing is left at 4 bits, or the weights are noise, there is nothing to learn.
+    calibrates = settings.calibrate and rounded_to_4_bits(plan)
+    mixes = settings.weight_budget and raisable(plan)
+    if not (calibrates or mixes) or random_source(settings.model) is not None:
+        return prepared
+    from numadeck.generation.calibration import Calibration
+
+    calibration = Calibration(inspection, settings, monitor)
+    importance = calibration.importance() if calibrates else {}
+    if mixes:
+        preview = preview_load(inspection, settings, credit, calibration.sensitivity(importance))
+    return Prepared(inspection, preview, prepared.seconds, importance)
+
+
+def load_prepared(prepared: Prepared, monitor: Monitor, meter: Meter | None = None) -> Runner:
     """Load the weights. After a failure or a cancel, nothing of them is left in memory."""
     try:
-        return _load(prepared, monitor, meter or Meter(), importance or {})
+        return _load(prepared, monitor, meter or Meter())
     except BaseException as error:
         # The caller may keep the error, whose frames would keep half a model.
         traceback.clear_frames(error.__traceback__)
@@ -87,20 +98,7 @@ def load_prepared(
         raise
 
 
-def create_backend(request: LoadRequest, monitor: Monitor) -> Backend:
-    monitor.check()
-    if request.plan.backend == "native":
-        from numadeck.backends.native.backend import NativeBackend
-
-        return NativeBackend(request, monitor)
-    from numadeck.backends.torch.backend import TorchBackend
-
-    return TorchBackend(request, monitor)
-
-
-def _load(
-    prepared: Prepared, monitor: Monitor, meter: Meter, importance: Mapping[str, Floats]
-) -> Runner:
+def _load(prepared: Prepared, monitor: Monitor, meter: Meter) -> Runner:
     started = time.perf_counter()
     checkpoint, preview = prepared.inspection.checkpoint, prepared.preview
     program, plan = prepared.inspection.mapped.program, preview.review.plan
@@ -108,7 +106,7 @@ def _load(
         # The tokenizer's parser uses one core, and the weights' loader releases the GIL.
         with ThreadPoolExecutor(1) as pool:
             coming_text = pool.submit(checkpoint.load_text, monitor)
-            request = LoadRequest(checkpoint, program, plan, preview.settings, importance)
+            request = LoadRequest(checkpoint, program, plan, preview.settings, prepared.importance)
             backend = create_backend(request, monitor)
             undo.callback(backend.close)
             text = coming_text.result()
@@ -131,7 +129,7 @@ def _load_drafter(
 
     def load_backend(checkpoint: Checkpoint, draft: Program) -> Backend:
         context = min(preview.review.plan.cache.context, draft.max_context)
-        settings = replace(preview.settings, context=context, role_placement={})
+        settings = replace(preview.settings, context=context, role_placement={}, weight_budget=None)
         review = review_plan(checkpoint, draft, settings, read_topology(), resolve_device(settings))
         require_fit(review, settings)
         checkpoint.fetch(monitor)

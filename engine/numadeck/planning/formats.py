@@ -40,6 +40,8 @@ class FormatRules:
         self.quant: Format | None
         if settings.quant != "auto":
             self.quant, self.quant_reason = settings.quant, "chosen explicitly"
+        elif settings.weight_budget:
+            self.quant, self.quant_reason = "q4_0", "4 bits, and 8 where weight_budget allows"
         elif is_quantized:
             self.quant, self.quant_reason = None, "a quantized source keeps its formats"
         elif checkpoint.keeps_formats:

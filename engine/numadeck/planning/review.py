@@ -16,6 +16,7 @@ from numadeck.planning.alternatives import find_alternatives
 from numadeck.planning.conversions import Conversion, list_conversions
 from numadeck.planning.fit import Credit, Fit, check_fit
 from numadeck.planning.formats import FormatRules
+from numadeck.planning.mixing import raisable, rounded_to_4_bits
 from numadeck.planning.plan import LoadPlan
 from numadeck.planning.planner import build_plan
 from numadeck.planning.shards import choose_shards, describe_shards
@@ -86,7 +87,7 @@ def review_plan(
         conversions=list_conversions(checkpoint, program, plan),
         traffic=count_traffic(plan, program),
         advice=advise(topology, cpus),
-        warnings=_warnings(plan, program, settings, fit),
+        warnings=_warnings(plan, program, settings, fit, bool(formats)),
     )
 
 
@@ -112,7 +113,7 @@ def _choices(
             if not weight.is_vector and weight.role != "router"
             if (weight.role in ("embedding", "head")) == ends
         )
-        return " + ".join(dict.fromkeys(found))
+        return " + ".join(sorted(set(found)))
 
     shards = choose_shards(settings, topology)
     if settings.context is not None:
@@ -131,7 +132,9 @@ def _choices(
     }
 
 
-def _warnings(plan: LoadPlan, program: Program, settings: Settings, fit: Fit) -> tuple[str, ...]:
+def _warnings(
+    plan: LoadPlan, program: Program, settings: Settings, fit: Fit, is_mixed: bool
+) -> tuple[str, ...]:
     found = []
     if settings.overcommit and not fit.fits:
         found.append(" ".join((*fit.problems, "It may run out of memory: overcommit is set.")))
@@ -142,6 +145,14 @@ def _warnings(plan: LoadPlan, program: Program, settings: Settings, fit: Fit) ->
         )
     if settings.threads and settings.threads < len(plan.shards):
         found.append(f"Running {len(plan.shards)} threads, because each shard needs one.")
+    if settings.calibrate and not rounded_to_4_bits(plan):
+        found.append("calibrate has no effect, because no weight is being rounded to q4_0.")
+    if settings.weight_budget and not is_mixed and not raisable(plan):
+        found.append("weight_budget has no effect, because no layer is being rounded to q4_0.")
     if plan.backend == "torch" and (settings.nodes or settings.cpus):
         found.append("The torch backend binds neither memory nor threads to the chosen nodes.")
+    foreign = ("compile", "layout", "memory_fraction") if plan.backend == "native" else ("isa",)
+    for name in foreign:
+        if getattr(settings, name) not in (getattr(Settings(), name), "off"):
+            found.append(f"The setting {name} has no effect on the {plan.backend} backend.")
     return tuple(found)

@@ -12,7 +12,7 @@ from numadeck.generation.results import Piece, TokenLogprob
 from numadeck.hardware import compiling, device_report
 from numadeck.hardware.topology import read_topology
 from numadeck.planning.fit import format_bytes
-from numadeck.service import commands, events
+from numadeck.service import commands, events, workbench
 from numadeck.service.events import Result
 from numadeck.service.job import Job
 from numadeck.service.session import Session
@@ -55,17 +55,18 @@ def _unload(session: Session, job: Job, command: commands.Unload) -> Result:
 
 def _chat(session: Session, job: Job, command: commands.Chat) -> Result:
     messages = [msgspec.structs.asdict(message) for message in command.messages]
-    return _relay(session.require_runner().chat(messages, command.sampling, job), job)
+    return _relay(session, session.require_runner().chat(messages, command.sampling, job), job)
 
 
 def _generate(session: Session, job: Job, command: commands.Generate) -> Result:
-    return _relay(session.require_runner().generate(command.prompt, command.sampling, job), job)
+    reply = session.require_runner().generate(command.prompt, command.sampling, job)
+    return _relay(session, reply, job)
 
 
-def _relay(reply: Iterable[Piece], job: Job) -> Result:
+def _relay(session: Session, reply: Iterable[Piece], job: Job) -> Result:
     texts: list[str] = []
     logprobs: list[TokenLogprob] = []
-    for piece in reply:
+    for piece in workbench.recorder_for(job).reply(session.require_runner(), reply):
         job.text(piece.text, len(piece.tokens))
         texts.append(piece.text)
         logprobs += piece.logprobs
@@ -87,7 +88,10 @@ def _score_reward(session: Session, job: Job, command: commands.ScoreReward) -> 
 
 
 def _bench(session: Session, job: Job, command: commands.Bench) -> Result:
-    return events.Benched(run_bench(session.require_runner(), command.workload, job))
+    runner = session.require_runner()
+    report = run_bench(runner, command.workload, job)
+    workbench.recorder_for(job).bench(runner, report)
+    return events.Benched(report)
 
 
 def _prove_placement(session: Session, job: Job, command: commands.ProvePlacement) -> Result:
@@ -154,6 +158,9 @@ _HANDLERS: dict[type[commands.Command], Callable[[Session, Job, Any], Result]] =
     commands.Classify: _classify,
     commands.ScoreReward: _score_reward,
     commands.Bench: _bench,
+    commands.MeasureQuality: workbench.measure_quality,
+    commands.Tune: workbench.search,
+    commands.RecordRace: workbench.record_race,
     commands.ProvePlacement: _prove_placement,
     commands.ProbeBandwidth: _probe_bandwidth,
     commands.DeviceAction: _device_action,

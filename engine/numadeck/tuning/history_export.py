@@ -56,13 +56,10 @@ def _rows(run: Run) -> Iterator[dict[str, object]]:
     }
     yield {**run.setup, **run.metrics, **shared, **_as_json(run.settings, run.samples)}
     for trial in run.tune.trials if run.tune else ():
-        estimates = {
-            key: getattr(trial, key) for key in ("decode_tps", "prefill_tps", "kl", "top1")
-        }
         samples = {"decode_tps": trial.decode_samples, "prefill_tps": trial.prefill_samples}
         yield {
             **trial.setup,
-            **{key: estimate.value for key, estimate in estimates.items() if estimate},
+            **{key: estimate.value for key, estimate in trial.estimates.items() if estimate},
             **shared,
             **_as_json(trial.settings, samples),
             "kind": "trial",

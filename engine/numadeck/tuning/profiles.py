@@ -56,10 +56,8 @@ def load_profile(name: str | os.PathLike[str]) -> Profile:
     return _read(Path(text) if is_path else _require(text))
 
 
-def save_profile(name: str, settings: Settings, machine: str = "") -> Path:
-    """Replaces a profile of that name, unless it is damaged or from a newer version."""
-    import tomli_w
-
+def profile_path(name: str) -> Path:
+    """Where saving would write. Refuses a bad name, and a file that is damaged or too new."""
     name = unicodedata.normalize("NFC", name.strip())
     is_short = name.isprintable() and len(name.encode()) <= _LONGEST_NAME
     if not (is_short and _NAME.fullmatch(name)) or name.lower().endswith(_SUFFIX):
@@ -69,18 +67,29 @@ def save_profile(name: str, settings: Settings, machine: str = "") -> Path:
         )
     if path := _find(name):
         _read(path)
-    path = path or _folder() / f"{name}{_SUFFIX}"
+    return path or _folder() / f"{name}{_SUFFIX}"
+
+
+def save_profile(name: str, settings: Settings, machine: str = "") -> Path:
+    """Replaces a profile of that name, unless it is damaged or from a newer version."""
+    import tomli_w
+
+    path = profile_path(name)
+    document = {"version": VERSION, "machine": machine, "settings": spell_settings(settings)}
+    write_atomically(path, tomli_w.dumps(document).encode())
+    return path
+
+
+def spell_settings(settings: Settings) -> dict[str, object]:
+    """The model and whatever is not a default, spelt as the flags are."""
     values = {"model": settings.model, **msgspec.to_builtins(settings)}
-    # Spelt as their flags are.
     if settings.nodes:
         values["nodes"] = ",".join(map(str, settings.nodes))
     if settings.cpus:
         values["cpus"] = format_cpus(settings.cpus)
     if settings.weight_budget:
         values["weight_budget"] = format_size(settings.weight_budget)
-    document = {"version": VERSION, "machine": machine, "settings": values}
-    write_atomically(path, tomli_w.dumps(document).encode())
-    return path
+    return values
 
 
 def delete_profile(name: str) -> None:

@@ -5,6 +5,7 @@ import msgspec
 from numadeck.settings import Format, Role
 
 DEFAULT_TOKENS = 2048
+MOST_TOKENS = 1 << 16
 
 
 class Estimate(msgspec.Struct, frozen=True):

@@ -48,6 +48,10 @@ class Trial(msgspec.Struct, frozen=True, omit_defaults=True):
     decode_samples: tuple[float, ...] = ()
     prefill_samples: tuple[float, ...] = ()
 
+    @property
+    def estimates(self) -> dict[str, Estimate | None]:
+        return {key: getattr(self, key) for key in ("decode_tps", "prefill_tps", "kl", "top1")}
+
 
 class TuneReport(msgspec.Struct, frozen=True):
     """The state of a search. The tuples of numbers name trials."""

@@ -1,0 +1,146 @@
+"""Runs a model one layer at a time, so that it never has to fit in memory."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+from typing import Self
+
+import numpy as np
+from msgspec import structs
+
+from numadeck.architectures.program import Program
+from numadeck.arrays import Floats, TokenIds
+from numadeck.backends.backend import Backend, LoadRequest
+from numadeck.checkpoints.checkpoint import Checkpoint
+from numadeck.checkpoints.text.tokenizer import Tokenizer
+from numadeck.errors import PromptError
+from numadeck.generation.creation import create_backend
+from numadeck.hardware.devices import resolve_device
+from numadeck.hardware.topology import read_topology
+from numadeck.monitor import Monitor, Quiet
+from numadeck.planning.plan import LoadPlan
+from numadeck.planning.planner import build_plan
+from numadeck.settings import Format, Quant, Settings
+
+WINDOW = 512  # Tokens that are read together, from an empty cache.
+_CHARACTERS_PER_TOKEN = 32  # Far above any real text, so that no more is tokenized than needed.
+
+States = Sequence[TokenIds | Floats]  # One for each window: ids, or hidden states.
+
+
+def cut_windows(tokenizer: Tokenizer, text: str, most: int, context: int) -> list[TokenIds]:
+    """The first `most` tokens of a text. Each window starts as a prompt does."""
+    tokens = tokenizer.encode(text[: most * _CHARACTERS_PER_TOKEN], add_special=False)[:most]
+    prefix = tokenizer.prefix_ids
+    room = max(1, min(WINDOW, context) - len(prefix))
+    windows = [[*prefix, *tokens[start : start + room]] for start in range(0, len(tokens), room)]
+    if not (usable := [np.array(each, np.int32) for each in windows if len(each) > 1]):
+        raise PromptError("The text is too short: no token follows another.", "Give more text.")
+    return usable
+
+
+def cut_sections(program: Program) -> tuple[Program, list[Program], Program]:
+    """The embedding, each layer alone, and the final norm with the head."""
+    count = len(program.layers)
+    layers = [
+        replace(program.section(at, at + 1), prologue=(), epilogue=(), head=None)
+        for at in range(count)
+    ]
+    return program.section(0, 0), layers, program.section(count, count)
+
+
+@dataclass(frozen=True)
+class SectionLoader:
+    """Loads parts of one fetched model, in these formats where they are named."""
+
+    checkpoint: Checkpoint
+    settings: Settings
+    formats: Mapping[str, Format] = field(default_factory=dict)
+    importance: Mapping[str, Floats] = field(default_factory=dict)
+
+    @classmethod
+    def following(
+        cls,
+        checkpoint: Checkpoint,
+        settings: Settings,
+        plan: LoadPlan,
+        importance: Mapping[str, Floats],
+    ) -> Self:
+        """Computes what the whole `plan` would."""
+        own = structs.replace(settings, kv=plan.cache.format, compile="off")
+        return cls(checkpoint, own, {each.name: each.format for each in plan.weights}, importance)
+
+    @classmethod
+    def on_cpu(cls, checkpoint: Checkpoint, settings: Settings, quant: Quant) -> Self:
+        """Native, with the threads of `settings` and nothing else of them."""
+        own = Settings(
+            device="cpu",
+            backend="native",
+            dtype="fp32",
+            isa=settings.isa,
+            quant=quant,
+            kv="fp32",
+            threads=settings.threads,
+            nodes=settings.nodes,
+            cpus=settings.cpus,
+        )
+        return cls(checkpoint, own)
+
+    @contextmanager
+    def load(self, section: Program, states: States, monitor: Monitor) -> Iterator[Backend]:
+        """The section, with room for the longest of `states`."""
+        settings = structs.replace(self.settings, context=max(map(len, states)))
+        names = {weight.name for weight in section.weights if not weight.is_vector}
+        formats = {name: self.formats[name] for name in names & self.formats.keys()}
+        device = resolve_device(settings)
+        plan = build_plan(self.checkpoint, section, settings, read_topology(), device, formats)
+        request = LoadRequest(self.checkpoint, section, plan, settings, self.importance)
+        backend = create_backend(request, Quiet(monitor))
+        try:
+            yield backend
+        finally:
+            backend.close()
+
+    def advance(self, section: Program, states: States, monitor: Monitor) -> list[Floats]:
+        """The hidden states after a section."""
+        with self.load(section, states, monitor) as backend:
+            return _run(backend, states, 0, monitor)
+
+    def observe(
+        self, section: Program, states: States, monitor: Monitor
+    ) -> tuple[list[Floats], dict[str, Floats]]:
+        """The same, with the mean square of each matrix's inputs. Only for `on_cpu`."""
+        from numadeck.backends.native.backend import NativeBackend
+
+        with self.load(section, states, monitor) as backend:
+            assert isinstance(backend, NativeBackend)
+            backend.observe_inputs()
+            # A head is the largest matrix by far, and a share of the tokens shows its inputs.
+            return _run(backend, states, 8, monitor), backend.input_energy()
+
+
+def _run(backend: Backend, states: States, logits_every: int, monitor: Monitor) -> list[Floats]:
+    results = []
+    for state in states:
+        output = backend.forward(
+            backend.new_sequence(),
+            state,
+            logits_at=range(0, len(state), logits_every) if logits_every else (),
+            hidden=True,
+            monitor=Quiet(monitor),
+        )
+        assert output.hidden is not None
+        results.append(output.hidden)
+    return results
+
+
+def squared_drift(states: Sequence[Floats], exact: Sequence[Floats]) -> float:
+    """The mean over tokens of |state - exact|² / |exact|².
+
+    Each token counts alike: a first token's state can be hundreds of times the others'.
+    """
+    ratios = []
+    for own, other in zip(states, exact, strict=True):
+        error, size = (np.square(each, dtype=np.float64).sum(1) for each in (own - other, other))
+        ratios.append(error / np.maximum(size, 1e-30))
+    return float(np.concatenate(ratios).mean())

@@ -1,0 +1,61 @@
+"""The commands that measure quality, search settings and record a race."""
+
+from msgspec.structs import replace
+
+from numadeck.errors import FitError, SettingsError
+from numadeck.generation.options import Sampling
+from numadeck.service import commands, events
+from numadeck.service.events import Result
+from numadeck.service.job import Job
+from numadeck.service.session import Session
+from numadeck.tuning import quality, race, tune
+from numadeck.tuning.recording import Recorder
+from numadeck.tuning.tune_report import TuneReport
+
+
+def recorder_for(job: Job) -> Recorder:
+    return Recorder(job, lambda run: job.emit(events.RunRecorded(run)))
+
+
+def measure_quality(session: Session, job: Job, command: commands.MeasureQuality) -> Result:
+    report, prepared = quality.measure_quality(
+        command.settings, job, command.text, command.text_name, command.tokens
+    )
+    recorder_for(job).quality(prepared.preview, report)
+    return events.QualityMeasured(report)
+
+
+def search(session: Session, job: Job, command: commands.Tune) -> Result:
+    recorder = recorder_for(job)
+
+    def publish(report: TuneReport) -> None:
+        job.emit(events.TuneUpdated(report))
+        recorder.tune(command.settings, report)
+
+    session.preview(command.settings, job)  # Wrong settings must not cost the loaded model.
+    session.unload(job)
+    return events.Tuned(tune.tune(command.settings, command.request, job, publish, session.meter))
+
+
+def record_race(session: Session, job: Job, command: commands.RecordRace) -> Result:
+    if not command.formats:
+        raise SettingsError("The race has no formats.", "Choose at least one.")
+    sampling = Sampling(max_tokens=command.max_tokens, temperature=0)
+    plain = replace(command.settings, head_quant="auto", weight_budget=None, overcommit=False)
+    lanes = []
+    for quant in command.formats:
+        settings = replace(plain, quant=quant, calibrate=plain.calibrate and quant == "q4_0")
+        try:
+            runner = session.load(settings, job)
+        except FitError as error:
+            if not lanes and quant == command.formats[-1]:
+                raise
+            job.warn(f"{quant} is left out of the race. {error.cause}")
+            continue
+        try:
+            lane = race.record_lane(runner, quant, command.prompt, sampling, recorder_for(job), job)
+        finally:
+            session.unload(job)
+        lanes.append(lane)
+        job.emit(events.LaneRecorded(lane))
+    return events.RaceRecorded(tuple(lanes))

@@ -1,0 +1,27 @@
+"""`numadeck.load`, which stands here because it reads profiles."""
+
+import os
+
+from numadeck.generation.loading import load_runner
+from numadeck.generation.model import Model
+from numadeck.monitor import Monitor
+from numadeck.settings_parser import parse_settings
+
+
+def load(
+    model: str | os.PathLike[str] | None = None,
+    *,
+    profile: str | os.PathLike[str] | None = None,
+    **settings: object,
+) -> Model:
+    """Load a hub id, a folder or a file. The keywords are those of the command line's flags.
+
+    The model and the keywords override those of a `profile`, given by name or path.
+    """
+    monitor = Monitor()
+    given = settings if model is None else {"model": model, **settings}
+    if profile is not None:
+        from numadeck.tuning.local_profiles import with_profile
+
+        given = with_profile(profile, given, monitor)
+    return Model(load_runner(parse_settings(given), monitor))

@@ -1,0 +1,37 @@
+"""Records a reply with its timing, for the demo to replay."""
+
+import time
+from itertools import pairwise
+
+from numadeck.generation.options import Sampling
+from numadeck.generation.runner import Runner
+from numadeck.monitor import Monitor
+from numadeck.settings import Quant
+from numadeck.tuning.race_report import Lane, Moment
+from numadeck.tuning.recording import Recorder
+
+
+def record_lane(
+    runner: Runner,
+    quant: Quant,
+    prompt: str,
+    sampling: Sampling,
+    recorder: Recorder,
+    monitor: Monitor,
+) -> Lane:
+    with runner.exclusive() as cache:
+        cache.extend([0], monitor)  # The first step pays for untouched pages.
+        cache.rollback(0)
+    reply = runner.chat([{"role": "user", "content": prompt}], sampling, monitor)
+    moments: list[Moment] = []
+    started = time.perf_counter()
+    for piece in reply:
+        tokens = len(piece.tokens) + (moments[-1].tokens if moments else 0)
+        moments.append(Moment(time.perf_counter() - started, piece.text, tokens))
+        monitor.progress(f"Recording {quant}", tokens, sampling.max_tokens or 0, "steps")
+    assert piece.stats is not None
+    gaps = ((b.tokens - a.tokens, b.time_s - a.time_s) for a, b in pairwise(moments))
+    recorder.finished_reply(runner, piece.stats, [count / gap for count, gap in gaps if count])
+    preview = runner.preview
+    weight_bytes = preview.review.fit.weight_bytes
+    return Lane(preview.name, quant, weight_bytes, runner.facts.load_s, piece.stats, tuple(moments))

@@ -1,0 +1,145 @@
+"""Turns results into entries of the history."""
+
+import time
+import uuid
+from collections.abc import Callable, Generator, Iterable, Mapping
+
+import msgspec
+
+import numadeck
+from numadeck.errors import StorageError
+from numadeck.generation.preview import Preview
+from numadeck.generation.results import Piece, ReplyStats
+from numadeck.generation.runner import Runner
+from numadeck.generation.shapes import random_source
+from numadeck.hardware.topology import read_topology
+from numadeck.monitor import Monitor
+from numadeck.settings import Settings
+from numadeck.tuning.bench_report import BenchReport
+from numadeck.tuning.history import History
+from numadeck.tuning.quality_report import QualityReport
+from numadeck.tuning.runs import Run, RunKind, describe_machine
+from numadeck.tuning.tune_report import TuneReport
+
+_SAMPLE_TOKENS = 4  # Of a reply, for each sample of its speed.
+
+
+class Recorder:
+    """Saves runs and tells `on_saved`. A history that cannot be written costs only a warning."""
+
+    def __init__(self, monitor: Monitor, on_saved: Callable[[Run], None] | None = None) -> None:
+        self._monitor = monitor
+        self._on_saved = on_saved
+        self._has_warned = False
+        self._search: Run | None = None
+
+    def bench(self, runner: Runner, report: BenchReport) -> None:
+        workload = {
+            f"{key}_tokens": getattr(report.workload, key) for key in ("prefill", "decode", "depth")
+        }
+        samples = {"decode_tps": report.decode_samples, "prefill_tps": report.prefill_samples}
+        metrics = msgspec.structs.asdict(report) | workload
+        self._save_planned("bench", runner.preview, runner.facts.isa, metrics, samples)
+
+    def quality(self, preview: Preview, report: QualityReport) -> None:
+        metrics: dict[str, object] = {"predicted_tokens": report.predicted_tokens}
+        for key in ("kl", "top1", "perplexity", "source_perplexity"):
+            estimate = getattr(report, key)
+            metrics |= {key: estimate.value, f"{key}_error": estimate.error}
+        kls = [token.kl for token in report.tokens if token.kl is not None]
+        samples = {"kl": kls, "layer_error": report.layer_errors}
+        self._save_planned("quality", preview, None, metrics, samples)
+
+    def reply(self, runner: Runner, pieces: Iterable[Piece]) -> Generator[Piece, None, None]:
+        """Passes a reply through, and saves its numbers if it finishes."""
+        rates: list[float] = []
+        before = runner.meter.totals
+        for piece in pieces:
+            done = runner.meter.totals.since(before)
+            if done.decode_tps and (done.decode_tokens >= _SAMPLE_TOKENS or piece.stats):
+                rates.append(done.decode_tps)
+                before = runner.meter.totals
+            if piece.stats:
+                self.finished_reply(runner, piece.stats, rates)
+            yield piece
+
+    def finished_reply(self, runner: Runner, stats: ReplyStats, rates: Iterable[float]) -> None:
+        metrics = msgspec.structs.asdict(stats) | {"load_s": runner.facts.load_s}
+        samples = {"decode_tps": rates}
+        self._save_planned("generate", runner.preview, runner.facts.isa, metrics, samples)
+
+    def tune(self, settings: Settings, report: TuneReport) -> None:
+        """Call at every step: each replaces the last, so that a killed search leaves its trials."""
+        if not report.trials:
+            return
+        metrics: dict[str, object] = {"trials": len(report.trials), "seconds": report.seconds}
+        run = _new_run("tune", report.model, settings, {}, metrics, {})
+        if winner := report.winner:
+            metrics |= {key: each.value for key, each in winner.estimates.items() if each}
+            metrics["peak_bytes"] = winner.peak_bytes
+            samples = {"decode_tps": winner.decode_samples, "prefill_tps": winner.prefill_samples}
+            run = _new_run("tune", report.model, winner.settings, winner.setup, metrics, samples)
+        first = self._search = self._search or run
+        run = msgspec.structs.replace(run, id=first.id, time_s=first.time_s, tune=report)
+        self._save(run, tells=report.outcome != "running")
+
+    def _save_planned(
+        self,
+        kind: RunKind,
+        preview: Preview,
+        isa: str | None,
+        metrics: dict[str, object],
+        samples: Mapping[str, Iterable[float]],
+    ) -> None:
+        fit = preview.review.fit
+        sizes = {"peak_bytes": fit.peak_bytes, "weight_bytes": fit.weight_bytes}
+        setup = describe_setup(preview) | ({"isa": isa} if isa else {})
+        self._save(_new_run(kind, preview.name, preview.settings, setup, metrics | sizes, samples))
+
+    def _save(self, run: Run, *, tells: bool = True) -> None:
+        try:
+            History().save(run)
+        except StorageError as error:
+            if not self._has_warned:
+                self._monitor.warn(f"This run is not in the history. {error}")
+            self._has_warned = True
+        if tells and self._on_saved:
+            self._on_saved(run)
+
+
+def describe_setup(preview: Preview) -> dict[str, str]:
+    """What the settings resolved to."""
+    setup = {str(name): choice.value for name, choice in preview.review.choices.items()}
+    if preview.settings.calibrate and "q4_0" in setup["quant"]:
+        setup["quant"] += " calibrated"
+    return {
+        "device": preview.device.name,
+        "backend": preview.device.backend,
+        **setup,
+        "placement": preview.settings.placement,
+        "batch": str(preview.review.plan.batch),
+    }
+
+
+def _new_run(
+    kind: RunKind,
+    model: str,
+    settings: Settings,
+    setup: dict[str, str],
+    metrics: Mapping[str, object],
+    samples: Mapping[str, Iterable[float]],
+) -> Run:
+    series = {name: tuple(float(f"{x:.6g}") for x in values) for name, values in samples.items()}
+    return Run(
+        id=uuid.uuid4().hex,
+        kind=kind,
+        time_s=time.time(),
+        model=model,
+        random_weights=random_source(settings.model) is not None,
+        settings=settings,
+        setup=setup,
+        machine=describe_machine(read_topology()),
+        version=numadeck.__version__,
+        metrics={key: value for key, value in metrics.items() if isinstance(value, int | float)},
+        samples={name: values for name, values in series.items() if values},
+    )

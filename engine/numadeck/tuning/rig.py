@@ -1,0 +1,85 @@
+"""Holds one model at a time for Tune, and measures it."""
+
+import math
+
+import numpy as np
+
+from numadeck.arrays import Floats, TokenIds
+from numadeck.generation.inspection import Inspection
+from numadeck.generation.loading import Prepared, load_prepared, refine
+from numadeck.generation.meter import Meter
+from numadeck.generation.preview import Preview
+from numadeck.generation.runner import Runner
+from numadeck.generation.sections import cut_windows
+from numadeck.hardware.memory_sampler import MemorySampler
+from numadeck.hardware.topology import read_topology
+from numadeck.monitor import Monitor
+from numadeck.planning.fit import Credit, credit_for
+from numadeck.tuning.bench import run_bench
+from numadeck.tuning.bench_report import BenchReport, Workload
+from numadeck.tuning.divergence import CHUNK, Divergence
+from numadeck.tuning.quality import evaluation_text, source_logits
+
+
+class Rig:
+    def __init__(self, inspection: Inspection, meter: Meter | None, monitor: Monitor) -> None:
+        self.loads = 0
+        self._inspection = inspection
+        self._meter = meter
+        self._monitor = monitor
+        self._runner: Runner | None = None
+        self._source: tuple[TokenIds, Floats] | None = None
+        self._divergences: dict[object, Divergence] = {}
+
+    @property
+    def runner(self) -> Runner:
+        assert self._runner is not None
+        return self._runner
+
+    def credit(self) -> Credit | None:
+        """The memory that the next load would get back."""
+        if self._runner is None:
+            return None
+        return credit_for(self.runner.preview.review.plan, MemorySampler(read_topology()).sample())
+
+    def switch(self, preview: Preview) -> Runner:
+        prepared = refine(Prepared(self._inspection, preview), self._monitor, self.credit())
+        self.close()
+        self._runner = load_prepared(prepared, self._monitor, self._meter)
+        self.loads += 1
+        return self._runner
+
+    def close(self) -> None:
+        if runner := self._runner:
+            self._runner = None
+            runner.close()
+
+    def bench(self, workload: Workload) -> BenchReport:
+        return run_bench(self.runner, workload, self._monitor)
+
+    def divergence(self, tokens: int) -> Divergence:
+        """On the start of the bundled text. Threads, nodes and batch do not change it."""
+        preview = self.runner.preview
+        plan = preview.review.plan
+        formats = tuple(weight.format for weight in plan.weights)
+        key = plan.backend, plan.dtype, plan.cache.format, formats, preview.settings.calibrate
+        if key not in self._divergences:
+            self._divergences[key] = self._measure_divergence(tokens)
+        return self._divergences[key]
+
+    def _measure_divergence(self, tokens: int) -> Divergence:
+        runner, monitor = self.runner, self._monitor
+        if self._source is None:
+            tokenizer = runner.text.require_tokenizer()
+            context = runner.preview.review.plan.cache.context
+            window = cut_windows(tokenizer, evaluation_text(), tokens, context)[0]
+            settings = runner.preview.settings
+            self._source = window, source_logits(self._inspection, settings, window, monitor)
+        window, expected = self._source
+        found = Divergence()
+        with runner.exclusive() as cache:
+            cache.rollback(0)
+            for rows in np.array_split(range(len(expected)), math.ceil(len(expected) / CHUNK)):
+                output = cache.extend(window[rows].tolist(), monitor, logits_at=range(len(rows)))
+                found.add(expected[rows], output.logits, window[rows + 1])
+        return found

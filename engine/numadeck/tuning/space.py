@@ -1,0 +1,84 @@
+"""The settings that Tune varies."""
+
+from collections.abc import Callable
+from typing import Any
+
+from numadeck.hardware.machine import Topology
+from numadeck.planning.plan import LoadPlan
+from numadeck.settings import Settings
+
+Change = dict[str, Any]
+# The alternatives to some settings, given the plan that they make.
+Dimension = Callable[[Settings, LoadPlan], list[Change]]
+
+_PLAIN: Change = {"head_quant": "auto", "calibrate": False, "weight_budget": None}
+
+
+class Space:
+    """Each method is a dimension. `start` holds what the user chose."""
+
+    def __init__(self, start: Settings, topology: Topology, prefill: int) -> None:
+        self._start = start
+        self._topology = topology
+        self._prefill = prefill
+
+    @property
+    def dimensions(self) -> tuple[Dimension, ...]:
+        """Those that usually matter most come first."""
+        layout = self.nodes, self.threads, self.placement
+        return self.blocks, *layout, self.kv, self.batch, self.floats, self.backend
+
+    def blocks(self, settings: Settings, plan: LoadPlan) -> list[Change]:
+        four = _PLAIN | {"quant": "q4_0", "calibrate": self._start.calibrate}
+        eights = [_PLAIN | {"quant": quant} for quant in ("q8_0", "q8align")]
+        return [four, four | {"head_quant": "q4_0"}, *eights]
+
+    def floats(self, settings: Settings, plan: LoadPlan) -> list[Change]:
+        return [_PLAIN | {"quant": quant} for quant in ("bf16", "fp16", "fp32")]
+
+    def kv(self, settings: Settings, plan: LoadPlan) -> list[Change]:
+        return [{"kv": kv} for kv in ("fp16", "q8_0", "fp32")]
+
+    def batch(self, settings: Settings, plan: LoadPlan) -> list[Change]:
+        """A batch beyond the measured prompt would only repeat a measurement."""
+        return [{"batch": size} for size in (64, 128, 256, 512) if size <= max(64, self._prefill)]
+
+    def threads(self, settings: Settings, plan: LoadPlan) -> list[Change]:
+        if plan.device != "cpu":
+            return []
+        limits = self._topology.limits
+        nodes = set(settings.nodes or self._topology.cpu_nodes)
+        siblings = [
+            count
+            for node in nodes
+            for core in self._topology.node(node).cores
+            if (count := len(set(core.cpus).intersection(limits.cpus)))
+        ]
+        cores, most = len(siblings), int(limits.cpu_quota or len(limits.cpus))
+        counts = (cores, sum(siblings), cores * 3 // 4, cores // 2, cores - len(nodes), cores // 4)
+        usable = dict.fromkeys(min(count, most) for count in counts)
+        wanted = [None, *(count for count in usable if count >= len(plan.shards))]
+        return [{"threads": count, "cpus": ()} for count in wanted]
+
+    def nodes(self, settings: Settings, plan: LoadPlan) -> list[Change]:
+        """All of them, then ever fewer of those nearest to the roomiest."""
+        topology = self._topology
+        if plan.backend != "native" or len(topology.cpu_nodes) == len(plan.shards) == 1:
+            return []
+        home = max(topology.cpu_nodes, key=lambda node: topology.node(node).memory_bytes)
+        nearest = sorted(topology.cpu_nodes, key=lambda node: topology.distance(home, node))
+        counts = (len(nearest) >> halvings for halvings in range(len(nearest).bit_length()))
+        return [
+            {"nodes": tuple(sorted(nearest[:count])), "threads": None, "cpus": ()}
+            for count in counts
+        ]
+
+    def placement(self, settings: Settings, plan: LoadPlan) -> list[Change]:
+        stores = ("split", "mirror", "first") if len(plan.shards) > 1 else ()
+        return [{"placement": store} for store in stores]
+
+    def backend(self, settings: Settings, plan: LoadPlan) -> list[Change]:
+        return [
+            {"backend": "native", "device": "cpu", "dtype": "auto"},
+            {"backend": "torch", "device": self._start.device, "dtype": self._start.dtype},
+        ]
