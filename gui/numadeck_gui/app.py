@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
+from numadeck.service.remote import Remote
 from numadeck.settings import Settings
 from numadeck_gui.display import check_display
 
@@ -14,7 +15,7 @@ if TYPE_CHECKING:
     from numadeck_gui.window import Window
 
 
-def main(settings: Settings | None = None) -> int:
+def main(settings: Settings | None = None, host: Remote | None = None) -> int:
     """Run until the window is closed. Without `settings`, the last ones come back."""
     check_display()
     # Only now is it known that Qt's libraries are there to import.
@@ -24,11 +25,11 @@ def main(settings: Settings | None = None) -> int:
 
     application = QApplication.instance() or QApplication(sys.argv[:1])
     QApplication.setApplicationName("numadeck")
-    window = open_window(settings)
+    window = open_window(settings, host)
     with _closing_on_signals(window):
         status = application.exec()
     window.session.close()
-    window.session.requests.worker.wait()
+    window.session.requests.join()
     return status
 
 

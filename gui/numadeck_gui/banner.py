@@ -14,6 +14,7 @@ class Banner(Notice):
         self._was_loading = False
         session.failed.connect(self._show_failure)
         session.warned.connect(self._show_warning)
+        session.moved.connect(self.hide)
         session.changed.connect(self._follow_state)
 
     def _show_failure(self, failure: Failed) -> None:
@@ -38,7 +39,8 @@ class Banner(Notice):
             self.hide()
         if state.ended and state.ended is not self._ended:
             remedy = f"{state.ended.remedy} Your settings and the chat are kept."
-            restart = "Restart the engine", self._session.start_engine
+            verb = "Reconnect" if state.remote else "Restart the engine"
+            restart = verb, self._session.start_engine
             self.report(state.ended.cause, remedy, action=restart, closable=False)
         self._ended = state.ended
 

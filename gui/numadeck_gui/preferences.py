@@ -10,9 +10,19 @@ import msgspec
 from numadeck.errors import StorageError
 from numadeck.folders import user_folder
 from numadeck.generation.options import Sampling
+from numadeck.service.remote import Remote
+from numadeck.service.server_report import ServerOptions
 from numadeck.settings import Settings
 
 VERSION = 1
+
+
+class RemotePreferences(msgspec.Struct):
+    """Paths and hardware settings mean nothing on another machine, so each has its own."""
+
+    program: str = ""
+    settings: Settings = Settings()
+    model_folders: tuple[str, ...] = ()
 
 
 class Preferences(msgspec.Struct):
@@ -25,6 +35,19 @@ class Preferences(msgspec.Struct):
     measure_bandwidth: bool = True  # At start, so that the first reply has its ceiling.
     tab: str = ""
     layout: dict[str, bytes] = {}  # Qt's saved geometry and splitter states, by name.
+    server: ServerOptions = ServerOptions()  # Never with its key.
+    remotes: dict[str, RemotePreferences] = {}  # By address, the latest last.
+
+    def of(self, remote: Remote | None) -> "Preferences | RemotePreferences":
+        """What is kept for one machine."""
+        return self.remotes[remote.label] if remote else self
+
+    def visit(self, remote: Remote | None) -> None:
+        if remote:
+            others = dict(self.remotes)  # A copy of the preferences may be being written.
+            kept = others.pop(remote.label, RemotePreferences())
+            kept.program = remote.program
+            self.remotes = others | {remote.label: kept}
 
 
 class _Versioned(msgspec.Struct):

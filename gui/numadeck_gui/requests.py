@@ -1,15 +1,17 @@
 """Routes the engine's events back to whoever asked, and follows the work in progress."""
 
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
 import msgspec
 from PySide6.QtCore import QObject, Qt, Signal
 
+from numadeck.errors import CancelledError
 from numadeck.service.commands import Command
 from numadeck.service.events import Event, Failed, Progress, Result, Text
+from numadeck.service.remote import Remote
 from numadeck_gui.worker import Worker
 
 _STEADY_AFTER_S = 0.3
@@ -44,13 +46,12 @@ class Requests(QObject):
     work_changed = Signal()
     progressed = Signal()
 
-    def __init__(self, command_line: Sequence[str], parent: QObject) -> None:
+    def __init__(self, remote: Remote | None, parent: QObject) -> None:
         super().__init__(parent)
         self._open: dict[int, Request] = {}
         self._is_closing = False
-        self.worker = Worker(command_line)
-        self.worker.delivered.connect(self._deliver, Qt.ConnectionType.QueuedConnection)
-        self.worker.start()
+        self._workers: list[Worker] = []
+        self.worker = self.start_worker(remote)
 
     @property
     def work(self) -> Request | None:
@@ -69,12 +70,36 @@ class Requests(QObject):
         """Stop one request, or all work."""
         self.worker.cancel(number)
 
+    def start_worker(
+        self, remote: Remote | None, listen: Callable[[Worker, list[Event]], None] | None = None
+    ) -> Worker:
+        """Only `listen` hears from it, until it is adopted."""
+        worker = Worker(remote)
+        self._workers = [*(each for each in self._workers if not each.isFinished()), worker]
+        for slot in filter(None, (self._deliver, listen)):
+            worker.delivered.connect(slot, Qt.ConnectionType.QueuedConnection)
+        worker.start()
+        return worker
+
+    def adopt(self, worker: Worker) -> None:
+        """End the present engine, cancelling its requests, and use this one from now on."""
+        while self._open:
+            self._finish(Failed.from_error(CancelledError(), next(iter(self._open))))
+        self.worker.stop()
+        self.worker = worker
+
     def close(self) -> None:
         self._is_closing = True
-        self.worker.stop()
+        for worker in self._workers:
+            worker.stop()
 
-    def _deliver(self, events: list[Event]) -> None:
-        if self._is_closing:
+    def join(self) -> None:
+        """After `close`, wait until every engine has ended."""
+        for worker in self._workers:
+            worker.wait()
+
+    def _deliver(self, worker: Worker, events: list[Event]) -> None:
+        if self._is_closing or worker is not self.worker:
             return
         for event in _merged(events):
             if isinstance(event, Result):

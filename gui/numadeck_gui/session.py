@@ -3,7 +3,7 @@
 import copy
 import logging
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -14,12 +14,15 @@ from numadeck.generation.results import ReplyStats
 from numadeck.planning.fit import format_bytes
 from numadeck.service import commands, events
 from numadeck.service.events import Event, Failed
+from numadeck.service.remote import Remote
 from numadeck.settings import Settings
 from numadeck.settings_parser import parse_settings
 from numadeck_gui.formatting import duration, short_name
 from numadeck_gui.preferences import Preferences, write_preferences
 from numadeck_gui.requests import Request, Requests, was_cancelled
-from numadeck_gui.state import LogEntry, LogTone, State
+from numadeck_gui.state import LogEntry, LogTone, State, machine_name
+from numadeck_gui.telemetry import Telemetry
+from numadeck_gui.worker import Worker
 
 _PLAN_DELAY_MS = 60
 _MEASURE_INTERVAL_MS = 1000
@@ -36,21 +39,22 @@ class Session(QObject):
     """Views read `state`, listen to these signals and call these methods, and know no other."""
 
     changed = Signal()  # Settings, machine, plan, model or engine.
+    moved = Signal()  # The engine is now on another machine.
     placement_changed = Signal()
     measured = Signal()  # At most once a second, and not while idle.
     logged = Signal()
     warned = Signal(str)
     failed = Signal(object)  # A `Failed` that has no place of its own.
 
-    def __init__(self, preferences: Preferences, command_line: Sequence[str]) -> None:
+    def __init__(self, preferences: Preferences, remote: Remote | None) -> None:
         super().__init__()
         self.preferences = preferences
-        self.state = State(preferences.settings)
-        self.requests = Requests(command_line, self)
+        self.state = State(preferences.of(remote).settings, remote)
+        self.requests = Requests(remote, self)
         self.requests.noticed.connect(self._notice)
         self._plan_timer = single_shot(self, _PLAN_DELAY_MS, self._plan)
         self._measure_timer = single_shot(self, _MEASURE_INTERVAL_MS, self.measured.emit)
-        self._plan_number = 0
+        self._plan_number = self._machine_number = 0
         self._lost_settings: Settings | None = None
         self.start_engine()
 
@@ -102,7 +106,7 @@ class Session(QObject):
         state = self.state
         if settings.model != state.settings.model:
             state.preview = state.refusal = None
-        state.settings = self.preferences.settings = settings
+        state.settings = self.preferences.of(state.remote).settings = settings
         state.rejected_edit = None
         self.replan()
 
@@ -120,6 +124,20 @@ class Session(QObject):
             self.measure_bandwidth()
         if self._lost_settings == self.state.settings:
             self.load()
+
+    def move(self, remote: Remote | None, worker: Worker) -> None:
+        """Go on with this worker's engine, and forget what was known of the old machine."""
+        state = self.state
+        self.requests.adopt(worker)
+        self.preferences.visit(remote)
+        state.remote, state.settings = remote, self.preferences.of(remote).settings
+        state.machine = state.bandwidth = state.preview = state.refusal = state.rejected_edit = None
+        state.telemetry, self._lost_settings = Telemetry(), None
+        self._forget_model()
+        self.log(f"The engine now runs on {machine_name(remote)}")
+        self.start_engine()
+        self.moved.emit()
+        self.placement_changed.emit()
 
     def load(self) -> None:
         state, settings = self.state, self.state.settings
@@ -172,14 +190,16 @@ class Session(QObject):
 
     def _plan(self) -> None:
         settings = self.state.settings
-        self.send(commands.DescribeMachine(settings), self._described, on_failure=lambda _: None)
+        self._machine_number = self.send(commands.DescribeMachine(settings), self._described)
         self._plan_number = self.send(
             commands.Plan(settings), self._planned, on_failure=self._planned
         )
 
     def _described(self, event: events.MachineDescribed) -> None:
-        self.state.machine = event.machine
-        self.changed.emit()
+        # Queries run side by side, so an older one can answer last.
+        if event.id == self._machine_number or self.state.machine is None:
+            self.state.machine = event.machine
+            self.changed.emit()
 
     def _planned(self, event: events.Planned | Failed) -> None:
         if event.id == self._plan_number:
@@ -243,6 +263,8 @@ class Session(QObject):
                 self.placement_changed.emit()
             case events.ModelUnloaded():
                 self._forget_model()
+            case events.ServerChanged() if event.status.running or event.finished:
+                state.first_token_s = None  # The figures follow the served traffic from here.
             case events.EngineEnded():
                 self._ended(event)
 

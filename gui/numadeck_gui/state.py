@@ -12,12 +12,17 @@ from numadeck.planning.ceiling import Bandwidth, Ceiling, decode_ceiling
 from numadeck.planning.placement import Placement
 from numadeck.service.events import EngineEnded, Failed, Loaded
 from numadeck.service.machine_report import MachineReport
+from numadeck.service.remote import Remote
 from numadeck.settings import Settings
 from numadeck_gui.formatting import short_name
 from numadeck_gui.telemetry import Telemetry
 
 LogTone = Literal["text", "muted", "warning", "bad"]
 _MOST_LOG_ENTRIES = 2_000
+
+
+def machine_name(remote: Remote | None) -> str:
+    return remote.label if remote else "this machine"
 
 
 class LogEntry(NamedTuple):
@@ -33,6 +38,7 @@ class LogEntry(NamedTuple):
 @dataclass
 class State:
     settings: Settings
+    remote: Remote | None = None  # Where the engine runs, if not here.
     machine: MachineReport | None = None
     bandwidth: Bandwidth | None = None
     ended: EngineEnded | None = None  # Set from the engine's death until its restart.

@@ -1,12 +1,15 @@
 """The strip along the top: the main actions, and what is loaded."""
 
+from functools import cached_property
+
 from PySide6.QtWidgets import QFrame, QLabel
 
 from numadeck.planning.shards import describe_shards
 from numadeck_gui import theme
 from numadeck_gui.formatting import counted, joined, short_name
+from numadeck_gui.panels.connect import ConnectDialog
 from numadeck_gui.session import Session
-from numadeck_gui.state import State
+from numadeck_gui.state import State, machine_name
 from numadeck_gui.theme import Tone
 from numadeck_gui.widgets.controls import Button, set_available
 from numadeck_gui.widgets.layout import row
@@ -26,16 +29,20 @@ class Toolbar(QFrame):
         self._light = Label("●", "small")
         self.status = Line(style="body", tone="text")
         self.stale = Line(tone="warning", align=RIGHT)
+        self.machine = Button("Connect", lambda: self.connect_dialog.present(), icon="machine")
         self.switch_theme = Button("Dark or light theme (Ctrl+T)", kind="icon", icon="theme")
-        self.extras = row(spacing=6)  # For actions that other parts of the window bring.
         brand = logo, Label("numadeck", "title"), 14
         actions = self.load, self.unload, self.cancel, 12
         status = self._light, (self.status, 5), (self.stale, 2)
-        parts = *brand, *actions, *status, self.extras, self.switch_theme
+        parts = *brand, *actions, *status, self.machine, self.switch_theme
         self.setLayout(row(*parts, spacing=7, margins=(14, 8, 12, 8)))
         session.changed.connect(self._refresh)
         session.requests.work_changed.connect(self._refresh)
         self._refresh()
+
+    @cached_property
+    def connect_dialog(self) -> ConnectDialog:
+        return ConnectDialog(self, self._session)
 
     def _load(self) -> None:
         if self._session.state.rejected_edit is None:
@@ -48,6 +55,9 @@ class Toolbar(QFrame):
         nothing = "" if state.model else "No model is loaded."
         set_available(self.unload, loading or nothing, "Free the model's memory (Ctrl+U)")
         set_available(self.cancel, "" if work else "Nothing is running.", "Stop the work (Esc)")
+        self.machine.setText(f" {state.remote.label[:32] if state.remote else 'Connect'}")
+        where = f"The engine is on {machine_name(state.remote)}. Choose a machine (Ctrl+R)"
+        set_available(self.machine, "", where)
         text, tone = _status(state)
         self.status.show_text(text, "text" if state.model or state.is_loading else "muted")
         self._light.set_tone(tone)
@@ -57,7 +67,9 @@ class Toolbar(QFrame):
 
 def _status(state: State) -> tuple[str, Tone]:
     if state.ended:
-        return "The engine has stopped", "bad"
+        return "Not connected" if state.remote else "The engine has stopped", "bad"
+    if state.remote and state.machine is None:
+        return f"Connecting to {state.remote.label}…", "warning"
     if state.is_loading:
         return f"Loading {short_name((state.incoming or state).settings.model)}…", "warning"
     if state.model is None:

@@ -1,14 +1,14 @@
 """The window: it arranges the parts, and remembers how they were left."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import partial
 
 from PySide6.QtCore import QByteArray, QSize, Qt
 from PySide6.QtGui import QCloseEvent, QKeySequence, QShortcut
-from PySide6.QtWidgets import QDialog, QMainWindow, QSplitter, QTabWidget, QWidget
+from PySide6.QtWidgets import QDialog, QMainWindow, QSplitter, QTabWidget
 
 from numadeck.errors import StorageError
-from numadeck.service.client import LOCAL_ENGINE
+from numadeck.service.remote import Remote
 from numadeck.settings import Settings
 from numadeck_gui import theme
 from numadeck_gui.banner import Banner
@@ -29,17 +29,17 @@ from numadeck_gui.widgets.layout import STRETCH, column, frame, rule, scrolled
 _SAVE_DELAY_MS = 2000
 
 
-def open_window(
-    settings: Settings | None = None, command_line: Sequence[str] = LOCAL_ENGINE
-) -> "Window":
-    """Show a window as it was last left. `command_line` starts its engine."""
+def open_window(settings: Settings | None = None, host: Remote | None = None) -> "Window":
+    """Show a window as it was last left. Its engine runs here, or on `host`."""
     problem = None
     try:
         preferences = read_preferences()
     except StorageError as error:
         preferences, problem = Preferences(), error
-    preferences.settings = settings or preferences.settings
-    window = Window(Session(preferences, command_line), remembers=problem is None)
+    preferences.visit(host)
+    if settings:
+        preferences.of(host).settings = settings
+    window = Window(Session(preferences, host), remembers=problem is None)
     if problem:
         window.session.warn(str(problem))
     window.show()
@@ -51,7 +51,6 @@ class Window(QMainWindow):
         theme.apply(session.preferences.theme)
         super().__init__()
         self.session, self._remembers = session, remembers
-        self.setWindowTitle("numadeck")
         self.setWindowIcon(theme.logo())
         self.toolbar, self.banner, self.footer = Toolbar(session), Banner(session), Footer(session)
         self.device, self.model = DevicePanel(session), ModelPanel(session)
@@ -72,13 +71,6 @@ class Window(QMainWindow):
         session.changed.connect(self._refresh)
         self._refresh()
         self.toolbar.load.setFocus()
-
-    def add_tab(self, view: QWidget, title: str) -> None:
-        """Add a view before the Log."""
-        self.tabs.insertTab(self.tabs.count() - 1, view, title)
-
-    def add_shortcut(self, keys: str, action: Callable[[], object]) -> None:
-        QShortcut(QKeySequence(keys), self).activated.connect(action)
 
     def switch_theme(self) -> None:
         preferences = self.session.preferences
@@ -127,18 +119,21 @@ class Window(QMainWindow):
             "Ctrl+I": self.model.tensors.click,
             "Ctrl+,": self.device.more.click,
             "Ctrl+N": self.tasks.chat.new_chat.click,
+            "Ctrl+R": self.toolbar.machine.click,
             "Ctrl+T": self.switch_theme,
             "Ctrl+Q": self.close,
         }
         shortcuts |= {f"Ctrl+{at + 1}": partial(self._show_tab, at) for at in range(9)}
         for keys, action in shortcuts.items():
-            self.add_shortcut(keys, action)
+            QShortcut(QKeySequence(keys), self).activated.connect(action)
 
     def _show_tab(self, at: int) -> None:
         self.tabs.setCurrentIndex(at)
         (self.tasks.view if at == 0 else self.tabs).setFocus()
 
     def _refresh(self) -> None:
+        remote = self.session.state.remote
+        self.setWindowTitle(f"numadeck on {remote.label}" if remote else "numadeck")
         for panel in (self.device, self.model, self.quantization):
             panel.refresh()
         if self.session.state.settings != self._saved_settings:

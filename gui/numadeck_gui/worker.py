@@ -3,7 +3,7 @@
 import queue
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import partial
 
 from PySide6.QtCore import QThread, Signal
@@ -11,6 +11,7 @@ from PySide6.QtCore import QThread, Signal
 from numadeck.service.client import EngineClient
 from numadeck.service.commands import Command
 from numadeck.service.events import Event, Result
+from numadeck.service.remote import Remote, connect
 
 # Every delivery costs a repaint, on a core that the model would like to have.
 _DELIVERY_INTERVAL_S = 0.125
@@ -19,11 +20,11 @@ _DELIVERY_INTERVAL_S = 0.125
 class Worker(QThread):
     """Sends commands in order, and delivers the engine's events in batches."""
 
-    delivered = Signal(object)  # A list of events. Qt's own ints would wrap at 2 GiB.
+    delivered = Signal(object, object)  # Itself, and events: Qt's own ints would wrap at 2 GiB.
 
-    def __init__(self, command_line: Sequence[str]) -> None:
+    def __init__(self, remote: Remote | None) -> None:
         super().__init__()
-        self.client = EngineClient(command_line)
+        self.client = connect(remote) if remote else EngineClient()
         self._calls: queue.SimpleQueue[Callable[[], object] | None] = queue.SimpleQueue()
 
     def call(self, function: Callable[[], object]) -> None:
@@ -58,5 +59,5 @@ class Worker(QThread):
                 if (event := self.client.next_event(wait)) is None:
                     break
                 batch.append(event)
-            self.delivered.emit(batch)
+            self.delivered.emit(self, batch)
             due = time.monotonic() + _DELIVERY_INTERVAL_S

@@ -12,9 +12,9 @@ from numadeck.service.commands import DeviceAction
 from numadeck.service.events import Done, Failed
 from numadeck_gui.formatting import joined
 from numadeck_gui.panels.form import Form, section
+from numadeck_gui.panels.paths import ask_engine_path
 from numadeck_gui.session import Session
 from numadeck_gui.widgets.controls import Button, Number, copy_button, set_available
-from numadeck_gui.widgets.dialog import ask_for_path
 from numadeck_gui.widgets.layout import STRETCH, column, frame, row
 from numadeck_gui.widgets.table import Row, Table
 from numadeck_gui.widgets.text import Label
@@ -105,7 +105,14 @@ class AcceleratorPage(QWidget):
 
     def _ask_for_snapshot(self) -> None:
         mode = QFileDialog.FileMode.AnyFile
-        ask_for_path(self, "Save a memory snapshot", mode, self.save_snapshot, "snapshot.pickle")
+        ask_engine_path(
+            self,
+            self._session,
+            "Save a memory snapshot",
+            mode,
+            self.save_snapshot,
+            "snapshot.pickle",
+        )
 
     def _act(self, action: _Action, fraction: float = 1.0, path: str = "") -> None:
         if card := self._card():

@@ -88,7 +88,7 @@ class DevicePanel(Panel):
     def _explanation(self) -> tuple[str, None, str]:
         state = self.session.state
         if state.machine is None:
-            return "" if state.ended else "Looking at this machine…", None, ""
+            return "" if state.ended else "Looking at the machine…", None, ""
         if (device := state.device) is None:
             return "The chosen device cannot be used.", None, ""
         isa = state.machine.isas[0] if state.settings.isa == "auto" else state.settings.isa

@@ -12,9 +12,11 @@ from numadeck.planning.fit import format_bytes
 from numadeck.service.commands import ListLibrary
 from numadeck.service.events import Failed, LibraryListed
 from numadeck_gui.formatting import counted
+from numadeck_gui.panels.paths import ask_engine_path
 from numadeck_gui.session import Session
+from numadeck_gui.state import machine_name
 from numadeck_gui.widgets.controls import Button, set_available
-from numadeck_gui.widgets.dialog import Dialog, ask_for_path
+from numadeck_gui.widgets.dialog import Dialog
 from numadeck_gui.widgets.layout import STRETCH, EmptyState, clear, column, frame, row
 from numadeck_gui.widgets.table import Figure, Table
 from numadeck_gui.widgets.text import Line
@@ -27,6 +29,7 @@ class LibraryDialog(Dialog):
         super().__init__(parent, "Library")
         self._session = session
         self._entries: tuple[LibraryEntry, ...] = ()
+        self._scan_number = 0
         self._then: Callable[[str], None] | None = None
         self.search = QLineEdit(placeholderText="Search, or type a hub id or a path")
         self.search.setAccessibleName("Search the library")
@@ -43,6 +46,7 @@ class LibraryDialog(Dialog):
         add = Button("Add a folder…", self._ask_for_folder, icon="folder")
         self.use = Button("Use", self._use, kind="primary")
         self.arrange(column(self.search, (self._pages, 1), self._folders), add, STRETCH, self.use)
+        session.moved.connect(self._leave_machine)
 
     def ask(self, purpose: str, then: Callable[[str], None]) -> None:
         self._then = then
@@ -53,7 +57,10 @@ class LibraryDialog(Dialog):
         self.present()
 
     def add_folder(self, folder: str) -> None:
-        preferences = self._session.preferences
+        preferences = self._session.preferences.of(self._session.state.remote)
+        if folder.encode(errors="ignore").decode() != folder:
+            self.subtitle.show_text(f"{folder!a} is not a UTF-8 name. Rename the folder.", "bad")
+            return
         preferences.model_folders = tuple(dict.fromkeys((*preferences.model_folders, folder)))
         self._scan()
 
@@ -62,28 +69,35 @@ class LibraryDialog(Dialog):
             return QApplication.sendEvent(self.table, event)
         return False
 
+    def _leave_machine(self) -> None:
+        self._show(LibraryListed(()))
+        self.reject()
+
     def _ask_for_folder(self) -> None:
-        ask_for_path(
-            self, "Add a folder of models", QFileDialog.FileMode.Directory, self.add_folder
-        )
+        mode = QFileDialog.FileMode.Directory
+        ask_engine_path(self, self._session, "Add a folder of models", mode, self.add_folder)
 
     def _forget_folder(self, folder: str) -> None:
-        preferences = self._session.preferences
+        preferences = self._session.preferences.of(self._session.state.remote)
         preferences.model_folders = tuple(f for f in preferences.model_folders if f != folder)
         self._scan()
 
     def _scan(self) -> None:
-        folders = self._session.preferences.model_folders
+        folders = self._session.preferences.of(self._session.state.remote).model_folders
         clear(self._folders)
         for folder in folders:
             forget = Button("Forget", partial(self._forget_folder, folder), kind="link")
             self._folders.addWidget(frame(row((Line(folder), 1), forget)))
         self.subtitle.show_text("Searching the hub cache and your folders…", "muted")
-        self._session.send(ListLibrary(folders), self._show, on_failure=self._show_failure)
+        command = ListLibrary(folders)
+        self._scan_number = self._session.send(command, self._show, on_failure=self._show_failure)
 
     def _show(self, event: LibraryListed) -> None:
-        self._entries = tuple(event.entries)
-        self.subtitle.show_text(f"{counted(len(self._entries), 'model')} on this machine")
+        if event.id != self._scan_number:
+            return  # Scans run side by side, so an older one can answer last.
+        self._entries = event.entries
+        where = machine_name(self._session.state.remote)
+        self.subtitle.show_text(f"{counted(len(self._entries), 'model')} on {where}")
         rows = [
             (
                 entry.name,

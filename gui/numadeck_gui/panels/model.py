@@ -11,10 +11,10 @@ from numadeck.settings import Task
 from numadeck_gui.formatting import counted, joined, large_count, short_name
 from numadeck_gui.panels.form import Panel, model_failure, show_failure, with_auto
 from numadeck_gui.panels.library import LibraryDialog
+from numadeck_gui.panels.paths import ask_engine_path
 from numadeck_gui.panels.tensors import TensorsDialog
 from numadeck_gui.session import Session
 from numadeck_gui.widgets.controls import Button, Choice, Entry, Option, set_available
-from numadeck_gui.widgets.dialog import ask_for_path
 from numadeck_gui.widgets.layout import column, frame, row
 from numadeck_gui.widgets.text import Line
 
@@ -68,7 +68,8 @@ class ModelPanel(Panel):
         self.library.ask("Choose a model", self.choose)
 
     def open_folder(self) -> None:
-        ask_for_path(self, "Open a model folder", QFileDialog.FileMode.Directory, self.choose)
+        mode = QFileDialog.FileMode.Directory
+        ask_engine_path(self, self.session, "Open a model folder", mode, self.choose)
 
     def refresh(self) -> None:
         state = self.session.state
@@ -119,7 +120,8 @@ class ModelPanel(Panel):
         )
 
     def _open_file(self) -> None:
-        ask_for_path(self, "Open a model file", QFileDialog.FileMode.ExistingFile, self.choose)
+        mode = QFileDialog.FileMode.ExistingFile
+        ask_engine_path(self, self.session, "Open a model file", mode, self.choose)
 
     def _choose_draft(self, draft: object) -> None:
         if draft is _ANOTHER_MODEL:
