@@ -1,4 +1,9 @@
-"""`numadeck clear-compile-cache` and `numadeck engine`."""
+"""`numadeck clear-compile-cache`, `numadeck install-launcher` and `numadeck engine`."""
+
+import re
+import sys
+
+from numadeck.errors import StorageError
 
 
 def clear_compile_cache() -> None:
@@ -7,6 +12,31 @@ def clear_compile_cache() -> None:
     from numadeck.planning.fit import format_bytes
 
     print(f"Freed {format_bytes(compiling.clear_compile_cache())}.")
+
+
+def install_launcher() -> None:
+    """Add numadeck, with its icon, to this user's application menu on a Linux desktop."""
+    import platformdirs
+
+    from numadeck.bundled import resource
+
+    # The menu does not know this environment's PATH. Exec is unescaped twice, and expands "%".
+    python = re.sub(r'["`$\\]', r"\\\g<0>", sys.executable).replace("\\", "\\\\")
+    command = f'Exec="{python.replace("%", "%%")}" -m numadeck'
+    entry = resource("numadeck.desktop").read_text().replace("Exec=numadeck", command)
+    icon = resource("icons", "numadeck.svg").read_text()
+    for name, text in (
+        ("icons/hicolor/scalable/apps/numadeck.svg", icon),
+        ("applications/numadeck.desktop", entry),
+    ):
+        path = platformdirs.user_data_path() / name
+        try:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.write_text(text, encoding="utf-8")
+        except OSError as error:
+            cause = f"{path} cannot be written: {error.strerror}."
+            raise StorageError(cause, "Check the folder's permissions and free space.") from None
+        print(f"Wrote {path}")
 
 
 def engine() -> None:
