@@ -12,6 +12,7 @@ import msgspec
 import psutil
 
 from numadeck.hardware.memo import memoized
+from numadeck.hardware.topology import cpu_model
 
 DeviceKind = Literal["cuda", "npu", "mps", "cpu"]
 ACCELERATOR_KINDS: tuple[DeviceKind, ...] = ("cuda", "npu", "mps")  # In order of preference.
@@ -93,15 +94,6 @@ def torch_module(kind: DeviceKind) -> Any:
 
 
 @memoized
-def cpu_model() -> str:
-    try:
-        lines = Path("/proc/cpuinfo").read_text(errors="replace").splitlines()
-    except OSError:
-        lines = []
-    names = (line.partition(":")[2].strip() for line in lines if line.startswith("model name"))
-    return next(names, "") or platform.machine()
-
-
 def _has_gpu_driver() -> bool:
     return any(Path(path).exists() for path in _GPU_DRIVER_FILES)
 

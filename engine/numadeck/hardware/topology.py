@@ -31,7 +31,7 @@ def read_topology(root: Path = Path("/")) -> Topology:
     huge_mode = re.search(r"\[(\w+)\]", read_text(huge_pages / "enabled"))
     cpus = [cpu for core in cores for cpu in core.cpus]
     return Topology(
-        cpu_model=_cpu_model(root),
+        cpu_model=cpu_model(root),
         nodes=nodes,
         limits=read_limits(root, cpus, [node.id for node in nodes]),
         memory_bytes=total,
@@ -44,7 +44,7 @@ def read_topology(root: Path = Path("/")) -> Topology:
     )
 
 
-def _cpu_model(root: Path) -> str:
+def cpu_model(root: Path = Path("/")) -> str:
     match = re.search(r"^model name\s*:\s*(.+)$", read_text(root / "proc/cpuinfo"), re.MULTILINE)
     return match[1] if match else platform.machine()
 
