@@ -5,7 +5,7 @@ PIP := $(BIN)/python -m pip install --constraint constraints.txt
 NATIVE := $(shell find native -type f)
 CPP := $(filter %.cpp %.h,$(NATIVE))
 
-.PHONY: run test test-slow test-numa fuzz lint format setup clean
+.PHONY: run test test-slow test-numa test-install fuzz lint format setup clean
 
 run: setup
 	$(BIN)/numadeck gui
@@ -20,6 +20,10 @@ test-slow: setup
 test-numa: setup
 	tools/system-packages --required numa
 	$(BIN)/pytest -m numa tests/numa $(if $(CASE),-k $(CASE))
+
+test-install: setup
+	tools/system-packages --required checks
+	$(BIN)/pytest -m 'slow or install' tests/install
 
 fuzz: setup
 	FUZZ_MODELS=500 $(BIN)/pytest -m slow tests/native -k fuzzed
