@@ -30,8 +30,6 @@ from numadeck.errors import UnsupportedModelError
 _PRE_TOKENIZERS = ("gpt-2", "smollm", "llama-bpe", "qwen2", "tekken")
 # Tells those apart, and shows whether a rebuilt tokenizer agrees with its source.
 _PROBE = "Hello, I'LL say it's 1234567 camelCase x86_64!?\n\n  (naïve) 你好 a.\n/b\t 3.14 🙂  end"
-    "Hello world, I'LL say it's 1234567 camelCase x86_64!?\n\n  (naïve) 你好 a.\n/b\t 3.14 🙂  end"
-)
 _NEVER_MERGED = -1e9
 
 Entry = tuple[str, TokenKind, float]
