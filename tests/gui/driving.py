@@ -50,3 +50,4 @@ class Driver:
     def close(self):
         self.window.close()
         assert self.session.requests.worker.wait(PATIENCE_MS)
+        self.session.requests.join()
