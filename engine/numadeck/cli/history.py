@@ -81,8 +81,14 @@ def _list(runs: list["Run"]) -> None:
         "Runs",
         ("Id", "When", "Kind", "Model", "Quant", ">Decode", ">Prefill", ">Memory", ">KL"),
         [
-            (run.id[:8], _when(run), run.kind, run.model, run.setup.get("quant", ""))
-            + tuple(_figure(run, key) for key in keys)
+            (
+                run.id[:8],
+                _when(run),
+                run.kind,
+                run.model,
+                run.setup.get("quant", ""),
+                *(_figure(run, key) for key in keys),
+            )
             for run in runs
         ],
     )

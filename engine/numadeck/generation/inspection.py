@@ -10,6 +10,7 @@ from numadeck.checkpoints.checkpoint import Checkpoint
 from numadeck.checkpoints.opening import open_checkpoint
 from numadeck.errors import SettingsError
 from numadeck.generation.preview import Preview
+from numadeck.generation.random_weights import open_random
 from numadeck.generation.shapes import random_source
 from numadeck.hardware.devices import resolve_device
 from numadeck.hardware.topology import read_topology
@@ -43,8 +44,6 @@ def inspect_model(model: str, task: Task | Auto, monitor: Monitor) -> Inspection
     if (source := random_source(model)) is None:
         checkpoint = open_checkpoint(model, monitor)
     else:
-        from numadeck.generation.random_weights import open_random
-
         checkpoint = open_random(source, task, monitor)
     monitor.check()
     collector = _WarningCollector()

@@ -23,8 +23,8 @@ from numadeck.generation.inspection import Inspection, inspect_model, preview_lo
 from numadeck.generation.meter import Meter
 from numadeck.generation.options import Sampling, SamplingKeywords, parse_sampling
 from numadeck.generation.preview import LoadFacts, Preview
+from numadeck.generation.random_weights import RandomCheckpoint
 from numadeck.generation.runner import Runner
-from numadeck.generation.shapes import random_source
 from numadeck.hardware.advice import advise
 from numadeck.hardware.devices import resolve_device
 from numadeck.hardware.topology import read_topology
@@ -68,10 +68,12 @@ def refine(prepared: Prepared, monitor: Monitor, credit: Credit | None = None) -
     """Adds what `calibrate` and `weight_budget` learn from the fetched weights."""
     inspection, preview = prepared.inspection, prepared.preview
     settings, plan = preview.settings, preview.review.plan
-    # Where nothing is left at 4 bits, or the weights are noise, there is nothing to learn.
+    if isinstance(inspection.checkpoint, RandomCheckpoint):  # Noise has nothing to teach.
+        quantized = inspection.checkpoint.quantized_for(inspection.mapped.program, plan)
+        return Prepared(Inspection(quantized, inspection.mapped), preview, prepared.seconds)
     calibrates = settings.calibrate and rounded_to_4_bits(plan)
     mixes = settings.weight_budget and raisable(plan)
-    if not (calibrates or mixes) or random_source(settings.model) is not None:
+    if not (calibrates or mixes):
         return prepared
     from numadeck.generation.calibration import Calibration
 

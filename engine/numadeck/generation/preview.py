@@ -3,6 +3,7 @@
 import msgspec
 
 from numadeck.architectures.summary import ModelSummary, TensorRow
+from numadeck.checkpoints.choices import ModelChoice
 from numadeck.generation.options import Sampling
 from numadeck.hardware.advice import Advice
 from numadeck.hardware.devices import ResolvedDevice
@@ -22,6 +23,20 @@ class Preview(msgspec.Struct, frozen=True):
     device: ResolvedDevice
     review: PlanReview
     warnings: tuple[str, ...]  # The checkpoint's and the plan's.
+
+
+class ChoiceFit(msgspec.Struct, frozen=True):
+    """What one of several files would take, or why it cannot be loaded."""
+
+    choice: ModelChoice
+    weight_bytes: int = 0
+    peak_bytes: int = 0
+    fits: bool = False
+    problem: str = ""
+
+    @property
+    def verdict(self) -> str:
+        return self.problem or ("fits" if self.fits else "does not fit")
 
 
 class LoadFacts(msgspec.Struct, frozen=True):

@@ -1,16 +1,19 @@
 """A checkpoint made up from a config alone, to measure speed before downloading anything."""
 
+import copy
 import math
 import zlib
 from collections.abc import Mapping
+from dataclasses import replace
 from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import Any, Self, TypeVar, cast
 
 import numpy as np
 
 from numadeck.architectures.mapping import implied_tensors
-from numadeck.arrays import Floats
+from numadeck.architectures.program import Program
+from numadeck.arrays import Bytes, Floats
 from numadeck.bundled import resource
 from numadeck.checkpoints.addresses import parse_address
 from numadeck.checkpoints.checkpoint import Checkpoint, TensorInfo
@@ -22,13 +25,17 @@ from numadeck.checkpoints.text.tokenizer import Tokenizer
 from numadeck.errors import CheckpointError
 from numadeck.generation.shapes import PREFIX, bundled_shapes
 from numadeck.monitor import Monitor
+from numadeck.planning.plan import LoadPlan
 from numadeck.settings import Auto, Task
 
 _CONFIG = "config.json"
-_PERIOD = 1_000_003  # A prime, so that no two rows of a matrix start at the same value.
-_LONGEST_VIEW = 3 << 20
+_BLOCK = 32
+_PERIOD = 31_253  # In blocks. A prime, so that this many rows in a row differ, whatever the width.
+_TURNS = 4  # Of the cycle that are kept, so that a loader's chunk is a view and needs no copy.
 _DEVIATION = 0.02
 _LETTERS = b" " * 6 + b"etaoinetaoinshrdlucmfwypvbgkqjxz"
+
+_Cycle = TypeVar("_Cycle", Floats, Bytes)
 
 
 class RandomCheckpoint(Checkpoint):
@@ -53,10 +60,33 @@ class RandomCheckpoint(Checkpoint):
         shape = self.tensors[name].shape
         if len(shape) == 1:
             return np.full((1, *shape), 0 if "bias" in name else 1, np.float32)
-        first = (zlib.crc32(name.encode()) + start * shape[-1]) % _PERIOD
-        count, values = (stop - start) * shape[-1], _cycle()[first:]
-        stretch = values[:count] if count <= len(values) else np.resize(values[:_PERIOD], count)
-        return stretch.reshape(stop - start, shape[-1])
+        return self._stretch(name, start, stop, _cycle())
+
+    def read_blocks(self, name: str, start: int, stop: int) -> Bytes:
+        return self._stretch(name, start, stop, _block_cycle(self.tensors[name].encoding))
+
+    def quantized_for(self, program: Program, plan: LoadPlan) -> Self:
+        """The same values, offered in the plan's blocks: copying is far quicker than rounding."""
+        tensors = dict(self.tensors)
+        for weight, planned in zip(program.weights, plan.weights, strict=True):
+            for source in weight.sources if planned.format in ("q4_0", "q8_0") else ():
+                if (info := tensors[source.tensor]).shape[-1] % _BLOCK == 0:
+                    tensors[info.name] = replace(info, encoding=planned.format)
+        quantized = copy.copy(self)
+        quantized.tensors = tensors
+        return quantized
+
+    def _stretch(self, name: str, start: int, stop: int, cycle: _Cycle) -> _Cycle:
+        """Rows out of a cycle that has one row for each block, as values or as bytes."""
+        columns, flat = self.tensors[name].shape[-1], cycle.reshape(-1)
+        block, period = cycle.shape[1], cycle.shape[1] * _PERIOD
+        width = columns * block // _BLOCK
+        first = (zlib.crc32(name.encode()) * block + start * width) % period
+        count = (stop - start) * width
+        stretch = flat[first : first + count]
+        if len(stretch) < count:
+            stretch = np.resize(flat[first : first + period], count)
+        return cast(_Cycle, stretch.reshape(stop - start, width))
 
 
 class _Letters(Tokenizer):
@@ -108,5 +138,12 @@ def _locate(source: str, shapes: list[str], monitor: Monitor) -> tuple[ModelFile
 
 @cache
 def _cycle() -> Floats:
-    values = np.random.default_rng(0).standard_normal(_PERIOD, np.float32) * np.float32(_DEVIATION)
-    return np.resize(values, _PERIOD + _LONGEST_VIEW)
+    values = np.random.default_rng(0).standard_normal((_PERIOD, _BLOCK), np.float32)
+    return np.tile(values * np.float32(_DEVIATION), (_TURNS, 1))
+
+
+@cache
+def _block_cycle(format: str) -> Bytes:
+    from numadeck import _native
+
+    return np.tile(_native.quantize(_cycle()[:_PERIOD], format), (_TURNS, 1))
