@@ -2,6 +2,8 @@
 
 from pathlib import PurePosixPath
 
+from numadeck.planning.fit import format_bytes
+
 
 def rate(tokens_per_second: float | None) -> str:
     """Empty when nothing was measured."""
@@ -31,6 +33,11 @@ def large_count(count: int) -> str:
         if count >= size * 0.9995:
             return f"{count / size:.3g}{letter}"
     return str(count)
+
+
+def byte_change(size: int) -> str:
+    """Empty when nothing changes."""
+    return f"{'+' if size > 0 else '-'}{format_bytes(abs(size))}" if size else ""
 
 
 def counted(count: int, noun: str) -> str:

@@ -8,6 +8,7 @@ from numadeck.planning.shards import describe_shards
 from numadeck_gui import theme
 from numadeck_gui.formatting import counted, joined, short_name
 from numadeck_gui.panels.connect import ConnectDialog
+from numadeck_gui.panels.export import ExportDialog, reason_against_export
 from numadeck_gui.session import Session
 from numadeck_gui.state import State, machine_name
 from numadeck_gui.theme import Tone
@@ -29,12 +30,13 @@ class Toolbar(QFrame):
         self._light = Label("●", "small")
         self.status = Line(style="body", tone="text")
         self.stale = Line(tone="warning", align=RIGHT)
+        self.export = Button("Export", lambda: self.export_dialog.present(), icon="gguf-export")
         self.machine = Button("Connect", lambda: self.connect_dialog.present(), icon="machine")
         self.switch_theme = Button("Dark or light theme (Ctrl+T)", kind="icon", icon="theme")
         brand = logo, Label("numadeck", "title"), 14
         actions = self.load, self.unload, self.cancel, 12
         status = self._light, (self.status, 5), (self.stale, 2)
-        parts = *brand, *actions, *status, self.machine, self.switch_theme
+        parts = *brand, *actions, *status, self.export, self.machine, self.switch_theme
         self.setLayout(row(*parts, spacing=7, margins=(14, 8, 12, 8)))
         session.changed.connect(self._refresh)
         session.requests.work_changed.connect(self._refresh)
@@ -43,6 +45,10 @@ class Toolbar(QFrame):
     @cached_property
     def connect_dialog(self) -> ConnectDialog:
         return ConnectDialog(self, self._session)
+
+    @cached_property
+    def export_dialog(self) -> ExportDialog:
+        return ExportDialog(self, self._session)
 
     def _load(self) -> None:
         if self._session.state.rejected_edit is None:
@@ -55,6 +61,7 @@ class Toolbar(QFrame):
         nothing = "" if state.model else "No model is loaded."
         set_available(self.unload, loading or nothing, "Free the model's memory (Ctrl+U)")
         set_available(self.cancel, "" if work else "Nothing is running.", "Stop the work (Esc)")
+        set_available(self.export, reason_against_export(state), "Save it as GGUF (Ctrl+E)")
         self.machine.setText(f" {state.remote.label[:32] if state.remote else 'Connect'}")
         where = f"The engine is on {machine_name(state.remote)}. Choose a machine (Ctrl+R)"
         set_available(self.machine, "", where)

@@ -22,6 +22,7 @@ from numadeck_gui.session import Session, single_shot
 from numadeck_gui.toolbar import Toolbar
 from numadeck_gui.views.log import LogView
 from numadeck_gui.views.placement import PlacementView
+from numadeck_gui.views.serve import ServeView
 from numadeck_gui.views.tasks import TaskTab
 from numadeck_gui.widgets.controls import commit_typing
 from numadeck_gui.widgets.layout import STRETCH, column, frame, rule, scrolled
@@ -57,11 +58,19 @@ class Window(QMainWindow):
         self.quantization = QuantizationPanel(session)
         self.dashboard = Dashboard(session)
         self.tasks, self.placement = TaskTab(session), PlacementView(session)
+        self.serve = ServeView(session)
         self.log = LogView(session)
         self.tabs = QTabWidget()
-        for view, title in ((self.tasks, "Chat"), (self.placement, "Placement"), (self.log, "Log")):
+        for view, title in (
+            (self.tasks, "Chat"),
+            (self.placement, "Placement"),
+            (self.serve, "Serve"),
+            (self.log, "Log"),
+        ):
             self.tabs.addTab(view, title)
         self.tasks.retitled.connect(partial(self.tabs.setTabText, 0))
+        conversions = self.quantization.all_conversions
+        conversions.clicked.connect(lambda: self.model.tensors_dialog.present_conversions())
         self.toolbar.switch_theme.clicked.connect(self.switch_theme)
         self._arrange()
         self._add_shortcuts()
@@ -119,6 +128,7 @@ class Window(QMainWindow):
             "Ctrl+I": self.model.tensors.click,
             "Ctrl+,": self.device.more.click,
             "Ctrl+N": self.tasks.chat.new_chat.click,
+            "Ctrl+E": self.toolbar.export.click,
             "Ctrl+R": self.toolbar.machine.click,
             "Ctrl+T": self.switch_theme,
             "Ctrl+Q": self.close,

@@ -24,7 +24,8 @@ class ChoiceNeededError(CheckpointError):
 def choice_needed(name: str, choices: Sequence[ModelChoice]) -> ChoiceNeededError:
     listed = ", ".join(f"{choice.name} ({choice.size_bytes / MIB:,.0f} MiB)" for choice in choices)
     error = ChoiceNeededError(
-        f"{name} holds several models: {listed}.", f"Name one, as in {choices[0].model}."
+        f"{name} holds several models: {listed}.",
+        f"Name one, as in {choices[0].model}. `numadeck plan` shows which of them fit.",
     )
     error.choices = choices
     return error

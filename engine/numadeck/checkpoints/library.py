@@ -4,6 +4,8 @@ import os
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
+from msgspec.structs import replace
+
 from numadeck.checkpoints.files import ModelFiles
 from numadeck.checkpoints.gguf.checkpoint import gguf_entries
 from numadeck.checkpoints.gguf.header import read_architecture
@@ -34,7 +36,10 @@ def scan_library(
     unique = {}
     for entry in reversed(found):
         if entry.model.encode(errors="ignore").decode() == entry.model:
-            unique[entry.model] = entry
+            name, architecture = (
+                text.encode(errors="replace").decode() for text in (entry.name, entry.architecture)
+            )
+            unique[entry.model] = replace(entry, name=name, architecture=architecture)
         else:
             monitor.warn(f"{entry.model!a} is left out, because its name is not UTF-8.")
     return sorted(unique.values(), key=lambda entry: (entry.name.lower(), entry.model))

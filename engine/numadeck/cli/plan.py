@@ -1,12 +1,15 @@
 """`numadeck plan`."""
 
+from collections.abc import Sequence
 from typing import Annotated
 
 import msgspec
 import typer
 
+from numadeck.checkpoints.choices import ChoiceNeededError, ModelChoice
 from numadeck.cli.flags import AsJson, model_argument
-from numadeck.cli.output import print_json
+from numadeck.cli.output import print_json, print_table
+from numadeck.errors import CheckpointError
 from numadeck.monitor import Monitor
 from numadeck.settings import Settings
 
@@ -27,6 +30,35 @@ def plan(
     as_json: AsJson = False,
 ) -> None:
     """Show the mapping, placement and fit, without downloading or loading the weights."""
+    try:
+        _show_plan(settings, monitor, tensors, prove, bandwidth, as_json)
+    except ChoiceNeededError as error:
+        _show_choices(error.choices, settings, monitor, as_json)
+        raise CheckpointError(
+            f"{model} holds several models.", f"Name one, as in {error.choices[0].model}."
+        ) from None
+
+
+def _show_choices(
+    choices: Sequence[ModelChoice], settings: Settings, monitor: Monitor, as_json: bool
+) -> None:
+    from numadeck.generation.choosing import fit_choices
+    from numadeck.planning.fit import format_bytes
+
+    fits = list(fit_choices(sorted(choices, key=lambda each: each.size_bytes), settings, monitor))
+    if as_json:
+        print_json({"choices": fits})
+        return
+    rows = []
+    for fit in fits:
+        sizes = fit.choice.size_bytes, fit.weight_bytes, fit.peak_bytes
+        rows.append((fit.choice.name, *(format_bytes(n) if n else "" for n in sizes), fit.verdict))
+    print_table("Models", ("File", ">Size", ">In memory", ">Peak", "Fit"), rows)
+
+
+def _show_plan(
+    settings: Settings, monitor: Monitor, tensors: bool, prove: bool, bandwidth: bool, as_json: bool
+) -> None:
     from numadeck.cli.plan_tables import print_preview, print_proof
     from numadeck.generation.inspection import inspect_model, preview_load
     from numadeck.generation.loading import load_runner

@@ -4,6 +4,7 @@ from typing import Literal
 
 import msgspec
 
+from numadeck.checkpoints.choices import ModelChoice
 from numadeck.generation.options import Sampling
 from numadeck.service.server_report import ServerOptions
 from numadeck.settings import Quant, Settings
@@ -44,6 +45,13 @@ class Plan(Query, frozen=True):
     """`Planned`. A newer `Plan` cancels an older one that is still unanswered."""
 
     settings: Settings
+
+
+class FitChoices(Query, frozen=True):
+    """`Done`, after a `ChoiceFitted` for each of the choices that a `Failed` gave."""
+
+    settings: Settings
+    choices: tuple[ModelChoice, ...]
 
 
 class Load(Command, frozen=True):
@@ -182,6 +190,7 @@ AnyCommand = (
     | DescribeMachine
     | ListLibrary
     | Plan
+    | FitChoices
     | Load
     | Unload
     | Chat

@@ -8,7 +8,7 @@ from numadeck import errors
 from numadeck.checkpoints.choices import ChoiceNeededError, ModelChoice
 from numadeck.checkpoints.library_entry import LibraryEntry
 from numadeck.export.report import ExportReport
-from numadeck.generation.preview import LoadFacts, Preview
+from numadeck.generation.preview import ChoiceFit, LoadFacts, Preview
 from numadeck.generation.results import LabelScore, ReplyStats, Reward, TokenLogprob
 from numadeck.hardware.device_report import DeviceSample
 from numadeck.monitor import Unit
@@ -86,6 +86,10 @@ class WeightsLoaded(Event, frozen=True):
 class Text(Event, frozen=True):
     text: str
     tokens: int
+
+
+class ChoiceFitted(Event, frozen=True):
+    fit: ChoiceFit
 
 
 class ServerChanged(Event, frozen=True):
@@ -222,6 +226,7 @@ AnyEvent = (
     | MachineDescribed
     | LibraryListed
     | Planned
+    | ChoiceFitted
     | Loaded
     | Replied
     | Embedded

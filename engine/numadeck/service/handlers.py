@@ -8,6 +8,7 @@ import msgspec
 
 from numadeck.checkpoints.library import scan_library
 from numadeck.generation import tasks
+from numadeck.generation.choosing import fit_choices
 from numadeck.generation.results import Piece, TokenLogprob
 from numadeck.hardware import compiling, device_report
 from numadeck.hardware.topology import read_topology
@@ -41,6 +42,12 @@ def _list_library(session: Session, job: Job, command: commands.ListLibrary) -> 
 def _plan(session: Session, job: Job, command: commands.Plan) -> Result:
     preview = session.preview(command.settings, job)
     return events.Planned(preview, session.ceiling(preview))
+
+
+def _fit_choices(session: Session, job: Job, command: commands.FitChoices) -> Result:
+    for fit in fit_choices(command.choices, command.settings, job, session.credit()):
+        job.emit(events.ChoiceFitted(fit))
+    return events.Done()
 
 
 def _load(session: Session, job: Job, command: commands.Load) -> Result:
@@ -150,6 +157,7 @@ _HANDLERS: dict[type[commands.Command], Callable[[Session, Job, Any], Result]] =
     commands.StopServer: _control_server,
     commands.DescribeServer: _control_server,
     commands.Plan: _plan,
+    commands.FitChoices: _fit_choices,
     commands.Load: _load,
     commands.Unload: _unload,
     commands.Chat: _chat,

@@ -59,10 +59,10 @@ class Session:
             job.check()
             entry.inspection = entry.inspection or inspect_model(settings.model, settings.task, job)
             entry.used_at = time.monotonic()
-            return preview_load(entry.inspection, settings, self._credit())
+            return preview_load(entry.inspection, settings, self.credit())
 
     def load(self, settings: Settings, job: Job) -> Runner:
-        prepared = prepare(settings, job, self._credit())
+        prepared = prepare(settings, job, self.credit())
         self._previewed = _Previewed()
         job.check()
         self.unload(job)
@@ -87,6 +87,6 @@ class Session:
             return None
         return decode_ceiling(preview.review.plan, preview.review.traffic, self.bandwidth)
 
-    def _credit(self) -> Credit | None:
+    def credit(self) -> Credit | None:
         plan = self.plan
         return credit_for(plan, self.memory.sample()) if plan else None

@@ -7,8 +7,10 @@ from PySide6.QtWidgets import QFileDialog, QMenu
 
 from numadeck.architectures.summary import ModelSummary
 from numadeck.planning.fit import format_bytes
+from numadeck.service.events import Failed
 from numadeck.settings import Task
 from numadeck_gui.formatting import counted, joined, large_count, short_name
+from numadeck_gui.panels.file_choice import FileChoiceDialog
 from numadeck_gui.panels.form import Panel, model_failure, show_failure, with_auto
 from numadeck_gui.panels.library import LibraryDialog
 from numadeck_gui.panels.paths import ask_engine_path
@@ -58,6 +60,10 @@ class ModelPanel(Panel):
     def tensors_dialog(self) -> TensorsDialog:
         return TensorsDialog(self, self.session)
 
+    @cached_property
+    def file_choice(self) -> FileChoiceDialog:
+        return FileChoiceDialog(self, self.session)
+
     def choose(self, model: str) -> None:
         if model.strip():
             self.session.edit(model=model)
@@ -76,7 +82,7 @@ class ModelPanel(Panel):
         settings, preview = state.settings, state.preview
         self.mark_changes({"model", "task", "pooling", "draft"})
         self.address.set_value(settings.model)
-        show_failure(self.notice, model_failure(state))
+        self._show_failure(model_failure(state))
         self._summary.setVisible(state.refusal is None)
         set_available(self.tensors, "" if preview else "The model has not been read yet.")
         if preview:
@@ -102,6 +108,19 @@ class ModelPanel(Panel):
         self.form.show("pooling", settings.pooling)
         self.form.show("draft", settings.draft, "" if can_draft else "Only generation can draft.")
         self.form.fields["pooling"].setVisible(task == "embed")
+
+    def _show_failure(self, failure: Failed | None) -> None:
+        if failure and (choices := failure.choices):
+            sizes = sorted(choice.size_bytes for choice in choices)
+            self.notice.report(
+                f"It holds {len(choices)} models",
+                f"From {format_bytes(sizes[0])} to {format_bytes(sizes[-1])}",
+                tone="warning",
+                action=("Choose…", lambda: self.file_choice.ask(choices)),
+                closable=False,
+            )
+        else:
+            show_failure(self.notice, failure)
 
     def _show_summary(self, summary: ModelSummary, download_bytes: int) -> None:
         is_sparse = summary.active_parameters < summary.parameters

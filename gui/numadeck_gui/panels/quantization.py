@@ -7,12 +7,12 @@ from PySide6.QtWidgets import QCheckBox
 from numadeck.planning.fit import format_bytes
 from numadeck.planning.review import PlanReview
 from numadeck.settings import KvFormat, Quant
-from numadeck_gui.formatting import joined
+from numadeck_gui.formatting import byte_change, joined
 from numadeck_gui.panels.fit_bars import FitBars
 from numadeck_gui.panels.form import Panel, auto_text, chosen, explain, with_auto
 from numadeck_gui.session import Session
 from numadeck_gui.widgets.chips import ChipGrid, Face
-from numadeck_gui.widgets.controls import Choice, Number
+from numadeck_gui.widgets.controls import Button, Choice, Number, set_available
 from numadeck_gui.widgets.layout import row
 from numadeck_gui.widgets.text import Label, Line
 
@@ -33,6 +33,7 @@ class QuantizationPanel(Panel):
         self.formats = ChipGrid()
         self.formats.chosen.connect(lambda quant: session.edit(quant=quant))
         self.conversions = Line()
+        self.all_conversions = Button("Conversions…", kind="link")
         self.head, self.kv = Choice(), Choice()
         self.context = Number(1, 1 << 24, 1, blank="Auto", doubling=True)
         fields = (
@@ -47,7 +48,7 @@ class QuantizationPanel(Panel):
         self.override.clicked.connect(lambda checked: session.edit(overcommit=checked))
         controls = row(*((field, 1) for field in fields), spacing=6, margins=(0, 0, 0, 3))
         body = self.formats, self.conversions, controls, self.bars, self.parts, self.verdict
-        self.arrange((), *body, self.override)
+        self.arrange((self.all_conversions,), *body, self.override)
 
     def refresh(self) -> None:
         state = self.session.state
@@ -64,6 +65,7 @@ class QuantizationPanel(Panel):
         self.form.show("kv", settings.kv, why=explain(kv))
         self.form.show("context", settings.context, why=explain(context))
 
+        set_available(self.all_conversions, "" if review else "The model has not been read yet.")
         self.override.setChecked(settings.overcommit)
         self.override.setVisible(settings.overcommit or bool(review and not review.fit.fits))
         for widget in (self.bars, self.parts, self.verdict):
@@ -82,7 +84,9 @@ class QuantizationPanel(Panel):
         title, hint = name, _FORMATS[name]
         if name == "auto":
             choice = review.choices["quant"] if review and quant == "auto" else None
-            title, hint = auto_text(chosen(choice, quant)), explain(choice) or hint
+            value = chosen(choice, quant)
+            title = auto_text("mixed" if value.count("+") > 1 else value)
+            hint = explain(choice) or hint
         if option:
             verdict = "fits" if option.fits else "does not fit"
             hint += f"\nPeaks at {format_bytes(option.peak_bytes)}, which {verdict}."
@@ -92,11 +96,13 @@ class QuantizationPanel(Panel):
 
     def _show_conversions(self, review: PlanReview) -> None:
         brief, full = [], []
-        for each in review.conversions:
+        for each in sorted(review.conversions, key=lambda each: each.kind == "kept"):
             change = f"{each.source_encoding} → {each.format}"
             change = f"{each.format} kept" if each.kind == "kept" else change
             sizes = f"{format_bytes(each.source_bytes)} → {format_bytes(each.planned_bytes)}"
-            brief.append(f"{each.roles[0]} {change}" if len(each.roles) == 1 else change)
+            role = each.roles[0] if len(each.roles) == 1 else ""
+            cost = byte_change(each.planned_bytes - each.source_bytes) * (each.kind == "widened")
+            brief.append(f"{role} {change} {cost}".strip())
             full.append(f"{change}: {', '.join(each.roles)} ({sizes})")
         is_auto = self.session.state.settings.quant == "auto"
         why = review.choices["quant"].reason if is_auto else ""

@@ -6,14 +6,14 @@ from PySide6.QtWidgets import QLineEdit, QTabWidget, QWidget
 
 from numadeck.generation.preview import Preview
 from numadeck.planning.fit import format_bytes
-from numadeck_gui.formatting import counted, joined
+from numadeck_gui.formatting import byte_change, counted, joined
 from numadeck_gui.session import Session
 from numadeck_gui.widgets.dialog import Dialog
 from numadeck_gui.widgets.layout import column, frame
 from numadeck_gui.widgets.table import Figure, Row, Table
 
 _TENSOR_HEADERS = ("Tensor on disk", "Role", "Shape", "On disk", "In memory", "Store")
-_CONVERSION_HEADERS = ("Roles", "On disk", "In memory", "Change", "Before", "After")
+_CONVERSION_HEADERS = ("Roles", "On disk", "In memory", "Change", "Before", "After", "Cost")
 
 
 class TensorsDialog(Dialog):
@@ -25,11 +25,15 @@ class TensorsDialog(Dialog):
         self.search.setAccessibleName("Search the tensors")
         self.table, self.conversions = Table("Tensors"), Table("Conversions")
         self.search.textChanged.connect(self.table.search)
-        tabs = QTabWidget()
+        tabs = self._tabs = QTabWidget()
         tabs.addTab(frame(column(self.search, self.table, margins=(0, 10, 0, 0))), "Mapping")
         tabs.addTab(frame(column(self.conversions, margins=(0, 10, 0, 0))), "Conversions")
         self.arrange(column(tabs))
         self.follow(session.changed)
+
+    def present_conversions(self) -> None:
+        self._tabs.setCurrentIndex(1)
+        self.present()
 
     def refresh(self) -> None:
         if (preview := self._state.preview) is self._shown:
@@ -76,6 +80,7 @@ def _conversion_rows(preview: Preview) -> list[Row]:
             each.format,
             each.kind,
             *(Figure(size, format_bytes(size)) for size in (each.source_bytes, each.planned_bytes)),
+            Figure(growth := each.planned_bytes - each.source_bytes, byte_change(growth)),
         )
         for each in preview.review.conversions
     ]
