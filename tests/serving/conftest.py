@@ -1,0 +1,60 @@
+import contextlib
+
+import pytest
+
+from numadeck.generation.loading import load_runner
+from numadeck.monitor import Monitor
+from numadeck.service.http.server import HttpServer
+from numadeck.service.server_report import ServerOptions
+from numadeck.service.turnstile import Turnstile
+from numadeck.settings import Settings
+from tests.serving.clients import LONG_CONTEXT, client_for
+from tests.support.tiny_models import tiny_model
+
+
+@pytest.fixture(scope="session")
+def model():
+    return tiny_model(tokenizer=True, max_position_embeddings=LONG_CONTEXT)
+
+
+@pytest.fixture(scope="session")
+def settings(model):
+    return Settings(str(model.path), device="cpu", threads=1, quant="fp32", context=LONG_CONTEXT)
+
+
+@pytest.fixture(scope="module")
+def runner(settings):
+    with contextlib.closing(load_runner(settings, Monitor())) as loaded:
+        yield loaded
+
+
+@pytest.fixture(scope="module")
+def turnstile():
+    return Turnstile()
+
+
+@pytest.fixture(scope="module")
+def server(runner, turnstile):
+    started = HttpServer(ServerOptions(port=0), lambda: runner, turnstile)
+    started.start()
+    yield started
+    started.stop()
+
+
+@pytest.fixture
+def start_server(runner, turnstile):
+    with contextlib.ExitStack() as stack:
+
+        def start(**options):
+            started = HttpServer(ServerOptions(port=0, **options), lambda: runner, turnstile)
+            stack.callback(started.stop)
+            started.start()
+            return started
+
+        yield start
+
+
+@pytest.fixture(scope="module")
+def api(server):
+    with client_for(server.url) as client:
+        yield client

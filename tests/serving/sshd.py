@@ -1,0 +1,94 @@
+"""A real sshd on loopback with its own keys, behind a relay that can fail."""
+
+import contextlib
+import getpass
+import os
+import select
+import shlex
+import shutil
+import socket
+import subprocess
+import threading
+from pathlib import Path
+
+SSHD = shutil.which("sshd", path=f"{os.environ['PATH']}:/usr/sbin")
+
+
+class Sshd:
+    """Each connection gets an sshd in inetd mode, so the relay's port is the only one."""
+
+    def __init__(self, folder):
+        self.folder = folder
+        self.is_silent = False
+        self._processes, self._sockets = [], []
+        self._listener = socket.create_server(("127.0.0.1", 0))
+        self.port = self._listener.getsockname()[1]
+        self.address = f"{getpass.getuser()}@127.0.0.1:{self.port}"
+        if os.getuid() == 0:
+            Path("/run/sshd").mkdir(exist_ok=True)  # Its service would have made this.
+        for name in ("host", "user"):
+            keygen = ["ssh-keygen", "-q", "-t", "ed25519", "-N", "", "-f", folder / name]
+            subprocess.run(keygen, check=True)
+        shutil.copy(folder / "user.pub", folder / "authorized")
+        host_key = (folder / "host.pub").read_text()
+        (folder / "known").write_text(f"[127.0.0.1]:{self.port} {host_key}")
+        (folder / "sshd_config").write_text(
+            f"HostKey {folder}/host\nAuthorizedKeysFile {folder}/authorized\nStrictModes no\n"
+            "UsePAM no\nPasswordAuthentication no\nKbdInteractiveAuthentication no\n"
+            f"PermitUserRC no\nSetEnv HOME={folder} NUMADECK_HOME={folder}/home\n"
+        )
+        (folder / "ssh_config").write_text(
+            f"IdentityFile {folder}/user\nIdentitiesOnly yes\nIdentityAgent none\n"
+            f"UserKnownHostsFile {folder}/known\nGlobalKnownHostsFile /dev/null\n"
+        )
+        configured = shlex.join([shutil.which("ssh"), "-F", f"{folder}/ssh_config"])
+        self.script("bin/ssh", f'exec {configured} "$@"')
+        threading.Thread(target=self._accept, daemon=True).start()
+
+    def script(self, name, text):
+        path = self.folder / name
+        path.parent.mkdir(exist_ok=True)
+        path.write_text(f"#!/bin/sh\n{text}\n")
+        path.chmod(0o755)
+        return str(path)
+
+    def cut(self):
+        for each in self._sockets:
+            _shut(each)
+
+    def close(self):
+        _shut(self._listener)
+        self.cut()
+        for process in self._processes:
+            process.kill()
+            process.wait()
+        for each in (self._listener, *self._sockets):
+            each.close()
+
+    def _accept(self):
+        with contextlib.suppress(OSError):
+            while True:
+                outer, _ = self._listener.accept()
+                inner, theirs = socket.socketpair()
+                self._sockets += [outer, inner]
+                command = [SSHD, "-i", "-e", "-f", self.folder / "sshd_config"]
+                with theirs:
+                    self._processes.append(subprocess.Popen(command, stdin=theirs, stdout=theirs))
+                threading.Thread(target=self._relay, args=(outer, inner), daemon=True).start()
+
+    def _relay(self, outer, inner):
+        with contextlib.suppress(OSError, ValueError):
+            while True:
+                source = select.select([outer, inner], [], [])[0][0]
+                if self.is_silent:
+                    return  # Both ends stay open, and never hear from each other again.
+                if not (data := source.recv(1 << 16)):
+                    break
+                (inner if source is outer else outer).sendall(data)
+        _shut(outer)
+        _shut(inner)
+
+
+def _shut(connection):
+    with contextlib.suppress(OSError):
+        connection.shutdown(socket.SHUT_RDWR)

@@ -1,0 +1,78 @@
+"""The server inside the engine process, and behind `numadeck serve`."""
+
+import json
+import signal
+import subprocess
+import sys
+
+import openai
+import pytest
+
+from numadeck.errors import SettingsError
+from numadeck.generation.options import Sampling
+from numadeck.service import commands, events
+from numadeck.service.client import EngineClient
+from numadeck.service.server_report import ServerOptions
+from tests.service.waiting import only, until, until_result
+from tests.serving.clients import ENDLESS, HELLO, TIMEOUT_S, client_for, fetch
+
+START = commands.StartServer(ServerOptions(port=0))
+CHAT = commands.Chat((commands.ChatMessage(**HELLO[0]),), Sampling(max_tokens=9, temperature=0))
+
+
+@pytest.fixture
+def engine():
+    with EngineClient(cancel_grace_s=60) as client:
+        yield client
+
+
+def test_the_server_outlives_models_and_shares_them(engine, settings):
+    url = engine.call(START).status.url
+    with pytest.raises(SettingsError, match="already runs"):
+        engine.call(START)
+    assert fetch(url, "/health")[0] == fetch(url, "/v1/completions", ENDLESS)[0] == 503
+    engine.call(commands.Load(settings))
+    with client_for(url) as api:
+        stream = api.completions.create(**ENDLESS, stream=True)
+        until(engine, lambda event: isinstance(event, events.Sample) and event.decode_tps)
+        assert engine.call(commands.DescribeServer()).status.running == 1
+
+        # A chat waits behind the served request, where it can be cancelled.
+        waiting = engine.send(CHAT)
+        until(engine, lambda event: isinstance(event, events.Sample))
+        engine.cancel(waiting)
+        assert until_result(engine, waiting)[-1].kind == "CancelledError"
+
+        engine.call(commands.Load(settings))
+        with pytest.raises(openai.APIError, match="unloaded"):
+            list(stream)
+        chat = engine.send(CHAT)
+        served = api.chat.completions.create(model="", messages=HELLO, max_tokens=9, temperature=0)
+    seen = until_result(engine, chat)
+    assert seen[-1].text == served.choices[0].message.content
+    while not any(change.status.served for change in only(seen, events.ServerChanged)):
+        seen += until(engine, lambda event: isinstance(event, events.ServerChanged))
+    last = [each for change in only(seen, events.ServerChanged) for each in change.finished][-1]
+    assert (last.route, last.status, last.generated_tokens) == ("/v1/chat/completions", 200, 9)
+
+    assert engine.call(commands.StopServer()).status is None
+    with pytest.raises(ConnectionRefusedError):
+        fetch(url, "/health")
+
+
+def test_the_command_serves_until_interrupted(settings, monkeypatch):
+    monkeypatch.setenv("NUMADECK_API_KEY", "s3cret")
+    flags = ["--port", "0", "--threads", "1", "--device", "cpu", "--json"]
+    command = [sys.executable, "-m", "numadeck", "serve", settings.model, *flags]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as process:
+        try:
+            url = json.loads(process.stdout.readline())["url"]
+            assert fetch(url, "/v1/models")[0] == 401
+            with client_for(url, "s3cret") as api:
+                reply = api.completions.create(model="", prompt="abc", max_tokens=1)
+            assert reply.usage.total_tokens == 4
+            process.send_signal(signal.SIGINT)
+            assert b"Traceback" not in process.communicate(timeout=TIMEOUT_S)[1]
+            assert process.returncode == 130
+        finally:
+            process.kill()
