@@ -239,13 +239,19 @@ void bind_weights(nb::module_& module) {
             return load_rows(self, matrix, item, first_row, source);
           },
           "matrix"_a, "item"_a, "encoding"_a, "first_row"_a, "rows"_a, "importance"_a.none())
-      .def("read_blocks", [](Weights& self, Matrix& matrix, int item) {
-        auto rows = new_array<uint8_t>(
-            {static_cast<size_t>(matrix.rows), row_bytes(matrix.format, matrix.columns)});
-        nb::gil_scoped_release unlocked;
-        save_rows(self, matrix, item, rows.data());
-        return rows;
-      });
+      .def("use_pool", &Weights::use_pool)
+      .def(
+          "read_blocks",
+          [](Weights& self, Matrix& matrix, int item, int start, std::optional<int> stop) {
+            const int64_t count = int64_t{stop.value_or(matrix.rows)} - start;
+            require(count >= 0 && count <= matrix.rows, "the rows lie outside the matrix");
+            auto rows = new_array<uint8_t>(
+                {static_cast<size_t>(count), row_bytes(matrix.format, matrix.columns)});
+            nb::gil_scoped_release unlocked;
+            save_rows(self, matrix, item, start, {rows.data(), rows.size()});
+            return rows;
+          },
+          "matrix"_a, "item"_a, "start"_a = 0, "stop"_a = nb::none());
 }
 
 void bind_decoder(nb::module_& module) {

@@ -26,6 +26,7 @@ const Buffer* Program::add_buffer(int width) {
 
 Decoder::Decoder(Weights& weights, Program program, int batch, CachePlan cache)
     : weights_(weights),
+      pool_(weights.pool()),
       program_(std::move(program)),
       batch_(batch),
       cache_plan_(std::make_shared<CachePlan>(std::move(cache))),
@@ -35,7 +36,7 @@ Decoder::Decoder(Weights& weights, Program program, int batch, CachePlan cache)
   checked_dimension(cache_plan_->context);
   weights.seal();
   Needs needs;
-  Setup setup{batch, weights.pool().shard_count(), needs, *cache_plan_, rope_widths_};
+  Setup setup{batch, pool_->shard_count(), needs, *cache_plan_, rope_widths_};
   for (Operation& operation : program_.operations) {
     std::visit([&](auto& each) { each.prepare(setup); }, operation);
     if (std::holds_alternative<Attend>(operation) || std::holds_alternative<Embed>(operation)) {
@@ -51,11 +52,11 @@ Decoder::Decoder(Weights& weights, Program program, int batch, CachePlan cache)
     needs.stage(batch, 1, *head->weight, true);
   }
   for (const Matrix& matrix : weights.matrices()) needs.stage(batch, 1, matrix, false);
-  scratch_.emplace(weights.pool().shards(), batch, needs, program_.buffers);
+  scratch_.emplace(pool_->shards(), batch, needs, program_.buffers);
 }
 
 std::unique_ptr<KvCache> Decoder::new_cache() const {
-  return std::make_unique<KvCache>(cache_plan_, weights_.pool().shards());
+  return std::make_unique<KvCache>(cache_plan_, pool_->shards());
 }
 
 Batch Decoder::checked_batch(KvCache& cache, const StepRequest& request) const {
@@ -129,7 +130,7 @@ bool Decoder::step(KvCache& cache, const StepRequest& request, StopPoll poll) {
                  program_.head_scale, request.logits.data());
   };
 
-  weights_.pool().run([&](Worker& worker) {
+  pool_->run([&](Worker& worker) {
     Step step{worker, weights_.kernels(), *scratch_, batch};
     if (!request.hidden_inputs.empty()) {
       worker.for_each(batch.tokens, [&](int token) {
@@ -165,7 +166,7 @@ void Decoder::multiply(Matrix& matrix, std::span<const float> inputs, std::span<
   batch.tokens = static_cast<int>(rows);
   float* const values = const_cast<float*>(inputs.data());
   const Buffer source = borrowed(values, matrix.columns);
-  weights_.pool().run([&](Worker& worker) {
+  pool_->run([&](Worker& worker) {
     Step step{worker, weights_.kernels(), *scratch_, batch};
     project_into(step, source, {}, batch.tokens, {&matrix}, 1, outputs.data());
   });

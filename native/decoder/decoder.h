@@ -50,6 +50,7 @@ class Decoder {
   void keep_only(Worker& worker, int token) const;
 
   Weights& weights_;
+  std::shared_ptr<Pool> pool_;
   Program program_;
   int batch_;
   std::shared_ptr<CachePlan> cache_plan_;

@@ -150,12 +150,12 @@ LoadResult load_rows(Weights& weights, Matrix& matrix, int item, int first_row,
   const int last_row = first_row + checked_row_count(matrix, first_row, source);
   // Made here, because workers may not throw.
   std::deque<TileLoader> loaders;
-  for (int id = 0; id < weights.pool().worker_count(); ++id) {
+  for (int id = 0; id < weights.pool()->worker_count(); ++id) {
     loaders.emplace_back(weights.kernels(), matrix, source);
   }
 
   std::atomic<LoadResult> outcome{LoadResult::done};
-  weights.pool().run([&](Worker& worker) {
+  weights.pool()->run([&](Worker& worker) {
     const Matrix::Slice& slice = matrix.slices[worker.shard];
     const int first = std::max(first_row, slice.first_row);
     const int last = std::min(last_row, slice.first_row + slice.rows);
@@ -171,13 +171,17 @@ LoadResult load_rows(Weights& weights, Matrix& matrix, int item, int first_row,
   return outcome;
 }
 
-void save_rows(const Weights& weights, const Matrix& matrix, int item, uint8_t* rows) {
+void save_rows(const Weights& weights, const Matrix& matrix, int item, int first_row,
+               std::span<uint8_t> rows) {
   require(weights.holds(&matrix) && item >= 0 && item < matrix.count, "no such matrix");
   const size_t stride = row_bytes(matrix.format, matrix.columns);
+  require(first_row >= 0 && first_row % kRowTile == 0 &&
+              first_row * stride + rows.size() <= matrix.rows * stride,
+          "rows must start at a whole tile and lie within the matrix");
   std::vector<uint8_t> tile(kRowTile * stride);
-  for (int row = 0; row < matrix.rows; row += kRowTile) {
-    deinterleave(matrix.panels(0, item, row), tile.data(), weights.kernels());
-    std::memcpy(rows + row * stride, tile.data(), std::min(kRowTile, matrix.rows - row) * stride);
+  for (size_t done = 0; done < rows.size(); done += tile.size(), first_row += kRowTile) {
+    deinterleave(matrix.panels(0, item, first_row), tile.data(), weights.kernels());
+    std::memcpy(&rows[done], tile.data(), std::min(tile.size(), rows.size() - done));
   }
 }
 

@@ -29,8 +29,9 @@ enum class LoadResult { done, stopped, cut_short, unreadable, not_finite, too_la
 LoadResult load_rows(Weights& weights, Matrix& matrix, int item, int first_row,
                      const RowSource& source, StopPoll poll = StopPoll());
 
-// One matrix's rows in GGUF's layout; `rows` has room for all of them.
-void save_rows(const Weights& weights, const Matrix& matrix, int item, uint8_t* rows);
+// Fills `rows` with one matrix's rows from `first_row` on, in GGUF's layout.
+void save_rows(const Weights& weights, const Matrix& matrix, int item, int first_row,
+               std::span<uint8_t> rows);
 
 // Encodes single rows of plain values, padding them to whole blocks.
 class RowEncoder {

@@ -103,6 +103,13 @@ void Weights::reorder_inputs(Matrix& matrix, int item, std::vector<int> order) {
   matrix.input_orders[item] = std::move(order);
 }
 
+void Weights::use_pool(std::shared_ptr<Pool> pool) {
+  require(std::ranges::equal(pool->shards(), pool_->shards(), {}, &Shard::memory_node,
+                             &Shard::memory_node),
+          "the pool's shards lie on other nodes");
+  pool_ = std::move(pool);
+}
+
 std::error_code Weights::binding_error() const {
   for (const Arena& arena : arenas_) {
     if (arena.binding_error()) return arena.binding_error();

@@ -69,7 +69,10 @@ class Weights {
   void seal() { sealed_ = true; }
   bool holds(const void* weight) const { return own_.contains(weight); }
 
-  Pool& pool() const { return *pool_; }
+  // Other threads for the same memory. Decoders made earlier keep theirs.
+  void use_pool(std::shared_ptr<Pool> pool);
+
+  const std::shared_ptr<Pool>& pool() const { return pool_; }
   const Kernels& kernels() const { return kernels_; }
   std::deque<Matrix>& matrices() { return matrices_; }
   std::error_code binding_error() const;

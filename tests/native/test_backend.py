@@ -93,6 +93,31 @@ def test_a_file_cut_short_during_the_load_is_named(tmp_path):
         load_program(checkpoint, program)
 
 
+def test_replanning_keeps_the_weights_and_equals_a_fresh_load():
+    path, tokens = tiny_model("llama").path, tiny_tokens(20)
+    changes = {"threads": 2, "batch": 7, "kv": "q8_0"}
+    with (
+        load_backend(path, threads=1) as backend,
+        load_backend(path, **changes) as fresh,
+        load_backend(path, quant="q4_0") as other,
+    ):
+        weights = [region for region in backend.regions() if region.kind == "weights"]
+        assert not backend.replan(other.plan)
+        assert backend.replan(fresh.plan)
+        assert weights == [region for region in backend.regions() if region.kind == "weights"]
+        assert backend.worker_affinities() == fresh.worker_affinities()
+        logits = [each.forward(each.new_sequence(), tokens).logits for each in (backend, fresh)]
+    np.testing.assert_array_equal(*logits)
+
+
+def test_rows_read_back_in_pieces():
+    with load_backend(tiny_model("llama").path, quant="q8_0", **TWO_SHARDS) as backend:
+        whole = backend.read_blocks("head")
+        np.testing.assert_array_equal(backend.read_blocks("head", 0, 32, 201), whole[32:201])
+        with pytest.raises(ValueError, match="within the matrix"):
+            backend.read_blocks("head", 0, 32, len(whole) + 1)
+
+
 def test_sections_chain_to_the_whole_model():
     model, tokens = tiny_model("llama"), tiny_tokens(9)
     checkpoint = open_checkpoint(str(model.path), Monitor())

@@ -109,9 +109,8 @@ def tensor_bytes(tensor: Tensor, inspection: Inspection, backend: NativeBackend)
 
 
 def _stored_rows(backend: NativeBackend, weight: Weight, item: int, step: int) -> Iterator[Bytes]:
-    rows = backend.read_blocks(weight.name, item)
     for start in range(0, weight.rows, step):
-        yield rows[start : start + step]
+        yield backend.read_blocks(weight.name, item, start, min(start + step, weight.rows))
 
 
 def _order(

@@ -15,7 +15,8 @@ from numadeck.backends.backend import Backend, KvSequence, LoadRequest, Step
 from numadeck.backends.native.loading import LoadedWeight, WeightLoader
 from numadeck.errors import DeviceError, EngineError, FitError
 from numadeck.monitor import Monitor
-from numadeck.planning.plan import Shard
+from numadeck.planning.fit import shard_weight_bytes
+from numadeck.planning.plan import LoadPlan, Shard
 
 # A draft model shares its target's threads: two pools would spin on each other's CPUs.
 _pools: weakref.WeakValueDictionary[tuple[Shard, ...], _native.Pool] = weakref.WeakValueDictionary()
@@ -74,15 +75,34 @@ class NativeBackend(Backend):
             monitor.warn(f"Threads are not pinned to their CPUs: {self.pinning_problem}.")
 
     def _load(self, request: LoadRequest, monitor: Monitor) -> _Loaded:
-        plan, cache = self.plan, self.plan.cache
-        pool = _pools.get(plan.shards) or _pools.setdefault(plan.shards, _start_pool(plan.shards))
-        sizes = [sum(shard) for shard in zip(*(w.shard_bytes for w in plan.weights), strict=True)]
-        weights = _native.Weights(pool, self.isa, sizes)
+        pool = _pool_for(self.plan.shards)
+        weights = _native.Weights(pool, self.isa, shard_weight_bytes(self.plan))
         by_name = WeightLoader(weights, request, monitor).load_all()
-        decoder = _native.Decoder(
+        return _Loaded(pool, weights, by_name, self._decoder(weights, by_name, self.plan))
+
+    def _decoder(
+        self, weights: _native.Weights, by_name: dict[str, LoadedWeight], plan: LoadPlan
+    ) -> _native.Decoder:
+        cache = plan.cache
+        return _native.Decoder(
             weights, self.program, by_name, plan.batch, cache.format, cache.context, cache.owners
         )
-        return _Loaded(pool, weights, by_name, decoder)
+
+    def replan(self, plan: LoadPlan) -> bool:
+        """Change threads, batch or KV cache without reloading, and end every sequence.
+
+        False, with nothing changed, if `plan` stores the weights differently.
+        """
+        nodes = [[shard.memory_node for shard in each.shards] for each in (plan, self.plan)]
+        if plan.backend != "native" or plan.weights != self.plan.weights or nodes[0] != nodes[1]:
+            return False
+        loaded, pool = self._loaded, _pool_for(plan.shards)
+        loaded.weights.use_pool(pool)
+        with _reserving("the activations"):
+            loaded.decoder = self._decoder(loaded.weights, loaded.by_name, plan)
+        loaded.pool, self.plan = pool, plan
+        self._end_sequences()
+        return True
 
     @property
     def _loaded(self) -> _Loaded:
@@ -120,6 +140,9 @@ class NativeBackend(Backend):
 
     def close(self) -> None:
         self._state = None
+        self._end_sequences()
+
+    def _end_sequences(self) -> None:
         for sequence in self._sequences:
             sequence.cache = None
 
@@ -139,9 +162,14 @@ class NativeBackend(Backend):
         """By shard and worker, the CPUs that the kernel allows it while a step runs."""
         return self._loaded.pool.affinities()
 
-    def read_blocks(self, weight: str, item: int = 0) -> Bytes:
-        """A loaded matrix as GGUF lays it out: [rows, bytes]. A q8align block ends in its scale."""
-        return self._loaded.weights.read_blocks(self._matrices()[weight], item)
+    def read_blocks(
+        self, weight: str, item: int = 0, start: int = 0, stop: int | None = None
+    ) -> Bytes:
+        """Rows of a matrix as GGUF lays them out: [rows, bytes]. `start` is a whole tile.
+
+        A q8align block ends in its fp32 scale.
+        """
+        return self._loaded.weights.read_blocks(self._matrices()[weight], item, start, stop)
 
     def observe_inputs(self) -> None:
         """Start measuring the inputs of every matrix, for `input_energy`."""
@@ -162,9 +190,12 @@ class NativeBackend(Backend):
         return {name: weight for name, weight in weights if isinstance(weight, _native.Matrix)}
 
 
-def _start_pool(shards: tuple[Shard, ...]) -> _native.Pool:
+def _pool_for(shards: tuple[Shard, ...]) -> _native.Pool:
+    if pool := _pools.get(shards):
+        return pool
     try:
-        return _native.Pool([(shard.memory_node, shard.cpus) for shard in shards])
+        pool = _pools[shards] = _native.Pool([(shard.memory_node, shard.cpus) for shard in shards])
+        return pool
     except OSError as error:
         raise DeviceError(
             f"The system refused to start the threads: {error.strerror}.", "Choose fewer threads."
