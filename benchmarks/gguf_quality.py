@@ -38,6 +38,7 @@ EXPORTS: dict[str, dict[str, object]] = {
     "mixed": {"quant": "q4_0", "weight_budget": "110MB"},
 }
 TEXT = resource("texts", "evaluation.txt")
+ATTEMPTS = 3  # llama-perplexity can exit before its logging thread has printed the result.
 CONTEXT = 256
 SCORED = slice(CONTEXT // 2, CONTEXT - 1)  # llama-perplexity scores a chunk's second half.
 LOWEST_LOGPROB = -16  # Its file of reference distributions holds nothing less likely.
@@ -62,12 +63,15 @@ class Comparison:
         program = self.tree / "build" / "bin" / "llama-perplexity"
         sizes = ("-c", CONTEXT, "-b", CONTEXT, "--chunks", self.chunks, "-t", self.threads)
         command = [str(word) for word in (program, "-m", model, "-f", TEXT, *sizes, *flags)]
-        result = subprocess.run(command, capture_output=True, text=True, errors="replace")
-        if not (found := re.search(pattern + r"\s*(-?[\d.]+)", result.stdout + result.stderr)):
-            sys.exit(f"llama-perplexity failed on {model}:\n{result.stderr[-2000:]}")
-        return float(found[1])
+        for _ in range(ATTEMPTS):
+            result = subprocess.run(command, capture_output=True, text=True, errors="replace")
+            if result.returncode:
+                break
+            if found := re.search(pattern + r"\s*(-?[\d.]+)", result.stdout + result.stderr):
+                return float(found[1])
+        sys.exit(f"llama-perplexity failed on {model}:\n{result.stderr[-2000:]}")
 
-    def ours(self, model: object, reference: Reference, **settings: object) -> Floats:
+    def ours(self, model: object, reference: Reference, **settings: Any) -> Floats:
         with numadeck.load(str(model), device="cpu", threads=self.threads, **settings) as loaded:
             chunks = [loaded.logits(tokens)[SCORED] for tokens in reference.tokens.tolist()]
         return np.array([[log_softmax(row) for row in chunk] for chunk in chunks], np.float32)

@@ -9,6 +9,7 @@ import sys
 import pytest
 
 from numadeck.errors import CancelledError, StorageError
+from numadeck.export.destination import whole_file
 from numadeck.export.writing import export_model
 from numadeck.monitor import Monitor
 from numadeck.service import commands, events
@@ -62,6 +63,11 @@ def test_a_disk_that_takes_no_more(runner, earlier, room):
             export_model(runner, str(earlier), True, Monitor())
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+
+
+def test_a_file_that_cannot_fit_is_not_begun(earlier):
+    with pytest.raises(StorageError, match="its disk has"), whole_file(earlier, 1 << 60):
+        pass
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux has nameless files")

@@ -9,6 +9,7 @@ from numadeck.service.server_report import ServerOptions
 from numadeck.service.turnstile import Turnstile
 from numadeck.settings import Settings
 from tests.serving.clients import LONG_CONTEXT, client_for
+from tests.serving.sshd import sshd  # noqa: F401
 from tests.support.tiny_models import tiny_model
 
 

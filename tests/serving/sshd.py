@@ -8,10 +8,26 @@ import shlex
 import shutil
 import socket
 import subprocess
+import sys
 import threading
 from pathlib import Path
 
+import pytest
+
+from numadeck.service.remote import parse_remote
+
 SSHD = shutil.which("sshd", path=f"{os.environ['PATH']}:/usr/sbin")
+
+
+@pytest.fixture
+def sshd(tmp_path_factory, monkeypatch):
+    assert SSHD, "this test needs OpenSSH's server, as in the package openssh-server"
+    with contextlib.closing(Sshd(tmp_path_factory.mktemp("sshd"))) as server:
+        monkeypatch.setenv("PATH", f"{server.folder}/bin:{os.environ['PATH']}")
+        engine = f'echo Welcome; exec {shlex.quote(sys.executable)} -m numadeck "$@"'
+        server.script("it's $here; too/numadeck", engine)
+        server.remote = parse_remote(server.address, "~/it's $here; too/numadeck")
+        yield server
 
 
 class Sshd:

@@ -1,5 +1,6 @@
 """The official client against the real server, with transformers as the oracle."""
 
+import contextlib
 import json
 from concurrent.futures import ThreadPoolExecutor
 
@@ -9,8 +10,12 @@ import pytest
 import torch
 import transformers
 
+from numadeck.generation.loading import load_runner
 from numadeck.monitor import Monitor
-from tests.serving.clients import HELLO, LONG_CONTEXT, eventually, fetch
+from numadeck.service.http.server import HttpServer
+from numadeck.service.server_report import ServerOptions
+from numadeck.settings import DEFAULT_MODEL, Settings
+from tests.serving.clients import HELLO, LONG_CONTEXT, client_for, eventually, fetch
 
 GREEDY = {"model": "any", "temperature": 0, "max_tokens": 12}
 
@@ -125,6 +130,24 @@ def test_twenty_clients_at_once_get_their_own_replies(api, model, tokenizer, tur
             replies = pool.map(ask, range(20))
             eventually(lambda: turnstile.waiting == 20)
         assert list(replies) == expected
+
+
+def test_a_real_model_answers_and_stops(turnstile):
+    settings = Settings(DEFAULT_MODEL, device="cpu", threads=1)
+    question = [{"role": "user", "content": "What is the capital of France?"}]
+    with contextlib.closing(load_runner(settings, Monitor())) as real:
+        server = HttpServer(ServerOptions(port=0), lambda: real, turnstile)
+        server.start()
+        try:
+            with client_for(server.url) as api:
+                name = api.models.retrieve(DEFAULT_MODEL).id
+                [choice] = api.chat.completions.create(
+                    model=name, messages=question, temperature=0, logprobs=True
+                ).choices
+        finally:
+            server.stop()
+    assert ("Paris" in choice.message.content, choice.finish_reason) == (True, "stop")
+    assert "".join(each.token for each in choice.logprobs.content) == choice.message.content
 
 
 def test_what_changes_nothing_is_accepted(api):

@@ -1,7 +1,4 @@
 import contextlib
-import os
-import shlex
-import sys
 
 import psutil
 import pytest
@@ -13,7 +10,6 @@ from numadeck.service import commands, events
 from numadeck.service.remote import connect, parse_remote
 from tests.service.waiting import until_a
 from tests.serving.clients import eventually
-from tests.serving.sshd import SSHD, Sshd
 
 
 @pytest.mark.parametrize(
@@ -34,17 +30,6 @@ def test_addresses(address, login):
 def test_an_address_is_never_an_option_or_shell_text(address):
     with pytest.raises(SettingsError):
         parse_remote(address)
-
-
-@pytest.fixture
-def sshd(tmp_path_factory, monkeypatch):
-    assert SSHD, "this test needs OpenSSH's server, as in the package openssh-server"
-    with contextlib.closing(Sshd(tmp_path_factory.mktemp("sshd"))) as server:
-        monkeypatch.setenv("PATH", f"{server.folder}/bin:{os.environ['PATH']}")
-        engine = f'echo Welcome; exec {shlex.quote(sys.executable)} -m numadeck "$@"'
-        server.script("it's $here; too/numadeck", engine)
-        server.remote = parse_remote(server.address, "~/it's $here; too/numadeck")
-        yield server
 
 
 def started_engine(client):

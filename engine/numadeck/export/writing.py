@@ -126,7 +126,7 @@ def _add_metadata(writer: gguf.GGUFWriter, metadata: Mapping[str, Any]) -> None:
     for key, value in metadata.items():
         key = writer.arch + key if key.startswith(".") else key
         if isinstance(value, np.ndarray):
-            element = _Type[value.dtype.name.upper()]
+            element = gguf.GGUFValueType[value.dtype.name.upper()]
             writer.add_key_value(key, value.tolist(), _Type.ARRAY, element)
         elif isinstance(value, Strings | list):
             writer.add_key_value(key, list(value), _Type.ARRAY)
