@@ -103,6 +103,20 @@ class Runner:
             assert isinstance(cache.backend, NativeBackend)
             return prove_placement(cache.backend, cache.sequence)
 
+    def replan(self, preview: Preview) -> bool:
+        """Follow other threads, batch or KV cache with the same weights, if the backend can."""
+        if self._drafter or self.preview.review.plan.backend != "native":
+            return False
+        from numadeck.backends.native.backend import NativeBackend
+
+        with self.exclusive() as cache:
+            backend, plan = cache.backend, preview.review.plan
+            assert isinstance(backend, NativeBackend)
+            if plan.backend != "native" or not backend.replan(plan):
+                return False
+            self._cache, self.preview = PrefixCache(backend), preview
+        return True
+
     def close(self) -> None:
         """Free the model, even while replies are unfinished. Closing twice is harmless."""
         with self._turns.alone():

@@ -9,6 +9,7 @@ from numadeck.service.events import Result
 from numadeck.service.job import Job
 from numadeck.service.session import Session
 from numadeck.tuning import quality, race, tune
+from numadeck.tuning.race_report import Lane
 from numadeck.tuning.recording import Recorder
 from numadeck.tuning.tune_report import TuneReport
 
@@ -42,7 +43,7 @@ def record_race(session: Session, job: Job, command: commands.RecordRace) -> Res
         raise SettingsError("The race has no formats.", "Choose at least one.")
     sampling = Sampling(max_tokens=command.max_tokens, temperature=0)
     plain = replace(command.settings, head_quant="auto", weight_budget=None, overcommit=False)
-    lanes = []
+    lanes: list[Lane] = []
     for quant in command.formats:
         settings = replace(plain, quant=quant, calibrate=plain.calibrate and quant == "q4_0")
         try:

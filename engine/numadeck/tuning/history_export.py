@@ -38,8 +38,8 @@ def _csv(runs: Sequence[Run]) -> str:
     # Quoting all text keeps it in one cell where a locale splits at semicolons.
     writer = csv.writer(text, quoting=csv.QUOTE_NONNUMERIC)
     columns = [*_FIRST, *between, *_LAST]
-    for cells in (columns, *([row.get(key, "") for key in columns] for row in rows)):
-        writer.writerow(map(_inert, cells))
+    writer.writerow(map(_inert, columns))
+    writer.writerows([_inert(row.get(key, "")) for key in columns] for row in rows)
     return text.getvalue()
 
 

@@ -173,11 +173,11 @@ def _read(path: Path) -> Profile:
         document = tomllib.loads(read_text_file(path)[0])
     except (tomllib.TOMLDecodeError, RecursionError) as error:
         raise damaged(str(error)) from None
-    version, values = document.pop("version", None), document.pop("settings", None)
+    version, values = str(document.pop("version", "")).strip(), document.pop("settings", None)
     machine = str(document.pop("machine", ""))
-    if isinstance(version, bool) or not isinstance(version, int) or version < 1:
+    if not re.fullmatch(r"[1-9][0-9]{0,8}", version):
         raise damaged("it has no version number", f"Start it with `version = {VERSION}`.")
-    if version > VERSION:
+    if int(version) > VERSION:
         raise damaged(f"it has version {version}, from a newer numadeck", "Upgrade numadeck.")
     if document or not isinstance(values, dict):
         reason = f"{', '.join(document)} is out of place" if document else "it has no settings"

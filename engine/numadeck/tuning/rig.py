@@ -28,6 +28,7 @@ class Rig:
         self._meter = meter
         self._monitor = monitor
         self._runner: Runner | None = None
+        self._is_calibrated = False
         self._source: tuple[TokenIds, Floats] | None = None
         self._divergences: dict[object, Divergence] = {}
 
@@ -42,12 +43,20 @@ class Rig:
             return None
         return credit_for(self.runner.preview.review.plan, MemorySampler(read_topology()).sample())
 
-    def switch(self, preview: Preview) -> Runner:
+    def switch(self, preview: Preview) -> None:
+        """Loads only when the weights, or where they lie, must change."""
         prepared = refine(Prepared(self._inspection, preview), self._monitor, self.credit())
+        is_calibrated = bool(prepared.importance)
+        if (
+            self._runner
+            and is_calibrated == self._is_calibrated
+            and self._runner.replan(prepared.preview)
+        ):
+            return
+        self._is_calibrated = is_calibrated
         self.close()
         self._runner = load_prepared(prepared, self._monitor, self._meter)
         self.loads += 1
-        return self._runner
 
     def close(self) -> None:
         if runner := self._runner:
@@ -59,10 +68,9 @@ class Rig:
 
     def divergence(self, tokens: int) -> Divergence:
         """On the start of the bundled text. Threads, nodes and batch do not change it."""
-        preview = self.runner.preview
-        plan = preview.review.plan
+        plan = self.runner.preview.review.plan
         formats = tuple(weight.format for weight in plan.weights)
-        key = plan.backend, plan.dtype, plan.cache.format, formats, preview.settings.calibrate
+        key = plan.backend, plan.dtype, plan.cache.format, formats, self._is_calibrated
         if key not in self._divergences:
             self._divergences[key] = self._measure_divergence(tokens)
         return self._divergences[key]

@@ -198,6 +198,7 @@ class _Search:
                 trial = self._judge(self._measure(trial))
                 self._clock.limit_s = _SEARCH_SHARE * self._request.budget_s
             except (DeviceError, FitError, NumericError, PromptError) as error:
+                self._rig.close()
                 trial = replace(trial, status="failed", note=error.cause)
         self._trials.append(trial)
         self._plans.append(plan)
