@@ -2,6 +2,7 @@
 
 from pathlib import PurePosixPath
 
+from numadeck.generation.shapes import random_source
 from numadeck.planning.fit import format_bytes
 
 
@@ -50,6 +51,8 @@ def joined(*parts: str | None) -> str:
 
 def short_name(model: str) -> str:
     """The last part of a hub id or path, or the repository of a snapshot in the hub cache."""
+    if (source := random_source(model)) is not None:
+        return f"{short_name(source.removesuffix('/config.json'))} (random weights)"
     parts = PurePosixPath(model).parts or (model,)
     cached = [part for part in parts if part.startswith("models--")]
     return cached[-1].rpartition("--")[2] if cached else parts[-1]

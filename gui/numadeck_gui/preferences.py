@@ -13,6 +13,7 @@ from numadeck.generation.options import Sampling
 from numadeck.service.remote import Remote
 from numadeck.service.server_report import ServerOptions
 from numadeck.settings import Settings
+from numadeck.tuning.tune_report import TuneRequest
 
 VERSION = 1
 
@@ -33,6 +34,7 @@ class Preferences(msgspec.Struct):
     system_prompt: str = ""
     model_folders: tuple[str, ...] = ()
     measure_bandwidth: bool = True  # At start, so that the first reply has its ceiling.
+    tune: TuneRequest = TuneRequest()
     tab: str = ""
     layout: dict[str, bytes] = {}  # Qt's saved geometry and splitter states, by name.
     server: ServerOptions = ServerOptions()  # Never with its key.
@@ -83,6 +85,10 @@ def write_preferences(preferences: Preferences) -> None:
                 file.flush()
                 os.fsync(file.fileno())
             draft.replace(path)
+    except UnicodeEncodeError as error:
+        raise StorageError(
+            f"The settings were not saved: {error.object!a} is not UTF-8.", "Rename it."
+        ) from error
     except OSError as error:
         raise StorageError(
             f"{path} cannot be written: {error.strerror}.",

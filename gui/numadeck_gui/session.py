@@ -9,7 +9,7 @@ from typing import Any
 
 from PySide6.QtCore import QObject, QTimer, Signal
 
-from numadeck.errors import SettingsError, StorageError
+from numadeck.errors import NumadeckError, SettingsError, StorageError
 from numadeck.generation.results import ReplyStats
 from numadeck.planning.fit import format_bytes
 from numadeck.service import commands, events
@@ -17,6 +17,7 @@ from numadeck.service.events import Event, Failed
 from numadeck.service.remote import Remote
 from numadeck.settings import Settings
 from numadeck.settings_parser import parse_settings
+from numadeck.tuning.bench_report import BenchReport
 from numadeck_gui.formatting import duration, short_name
 from numadeck_gui.preferences import Preferences, write_preferences
 from numadeck_gui.requests import Request, Requests, was_cancelled
@@ -58,6 +59,15 @@ class Session(QObject):
         self._lost_settings: Settings | None = None
         self.start_engine()
 
+    @property
+    def obstacle_to_work(self) -> str:
+        """Why a measurement cannot start now, if it cannot."""
+        if self.state.ended:
+            return "The engine has stopped."
+        if self.state.rejected_edit:
+            return self.state.rejected_edit.cause
+        return f"{work.title} is not finished yet." if (work := self.requests.work) else ""
+
     def send(
         self,
         command: commands.Command,
@@ -89,6 +99,10 @@ class Session(QObject):
     def warn(self, text: str) -> None:
         self.log(text, "warning")
         self.warned.emit(text)
+
+    def report_error(self, error: NumadeckError) -> None:
+        self.log(str(error), "bad")
+        self.failed.emit(Failed.from_error(error))
 
     def save_preferences(self) -> None:
         """Write them on the worker's thread, because a disk can keep its caller waiting."""
@@ -170,6 +184,12 @@ class Session(QObject):
         state = self.state
         state.first_token_s, state.prefill_tps = stats.first_token_s, stats.prefill_tps
         state.decode_tps = stats.decode_tps or state.decode_tps
+        self.measured.emit()
+
+    def note_bench(self, report: BenchReport) -> None:
+        state = self.state
+        state.decode_tps, state.prefill_tps = report.decode_tps, report.prefill_tps
+        state.first_token_s = 0  # There is none, yet the figures stand as a reply's do.
         self.measured.emit()
 
     def close(self) -> None:

@@ -30,13 +30,22 @@ class Toolbar(QFrame):
         self._light = Label("●", "small")
         self.status = Line(style="body", tone="text")
         self.stale = Line(tone="warning", align=RIGHT)
+        self.profile = Button("Profile", icon="profile")
         self.export = Button("Export", lambda: self.export_dialog.present(), icon="gguf-export")
         self.machine = Button("Connect", lambda: self.connect_dialog.present(), icon="machine")
         self.switch_theme = Button("Dark or light theme (Ctrl+T)", kind="icon", icon="theme")
         brand = logo, Label("numadeck", "title"), 14
         actions = self.load, self.unload, self.cancel, 12
         status = self._light, (self.status, 5), (self.stale, 2)
-        parts = *brand, *actions, *status, self.export, self.machine, self.switch_theme
+        parts = (
+            *brand,
+            *actions,
+            *status,
+            self.profile,
+            self.export,
+            self.machine,
+            self.switch_theme,
+        )
         self.setLayout(row(*parts, spacing=7, margins=(14, 8, 12, 8)))
         session.changed.connect(self._refresh)
         session.requests.work_changed.connect(self._refresh)

@@ -26,6 +26,7 @@ from numadeck_gui.views.serve import ServeView
 from numadeck_gui.views.tasks import TaskTab
 from numadeck_gui.widgets.controls import commit_typing
 from numadeck_gui.widgets.layout import STRETCH, column, frame, rule, scrolled
+from numadeck_gui.workbench.parts import Workbench
 
 _SAVE_DELAY_MS = 2000
 
@@ -61,9 +62,11 @@ class Window(QMainWindow):
         self.serve = ServeView(session)
         self.log = LogView(session)
         self.tabs = QTabWidget()
+        self.workbench = Workbench(session, self, self.tabs, self.toolbar.profile)
         for view, title in (
             (self.tasks, "Chat"),
             (self.placement, "Placement"),
+            *((page, title) for title, page in self.workbench.pages.items()),
             (self.serve, "Serve"),
             (self.log, "Log"),
         ):
@@ -74,6 +77,7 @@ class Window(QMainWindow):
         self.toolbar.switch_theme.clicked.connect(self.switch_theme)
         self._arrange()
         self._add_shortcuts()
+        self.tabs.currentChanged.connect(self._share_room)
         self._restore()
         self._save_timer = single_shot(self, _SAVE_DELAY_MS, self._save)
         self._saved_settings = session.state.settings
@@ -94,6 +98,7 @@ class Window(QMainWindow):
         self._save_timer.stop()
         self._save()
         self.session.close()
+        self.workbench.disk.close()
         for dialog in self.findChildren(QDialog):
             dialog.close()
 
@@ -133,9 +138,14 @@ class Window(QMainWindow):
             "Ctrl+T": self.switch_theme,
             "Ctrl+Q": self.close,
         }
+        shortcuts |= self.workbench.shortcuts
         shortcuts |= {f"Ctrl+{at + 1}": partial(self._show_tab, at) for at in range(9)}
         for keys, action in shortcuts.items():
             QShortcut(QKeySequence(keys), self).activated.connect(action)
+
+    def _share_room(self) -> None:
+        """The workbench's tabs bring their own charts, and need the dashboard's room for them."""
+        self.dashboard.setHidden(self.tabs.currentWidget() in self.workbench.pages.values())
 
     def _show_tab(self, at: int) -> None:
         self.tabs.setCurrentIndex(at)

@@ -1,10 +1,24 @@
 """Operates the window as a user does."""
 
+import contextlib
+import subprocess
+import sys
+
 from PySide6.QtCore import Qt
 
 from numadeck_gui.widgets.notice import Notice
 
 PATIENCE_MS = 300_000
+
+
+@contextlib.contextmanager
+def window_process(*arguments):
+    """The real `numadeck gui`."""
+    with subprocess.Popen([sys.executable, "-m", "numadeck", "gui", *arguments]) as window:
+        try:
+            yield window
+        finally:
+            window.kill()
 
 
 class Driver:
@@ -18,7 +32,8 @@ class Driver:
     def settle(self):
         def is_idle():
             is_known = self.state.machine or self.state.ended
-            return is_known and not self.state.is_planning and not self.session.requests.work
+            is_busy = self.session.requests.work or self.window.workbench.disk.pending
+            return is_known and not self.state.is_planning and not is_busy
 
         self.until(is_idle)
 
@@ -32,6 +47,12 @@ class Driver:
         box.setText(str(text))
         self.qtbot.keyClick(box, Qt.Key.Key_Return)
         self.settle()
+
+    def visit(self, title):
+        """Open a tab of the workbench, and give its view."""
+        self.window.tabs.setCurrentWidget(self.window.workbench.pages[title])
+        self.settle()
+        return getattr(self.window.workbench, title.lower())
 
     def load(self):
         self.click(self.window.toolbar.load)

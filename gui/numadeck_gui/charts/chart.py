@@ -25,8 +25,9 @@ class Key(NamedTuple):
 
 
 class Legend(QWidget):
-    def __init__(self) -> None:
+    def __init__(self, *, from_left: bool = False) -> None:
         super().__init__()
+        self._from_left = from_left
         self.keys: Sequence[Key] = ()
         self.setFixedHeight(16)
         self.setSizePolicy(QSizePolicy.Policy.Ignored, QSizePolicy.Policy.Fixed)
@@ -40,7 +41,8 @@ class Legend(QWidget):
     def paintEvent(self, event: QPaintEvent) -> None:
         widths = [text_width(key.text, "small") + 26 for key in self.keys]
         squeeze = min(1.0, self.width() / max(sum(widths), 1))
-        x, y = max(self.width() - sum(widths), 0) + 10.0, self.height() / 2
+        x = 1.0 if self._from_left else max(self.width() - sum(widths), 0) + 10.0
+        y = self.height() / 2
         with QPainter(self) as painter:
             painter.setRenderHint(QPainter.RenderHint.Antialiasing)
             for key, width in zip(self.keys, widths, strict=True):

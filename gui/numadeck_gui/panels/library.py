@@ -7,11 +7,11 @@ from PySide6.QtCore import QEvent, QObject, Qt
 from PySide6.QtGui import QKeyEvent
 from PySide6.QtWidgets import QApplication, QFileDialog, QLineEdit, QStackedLayout, QWidget
 
-from numadeck.checkpoints.library_entry import LibraryEntry
+from numadeck.generation.shapes import PREFIX, bundled_shapes
 from numadeck.planning.fit import format_bytes
 from numadeck.service.commands import ListLibrary
 from numadeck.service.events import Failed, LibraryListed
-from numadeck_gui.formatting import counted
+from numadeck_gui.formatting import counted, short_name
 from numadeck_gui.panels.paths import ask_engine_path
 from numadeck_gui.session import Session
 from numadeck_gui.state import machine_name
@@ -28,7 +28,8 @@ class LibraryDialog(Dialog):
     def __init__(self, parent: QWidget, session: Session) -> None:
         super().__init__(parent, "Library")
         self._session = session
-        self._entries: tuple[LibraryEntry, ...] = ()
+        self._shapes = bundled_shapes()
+        self._models: list[str] = []
         self._scan_number = 0
         self._then: Callable[[str], None] | None = None
         self.search = QLineEdit(placeholderText="Search, or type a hub id or a path")
@@ -45,7 +46,9 @@ class LibraryDialog(Dialog):
         self._folders = column(spacing=0)
         add = Button("Add a folder…", self._ask_for_folder, icon="folder")
         self.use = Button("Use", self._use, kind="primary")
-        self.arrange(column(self.search, (self._pages, 1), self._folders), add, STRETCH, self.use)
+        config = Button("Try a config.json with random weights…", self._ask_for_config)
+        body = column(self.search, (self._pages, 1), self._folders)
+        self.arrange(body, add, config, STRETCH, self.use)
         session.moved.connect(self._leave_machine)
 
     def ask(self, purpose: str, then: Callable[[str], None]) -> None:
@@ -77,6 +80,10 @@ class LibraryDialog(Dialog):
         mode = QFileDialog.FileMode.Directory
         ask_engine_path(self, self._session, "Add a folder of models", mode, self.add_folder)
 
+    def _ask_for_config(self) -> None:
+        mode, title = QFileDialog.FileMode.ExistingFile, "Open a config.json"
+        ask_engine_path(self, self._session, title, mode, lambda path: self._choose(PREFIX + path))
+
     def _forget_folder(self, folder: str) -> None:
         preferences = self._session.preferences.of(self._session.state.remote)
         preferences.model_folders = tuple(f for f in preferences.model_folders if f != folder)
@@ -95,9 +102,10 @@ class LibraryDialog(Dialog):
     def _show(self, event: LibraryListed) -> None:
         if event.id != self._scan_number:
             return  # Scans run side by side, so an older one can answer last.
-        self._entries = event.entries
+        self._models = [each.model for each in event.entries] + [s.model for s in self._shapes]
         where = machine_name(self._session.state.remote)
-        self.subtitle.show_text(f"{counted(len(self._entries), 'model')} on {where}")
+        shapes = f"{counted(len(self._shapes), 'shape')} to time without a download"
+        self.subtitle.show_text(f"{counted(len(event.entries), 'model')} on {where}, and {shapes}")
         rows = [
             (
                 entry.name,
@@ -106,7 +114,11 @@ class LibraryDialog(Dialog):
                 Figure(entry.size_bytes, format_bytes(entry.size_bytes)),
                 "hub cache" if entry.source == "hub" else entry.source,
             )
-            for entry in self._entries
+            for entry in event.entries
+        ]
+        rows += [
+            (short_name(shape.model), shape.description, "any", Figure(0, "–"), "built in")
+            for shape in self._shapes
         ]
         self.table.show_rows(_HEADERS, rows)
         self._filter()
@@ -127,7 +139,9 @@ class LibraryDialog(Dialog):
 
     def _use(self) -> None:
         at = self.table.selected()
-        model = self.search.text().strip() if at is None else self._entries[at].model
+        self._choose(self.search.text().strip() if at is None else self._models[at])
+
+    def _choose(self, model: str) -> None:
         if model and self._then:
             self._then(model)
             self.accept()

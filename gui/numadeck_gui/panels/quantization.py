@@ -1,5 +1,6 @@
 """Formats, context, and whether they fit."""
 
+import math
 from typing import get_args
 
 from PySide6.QtWidgets import QCheckBox
@@ -14,7 +15,7 @@ from numadeck_gui.session import Session
 from numadeck_gui.widgets.chips import ChipGrid, Face
 from numadeck_gui.widgets.controls import Button, Choice, Number, set_available
 from numadeck_gui.widgets.layout import row
-from numadeck_gui.widgets.text import Label, Line
+from numadeck_gui.widgets.text import RIGHT, Label, Line, tip
 
 _FORMATS = {
     "auto": "A quantized source keeps its formats; otherwise q8_0 on the native backend.",
@@ -25,13 +26,18 @@ _FORMATS = {
     "bf16": "Plain bfloat16, as most models are published.",
     "fp32": "Plain single precision: the reference.",
 }
+_CALIBRATION = (
+    "Fits q4_0's scales to the activations of a sample text: a smaller loss at the same size "
+    "and speed. The first load takes longer; the result is cached."
+)
+_BUDGET = "Raises q4_0's most sensitive tensors to q8_0 until the weights take this many MiB."
 
 
 class QuantizationPanel(Panel):
     def __init__(self, session: Session) -> None:
         super().__init__(session, "Quantization")
         self.formats = ChipGrid()
-        self.formats.chosen.connect(lambda quant: session.edit(quant=quant))
+        self.formats.chosen.connect(self._choose_format)
         self.conversions = Line()
         self.all_conversions = Button("Conversions…", kind="link")
         self.head, self.kv = Choice(), Choice()
@@ -41,19 +47,35 @@ class QuantizationPanel(Panel):
             self.form.add("kv", "KV cache", self.kv, "How past keys and values are stored."),
             self.form.add("context", "Context", self.context, "Tokens of prompt and reply."),
         )
+        self.calibrate, self.budget = QCheckBox("Calibrate q4_0"), Number(1, 1 << 24, blank="Off")
+        self.calibrate.setToolTip(tip(_CALIBRATION))
+        self.calibrate.clicked.connect(lambda checked: self._refine(calibrate=checked))
+        self.budget.setAccessibleName("Weight budget in MiB")
+        self.budget.setToolTip(tip(_BUDGET))
+        self.budget.edited.connect(lambda mib: self._refine(weight_budget=mib and mib << 20))
+        budget = Line("Mix in q8_0, up to MiB", align=RIGHT)
+        refinements = row((self.calibrate, 5), (budget, 6), (self.budget, 4), spacing=6)
         self.bars = FitBars()
         self.parts = Line()
         self.verdict = Label(style="small", wrap=True)
         self.override = QCheckBox("Load even if it does not fit")
         self.override.clicked.connect(lambda checked: session.edit(overcommit=checked))
         controls = row(*((field, 1) for field in fields), spacing=6, margins=(0, 0, 0, 3))
-        body = self.formats, self.conversions, controls, self.bars, self.parts, self.verdict
+        body = (
+            self.formats,
+            self.conversions,
+            refinements,
+            controls,
+            self.bars,
+            self.parts,
+            self.verdict,
+        )
         self.arrange((self.all_conversions,), *body, self.override)
 
     def refresh(self) -> None:
         state = self.session.state
         settings, review = state.settings, state.preview.review if state.preview else None
-        self.mark_changes({"quant", "head_quant", "kv", "context"})
+        self.mark_changes({"quant", "head_quant", "kv", "context", "calibrate", "weight_budget"})
         self.formats.show_faces([self._face(name, review) for name in _FORMATS], columns=4)
         choices = review.choices if review else {}
         head, kv, context = choices.get("head_quant"), choices.get("kv"), choices.get("context")
@@ -66,6 +88,8 @@ class QuantizationPanel(Panel):
         self.form.show("context", settings.context, why=explain(context))
 
         set_available(self.all_conversions, "" if review else "The model has not been read yet.")
+        self._show_refinements(review)
+
         self.override.setChecked(settings.overcommit)
         self.override.setVisible(settings.overcommit or bool(review and not review.fit.fits))
         for widget in (self.bars, self.parts, self.verdict):
@@ -75,6 +99,23 @@ class QuantizationPanel(Panel):
             self._show_fit(review)
         else:
             self.conversions.show_text("Sizes and fit appear once the model has been read.")
+
+    def _choose_format(self, quant: str) -> None:
+        cleared = {} if quant == "q4_0" else {"calibrate": False, "weight_budget": None}
+        self.session.edit(quant=quant, **cleared)
+
+    def _refine(self, **values: object) -> None:
+        """Both refinements act on q4_0, so asking for one chooses it."""
+        self.session.edit(**values, **({"quant": "q4_0"} if any(values.values()) else {}))
+
+    def _show_refinements(self, review: PlanReview | None) -> None:
+        settings = self.session.state.settings
+        self.calibrate.setChecked(settings.calibrate)
+        self.budget.set_value(settings.weight_budget and round(settings.weight_budget / 2**20))
+        sizes = {each.quant: each.weight_bytes for each in review.formats} if review else {}
+        if "q4_0" in sizes and settings.weight_budget is None:
+            self.budget.start = math.ceil(sizes["q4_0"] / 2**20)
+            self.budget.setSingleStep(math.ceil(self.budget.start / 16))
 
     def _face(self, name: str, review: PlanReview | None) -> Face:
         quant = self.session.state.settings.quant

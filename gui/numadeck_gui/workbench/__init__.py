@@ -1,0 +1,1 @@
+"""Tune, Quality, History, Bench, profiles and the demo."""

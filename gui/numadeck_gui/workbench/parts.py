@@ -1,0 +1,95 @@
+"""The workbench's tabs, menu and actions, each built when it is first wanted."""
+
+from collections.abc import Callable
+from functools import cached_property, partial
+
+from PySide6.QtGui import QShowEvent
+from PySide6.QtWidgets import QTabWidget, QWidget
+
+from numadeck.service import events
+from numadeck.settings import Settings
+from numadeck.tuning.history import History
+from numadeck.tuning.tune_report import TuneReport
+from numadeck_gui.session import Session
+from numadeck_gui.widgets.controls import Button, set_available
+from numadeck_gui.widgets.layout import column, frame, row
+from numadeck_gui.workbench.bench import BenchButton
+from numadeck_gui.workbench.demo import Demo
+from numadeck_gui.workbench.disk import Disk
+from numadeck_gui.workbench.history_view import HistoryView
+from numadeck_gui.workbench.profiles import ProfileMenu
+from numadeck_gui.workbench.quality_view import QualityView
+from numadeck_gui.workbench.tune_view import TuneView
+
+
+class LazyTab(QWidget):
+    def __init__(self, build: Callable[[], QWidget]) -> None:
+        super().__init__()
+        self._build = build
+        self.is_built = False
+
+    def showEvent(self, event: QShowEvent) -> None:
+        if not self.is_built:
+            self.is_built, view = True, self._build()
+            self.setLayout(column(view))
+            self.setFocusProxy(view)
+            view.show()
+
+
+class Workbench:
+    def __init__(
+        self, session: Session, window: QWidget, tabs: QTabWidget, profile_button: Button
+    ) -> None:
+        self._session, self._window, self._tabs = session, window, tabs
+        self.disk = Disk()
+        self.pages = {
+            "Tune": LazyTab(lambda: self.tune),
+            "Quality": LazyTab(lambda: self.quality),
+            "History": LazyTab(lambda: self.history),
+        }
+        self.profiles = ProfileMenu(window, session, self.disk)
+        profile_button.setMenu(self.profiles)
+        self.bench = BenchButton(session)
+        self.open_demo = Button("Demo", lambda: self.demo.present(), kind="link")
+        set_available(self.open_demo, "", "Race the formats against each other, full screen (F5)")
+        tabs.setCornerWidget(frame(row(self.bench, self.open_demo, margins=(0, 4, 10, 6))))
+        self.shortcuts: dict[str, Callable[[], object]] = {
+            "Ctrl+B": self.bench.click,
+            "Ctrl+S": lambda: self.profiles.dialog.ask_for_name(),
+            "Ctrl+P": lambda: self.profiles.dialog.browse(),
+            "F5": self.open_demo.click,
+        }
+        session.requests.noticed.connect(self._notice)
+
+    @cached_property
+    def tune(self) -> TuneView:
+        return TuneView(self._session, self._apply)
+
+    @cached_property
+    def quality(self) -> QualityView:
+        return QualityView(self._session, self.disk)
+
+    @cached_property
+    def history(self) -> HistoryView:
+        return HistoryView(self._session, self.disk, self._open_search)
+
+    @cached_property
+    def demo(self) -> Demo:
+        return Demo(self._window, self._session)
+
+    def _apply(self, settings: Settings) -> None:
+        self._session.use_settings(settings)
+        self._session.load()
+        self._tabs.setCurrentIndex(0)
+
+    def _open_search(self, report: TuneReport) -> None:
+        self._tabs.setCurrentWidget(self.pages["Tune"])
+        self.tune.open_report(report)
+
+    def _notice(self, event: events.Event) -> None:
+        if isinstance(event, events.RunRecorded):
+            if self._session.state.remote:  # The engine saved it only on its own machine.
+                save = partial(History().save, event.run)
+                self.disk.run(save, lambda _: None, lambda error: self._session.warn(str(error)))
+            if self.pages["History"].is_built:
+                self.history.note_new_run()
