@@ -5,14 +5,10 @@ import socket
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import TYPE_CHECKING
 
 from numadeck.service.remote import Remote
 from numadeck.settings import Settings
 from numadeck_gui.display import check_display
-
-if TYPE_CHECKING:
-    from numadeck_gui.window import Window
 
 
 def main(settings: Settings | None = None, host: Remote | None = None) -> int:
@@ -25,8 +21,8 @@ def main(settings: Settings | None = None, host: Remote | None = None) -> int:
 
     application = QApplication.instance() or QApplication(sys.argv[:1])
     QApplication.setApplicationName("numadeck")
-    window = open_window(settings, host)
-    with _closing_on_signals(window):
+    with _closing_on_signals():
+        window = open_window(settings, host)
         status = application.exec()
     window.session.close()
     window.session.requests.join()
@@ -34,9 +30,13 @@ def main(settings: Settings | None = None, host: Remote | None = None) -> int:
 
 
 @contextmanager
-def _closing_on_signals(window: "Window") -> Iterator[None]:
+def _closing_on_signals() -> Iterator[None]:
     """Python runs a signal's handler only when it runs at all, so the signal must wake Qt."""
-    from PySide6.QtCore import QSocketNotifier
+    from PySide6.QtCore import QSocketNotifier, QTimer
+    from PySide6.QtWidgets import QApplication
+
+    def close_soon(*_: object) -> None:
+        QTimer.singleShot(0, QApplication.closeAllWindows)  # The window may be half built.
 
     reader, writer = socket.socketpair()
     with reader, writer:
@@ -45,7 +45,7 @@ def _closing_on_signals(window: "Window") -> Iterator[None]:
         notifier.activated.connect(lambda: reader.recv(64))
         signal.set_wakeup_fd(writer.fileno())
         for number in (signal.SIGINT, signal.SIGTERM):
-            signal.signal(number, lambda *_: window.close())
+            signal.signal(number, close_soon)
         try:
             yield
         finally:

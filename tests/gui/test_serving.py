@@ -1,0 +1,96 @@
+import json
+import os
+import signal
+import socket
+import subprocess
+import sys
+from urllib.parse import urlsplit
+
+import pytest
+from PySide6.QtCore import Qt
+from PySide6.QtWidgets import QApplication
+
+from numadeck.service.remote import parse_remote
+from numadeck_gui.preferences import preferences_path
+from numadeck_gui.snippets import client_snippet, client_url
+from tests.serving.clients import fetch
+
+
+@pytest.fixture
+def app(launch, tiny):
+    app = launch(tiny.path, context=256)
+    app.window.tabs.setCurrentWidget(app.window.serve)
+    app.window.serve.port.setValue(0)
+    return app
+
+
+def start(app):
+    app.click(app.window.serve.start)
+    app.until(lambda: app.window.serve.status or app.messages())
+
+
+def run_copied(app, interpreter):
+    """Paste what the Copy buttons give into a real client."""
+    app.click(app.window.serve.copy_key)
+    environment = os.environ | {"OPENAI_API_KEY": QApplication.clipboard().text(), "no_proxy": "*"}
+    app.click(app.window.serve.copy)
+    command = [interpreter, "-c", QApplication.clipboard().text()]
+    return subprocess.run(command, env=environment, capture_output=True, check=True).stdout
+
+
+def test_the_snippets_work_and_their_traffic_is_counted_and_charted(app):
+    view = app.window.serve
+    app.click(view.new_key)
+    start(app)
+    assert "without a model" in view.headline.text()
+    app.load()
+    app.until(lambda: view.status.model)
+    url = view.status.url
+    assert fetch(url, "/v1/models")[0] == 401
+
+    run_copied(app, sys.executable)
+    view.language.setCurrentIndex(1)
+    assert json.loads(run_copied(app, "sh"))["usage"]["completion_tokens"] > 0
+    app.until(lambda: view.traffic.table.model().rowCount() == 2)
+    assert view.traffic.counts["served"].text() == "2"
+    assert view.traffic.table.model().index(0, 0).data().startswith("200")
+    app.until(lambda: app.window.dashboard.throughput_chart.curve.xData is not None)
+    app.until(lambda: app.window.dashboard.decode.figure)
+
+    app.click(view.stop)
+    app.until(lambda: view.status is None)
+    with pytest.raises(ConnectionRefusedError):
+        fetch(url, "/health")
+    app.close()
+    logged = "".join(entry.text for entry in app.state.log)
+    assert view.key.text() not in preferences_path().read_text() + logged
+
+
+def test_a_taken_port_is_explained_and_the_server_ends_with_its_engine(app):
+    view = app.window.serve
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        view.port.setValue(port := taken.getsockname()[1])
+        start(app)
+    [(cause, remedy)] = app.messages()
+    assert str(port) in cause
+    assert remedy
+
+    app.qtbot.keyClick(view.address, Qt.Key.Key_Return)
+    app.until(lambda: view.status)
+    assert urlsplit(view.status.url).port == port
+    os.kill(app.session.requests.worker.client.pid, signal.SIGKILL)
+    app.until(lambda: app.state.ended)
+    assert view.status is None
+    app.click(app.window.banner.action)
+    start(app)
+    assert fetch(view.status.url, "/v1/models")[0] in (200, 503)
+
+
+def test_a_snippet_names_an_address_that_a_client_can_reach():
+    rack = parse_remote("ada@rack:2222")
+    assert client_url("http://0.0.0.0:80/v1", None) == "http://127.0.0.1:80/v1"
+    assert client_url("http://[::]:80/v1", rack) == "http://rack:80/v1"
+    name = 'it\'s "odd" \\ $HOME'
+    code = client_snippet("Python", "http://127.0.0.1:80/v1", name, rack, keyed=False, embeds=True)
+    assert code.startswith("# First: ssh -N -L 80:127.0.0.1:80 -p 2222 -- ada@rack\n")
+    assert name in compile(code, "snippet", "exec").co_consts
