@@ -17,7 +17,7 @@ struct Kernels {
 
   // Loading. `widen` returns the largest magnitude, or infinity if a value is not finite.
   float (*widen)(Format plain, const uint8_t* source, int count, float* values);
-  // `values` and `importance` (which may be null) are padded to whole blocks.
+  // `values` and `importance` (which may be null) are finite, and padded to whole blocks.
   void (*encode_row)(Format format, const float* values, const float* importance, int count,
                      uint8_t* row);
   void (*decode_row)(const Panels& weights, int row, float* values);

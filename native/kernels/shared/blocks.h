@@ -30,8 +30,9 @@ struct BlockBase {
     sub_block = block % kSubBlocks;
   }
   NUMADECK_INLINE Floats half(int i) const { return load_fp16(data + 2 * kLanes * i); }
-  NUMADECK_INLINE Words stored(unsigned i) const {
-    return load<Words>(data + kLanes * (2 * kLayout.halves + 4 * size_t{i}));
+  NUMADECK_INLINE Words stored(size_t first, int later = 0) const {
+    const uint8_t* words = data + 2 * kLanes * kLayout.halves + first * sizeof(Words);
+    return load<Words>(words + later * sizeof(Words));
   }
   NUMADECK_INLINE Floats scale(int) const { return half(0); }
   NUMADECK_INLINE static int32_t start(const ActivationBlock&, int) { return 0; }
@@ -86,17 +87,19 @@ struct Block<Format::q4_k> : BlockBase<Format::q4_k> {
   using Dot = NibbleDot;
   static constexpr bool kHasOffset = true;
   NUMADECK_INLINE Words word(int k) const {
-    return (stored(3 + sub_block / 2 * 8 + k) >> (sub_block % 2 * 4)) & kLowNibbles;
+    return (stored(sub_block / 2 * 8, 3 + k) >> (sub_block % 2 * 4)) & kLowNibbles;
   }
   NUMADECK_INLINE Floats scale(int) const { return half(0) * six_bits(0); }
   NUMADECK_INLINE Floats offset() const { return -half(1) * six_bits(1); }
 
-  // The last four sub-blocks take their top two bits from the bytes of the first four.
-  NUMADECK_INLINE Floats six_bits(unsigned field) const {
-    const unsigned shift = sub_block % 4 * 8;
-    const Words byte = stored(field) >> shift;
-    if (sub_block < 4) return to_floats(bits_as<Ints>(byte & 63));
-    return to_floats(bits_as<Ints>(((stored(2) >> (shift + 4 * field)) & 15) | ((byte >> 2) & 48)));
+  // The last four sub-blocks keep their low nibbles in the third word, and their top two bits in
+  // the bytes of the first four. A branch here would make GCC spill the whole tile.
+  NUMADECK_INLINE Floats six_bits(size_t field) const {
+    const size_t shift = sub_block % 4 * 8, late = sub_block / 4;
+    const Words low =
+        stored(field + late * (2 - field)) >> static_cast<int>(shift + late * 4 * field);
+    const Words high = stored(field) >> static_cast<int>(shift + 2 * late);
+    return to_floats(bits_as<Ints>((low & 15) | (high & 48)));
   }
 };
 
@@ -107,9 +110,10 @@ struct Block<Format::q6_k> : BlockBase<Format::q6_k> {
   static constexpr int kParts = 2;
   static constexpr int kZero = 32;
   NUMADECK_INLINE Words word(int k) const {
-    const unsigned side = sub_block / 4, quarter = sub_block % 4;
-    const Words low = stored(16 * side + quarter % 2 * 8 + k) >> (quarter / 2 * 4);
-    const Words high = stored(32 + 8 * side + k) >> (2 * quarter);
+    const size_t side = sub_block / 4;
+    const unsigned quarter = sub_block % 4;
+    const Words low = stored(16 * side + quarter % 2 * 8, k) >> (quarter / 2 * 4);
+    const Words high = stored(8 * side, 32 + k) >> (2 * quarter);
     return (low & kLowNibbles) | ((high << 4) & 0x30303030);
   }
   NUMADECK_INLINE Floats scale(int part) const {

@@ -34,7 +34,9 @@ float store_strided(Format format, const float* values, int count, uint8_t* elem
       scatter(halves);
     } else {
       int8_t levels[kBlock];
-      store(scales + 2 * (first / kBlock) * step, to_fp16(round_to_int8(block, levels)));
+      const float scale = largest_magnitude(block, kBlock) / 127.0f;
+      round_to_int8(block, reciprocal(scale), levels);
+      store(scales + 2 * (first / kBlock) * step, to_fp16(scale));
       scatter(levels);
     }
   }

@@ -14,7 +14,7 @@ void quantize_input(const float* values, int count, ActivationBlock* blocks) {
     NUMADECK_UNROLL
     for (int i = 0; i < kVectors; ++i) {
       x[i] = load_some(values + i * kLanes, count - i * kLanes);
-      top = larger(top, bits_as<Ints>(magnitude(x[i])));  // As integers, so that a NaN wins.
+      top = larger(top, size_bits(x[i]));
     }
     const float largest = bits_as<float>(largest_of(top));
     const float inverse = largest > 1e-30f ? 127.0f / largest : 0.0f;

@@ -7,31 +7,36 @@ namespace numadeck {
 namespace {
 
 template <Format kFormat>
-void widen_from(const uint8_t* source, int count, float* values) {
+float widen_from(const uint8_t* source, int count, float* values) {
   constexpr int kBytes = block_layout(kFormat).bytes;
-  int i = 0;
-  for (; i + kLanes <= count; i += kLanes) {
-    store(values + i, load_plain<kFormat>(source + i * kBytes));
-  }
   uint8_t rest[kLanes * kBytes] = {};
-  __builtin_memcpy(rest, source + i * kBytes, (count - i) * kBytes);
-  store_some(values + i, load_plain<kFormat>(rest), count - i);
+  const int whole = count / kLanes * kLanes;
+  __builtin_memcpy(rest, source + whole * kBytes, (count - whole) * kBytes);
+  Floats x = load_plain<kFormat>(rest);
+  store_some(values + whole, x, count - whole);
+  Ints top = size_bits(x);
+  for (int i = 0; i < whole; i += kLanes) {
+    store(values + i, x = load_plain<kFormat>(source + i * kBytes));
+    top = larger(top, size_bits(x));
+  }
+  return largest_size(top);
 }
 
 float widen(Format plain, const uint8_t* source, int count, float* values) {
-  with_format(plain, [&]<Format kFormat>() {
-    if constexpr (!is_quantized(kFormat)) widen_from<kFormat>(source, count, values);
-  });
-  return largest_magnitude(values, count);
+  if (plain == Format::fp16) return widen_from<Format::fp16>(source, count, values);
+  if (plain == Format::bf16) return widen_from<Format::bf16>(source, count, values);
+  return widen_from<Format::fp32>(source, count, values);
+}
+
+NUMADECK_INLINE Floats reciprocal(Floats scales) {
+  return magnitude(scales) > 1e-37f ? 1.0f / scales : Floats{};
 }
 
 NUMADECK_INLINE float reciprocal(float scale) {
   return __builtin_fabsf(scale) > 1e-37f ? 1.0f / scale : 0.0f;
 }
 
-// Writes 32 int8 and returns their scale.
-NUMADECK_INLINE float round_to_int8(const float* values, void* out) {
-  const float scale = largest_magnitude(values, kBlock) / 127.0f, inverse = reciprocal(scale);
+NUMADECK_INLINE void round_to_int8(const float* values, float inverse, void* out) {
   NUMADECK_UNROLL
   for (int i = 0; i < kBlock; i += kLanes) {
     const Floats x = load(values + i) * inverse;
@@ -39,19 +44,20 @@ NUMADECK_INLINE float round_to_int8(const float* values, void* out) {
     // Halves round away from zero; adding 0.5 first would also lift the float just below it.
     store_int8(static_cast<int8_t*>(out) + i, whole + truncated(2.0f * (x - to_floats(whole))));
   }
-  return scale;
 }
 
-// The first value of the largest magnitude, with its sign.
+// A block's first value of the largest magnitude, with its sign.
 NUMADECK_INLINE float extreme_of(const float* values) {
-  const float largest = largest_magnitude(values, kBlock);
-  Ints earliest = splat(-kBlock);
+  Floats high = load(values), low = high;
   NUMADECK_UNROLL
-  for (int i = 0; i < kBlock; i += kLanes) {
-    earliest =
-        magnitude(load(values + i)) == largest ? larger(earliest, -i - lane_numbers()) : earliest;
+  for (int i = kLanes; i < kBlock; i += kLanes) {
+    high = larger(high, load(values + i));
+    low = smaller(low, load(values + i));
   }
-  return values[-largest_of(earliest) % kBlock];
+  const float top = largest_of(high), depth = largest_of(-low), size = larger(top, depth);
+  if (top != depth) return __builtin_copysignf(size, top - depth);
+  while (__builtin_fabsf(*values) != size) ++values;
+  return *values;
 }
 
 NUMADECK_INLINE Ints nibbles_of(Floats x, float inverse) {
@@ -82,21 +88,43 @@ float search_scale(const float* values, const float* importance, float extreme, 
   return best_scale;
 }
 
-NUMADECK_INLINE void round_to_q4_0(const float* values, const float* importance, uint8_t* block) {
-  const float extreme = extreme_of(values);
-  float scale = extreme / -8.0f, inverse = reciprocal(scale);
-  if (importance) scale = search_scale(values, importance, extreme, inverse);
-  store(block, to_fp16(scale));
-  NUMADECK_UNROLL
-  for (int i = 0; i < kBlock / 2; i += kLanes) {
-    store_int8(block + 2 + i, nibbles_of(load(values + i), inverse) |
-                                  nibbles_of(load(values + kBlock / 2 + i), inverse) << 4);
+// Finds the scales of kLanes blocks together: one by one, each would wait for its own divisions.
+template <Format kFormat>
+void encode_blocks(const float* values, const float* importance, int blocks, uint8_t* row) {
+  for (int first = 0; first < blocks; first += kLanes) {
+    const int count = smaller(kLanes, blocks - first);
+    float extremes[kLanes] = {}, scales[kLanes], inverses[kLanes];
+    for (int i = 0; i < count; ++i) extremes[i] = extreme_of(values + (first + i) * kBlock);
+    store(scales,
+          kFormat == Format::q4_0 ? load(extremes) / -8.0f : magnitude(load(extremes)) / 127.0f);
+    store(inverses, reciprocal(load(scales)));
+    for (int i = 0; kFormat == Format::q4_0 && importance && i < count; ++i) {
+      const int at = (first + i) * kBlock;
+      scales[i] = search_scale(values + at, importance + at, extremes[i], inverses[i]);
+    }
+    uint16_t halves[kLanes];
+    store_fp16(halves, load(scales));
+
+    for (int i = 0; i < count; ++i, row += block_layout(kFormat).bytes) {
+      const float* block = values + (first + i) * kBlock;
+      if constexpr (kFormat == Format::q8align) {
+        round_to_int8(block, inverses[i], row);
+        store(row + kBlock, scales[i]);
+        continue;
+      }
+      store(row, halves[i]);
+      if constexpr (kFormat == Format::q8_0) round_to_int8(block, inverses[i], row + 2);
+      for (int at = 0; kFormat == Format::q4_0 && at < kBlock / 2; at += kLanes) {
+        store_int8(row + 2 + at, nibbles_of(load(block + at), inverses[i]) |
+                                     nibbles_of(load(block + kBlock / 2 + at), inverses[i]) << 4);
+      }
+    }
   }
 }
 
 void encode_row(Format format, const float* values, const float* importance, int count,
                 uint8_t* row) {
-  const int bytes = block_layout(format).bytes;
+  const int blocks = (count + kBlock - 1) / kBlock;
   if (format == Format::fp32) {
     __builtin_memcpy(row, values, count * sizeof(float));
   } else if (format == Format::fp16) {
@@ -111,17 +139,11 @@ void encode_row(Format format, const float* values, const float* importance, int
       }
     }
   } else if (format == Format::q4_0) {
-    for (int i = 0; i < count; i += kBlock, row += bytes) {
-      round_to_q4_0(values + i, importance ? importance + i : nullptr, row);
-    }
+    encode_blocks<Format::q4_0>(values, importance, blocks, row);
   } else if (format == Format::q8_0) {
-    for (int i = 0; i < count; i += kBlock, row += bytes) {
-      store(row, to_fp16(round_to_int8(values + i, row + 2)));
-    }
+    encode_blocks<Format::q8_0>(values, importance, blocks, row);
   } else if (format == Format::q8align) {
-    for (int i = 0; i < count; i += kBlock, row += bytes) {
-      store(row + kBlock, round_to_int8(values + i, row));
-    }
+    encode_blocks<Format::q8align>(values, importance, blocks, row);
   }
 }
 

@@ -55,13 +55,19 @@ NUMADECK_INLINE float from_fp16(uint16_t half) {
   return load_fp16(halves)[0];
 }
 
-// Infinity if a value is not finite: as integers, NaNs compare above it.
+// Magnitudes as integers, which order NaNs above infinity instead of ignoring them.
+NUMADECK_INLINE Ints size_bits(Floats x) { return bits_as<Ints>(magnitude(x)); }
+
+// Infinity if a value was not finite.
+NUMADECK_INLINE float largest_size(Ints sizes) {
+  return bits_as<float>(smaller(largest_of(sizes), bits_as<int32_t>(kInfinity)));
+}
+
 NUMADECK_INLINE float largest_magnitude(const float* values, int count) {
   Ints top{};
-  for (int i = 0; i < count; i += kLanes) {
-    top = larger(top, bits_as<Ints>(magnitude(load_some(values + i, count - i))));
-  }
-  return bits_as<float>(smaller(largest_of(top), bits_as<int32_t>(kInfinity)));
+  for (int i = 0; i < count; i += kLanes)
+    top = larger(top, size_bits(load_some(values + i, count - i)));
+  return largest_size(top);
 }
 
 }  // namespace
