@@ -164,6 +164,11 @@ class Session(QObject):
         )
         self.changed.emit()
 
+    def load_tuned(self, settings: Settings) -> None:
+        self.state.telemetry.work.clear()  # The trials' speeds would bury this model's.
+        self.use_settings(settings)
+        self.load()
+
     def unload(self) -> None:
         self.mark("unload")
         self.send(commands.Unload(), lambda _: self.replan(), title="Unloading")

@@ -78,6 +78,7 @@ class Toolbar(QFrame):
         self.status.show_text(text, "text" if state.model or state.is_loading else "muted")
         self._light.set_tone(tone)
         is_stale = state.changed and not state.is_loading
+        self.stale.setVisible(bool(is_stale))
         self.stale.show_text("Load again to apply the changes" if is_stale else "")
 
 

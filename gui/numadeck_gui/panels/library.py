@@ -13,12 +13,13 @@ from numadeck.service.commands import ListLibrary
 from numadeck.service.events import Failed, LibraryListed
 from numadeck_gui.formatting import counted, short_name
 from numadeck_gui.panels.paths import ask_engine_path
+from numadeck_gui.requests import was_cancelled
 from numadeck_gui.session import Session
 from numadeck_gui.state import machine_name
 from numadeck_gui.widgets.controls import Button, set_available
 from numadeck_gui.widgets.dialog import Dialog
 from numadeck_gui.widgets.layout import STRETCH, EmptyState, clear, column, frame, row
-from numadeck_gui.widgets.table import Figure, Table
+from numadeck_gui.widgets.table import Figure, Row, Table
 from numadeck_gui.widgets.text import Line
 
 _HEADERS = ("Model", "Architecture", "Format", "Size", "Found in")
@@ -30,6 +31,7 @@ class LibraryDialog(Dialog):
         self._session = session
         self._shapes = bundled_shapes()
         self._models: list[str] = []
+        self._scan_number = 0
         self._scan_number = 0
         self._then: Callable[[str], None] | None = None
         self.search = QLineEdit(placeholderText="Search, or type a hub id or a path")
@@ -49,6 +51,7 @@ class LibraryDialog(Dialog):
         config = Button("Try a config.json with random weights…", self._ask_for_config)
         body = column(self.search, (self._pages, 1), self._folders)
         self.arrange(body, add, config, STRETCH, self.use)
+        self.resize(1000, 580)
         session.moved.connect(self._leave_machine)
 
     def ask(self, purpose: str, then: Callable[[str], None]) -> None:
@@ -106,7 +109,7 @@ class LibraryDialog(Dialog):
         where = machine_name(self._session.state.remote)
         shapes = f"{counted(len(self._shapes), 'shape')} to time without a download"
         self.subtitle.show_text(f"{counted(len(event.entries), 'model')} on {where}, and {shapes}")
-        rows = [
+        rows: list[Row] = [
             (
                 entry.name,
                 entry.architecture,
@@ -124,7 +127,8 @@ class LibraryDialog(Dialog):
         self._filter()
 
     def _show_failure(self, failure: Failed) -> None:
-        self.subtitle.show_text(f"{failure.cause} {failure.remedy}", "bad")
+        if not was_cancelled(failure):
+            self.subtitle.show_text(f"{failure.cause} {failure.remedy}", "bad")
 
     def _filter(self) -> None:
         text = self.search.text().strip()

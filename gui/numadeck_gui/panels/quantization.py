@@ -53,7 +53,7 @@ class QuantizationPanel(Panel):
         self.budget.setAccessibleName("Weight budget in MiB")
         self.budget.setToolTip(tip(_BUDGET))
         self.budget.edited.connect(lambda mib: self._refine(weight_budget=mib and mib << 20))
-        budget = Line("Mix in q8_0, up to MiB", align=RIGHT)
+        budget = Line("Mixed budget, MiB", align=RIGHT)
         refinements = row((self.calibrate, 5), (budget, 6), (self.budget, 4), spacing=6)
         self.bars = FitBars()
         self.parts = Line()

@@ -5,7 +5,7 @@ from functools import partial
 
 from PySide6.QtCore import Qt, QTimer
 from PySide6.QtGui import QKeySequence, QShortcut
-from PySide6.QtWidgets import QCheckBox, QDialog, QLabel, QLineEdit, QWidget
+from PySide6.QtWidgets import QCheckBox, QDialog, QLabel, QLineEdit, QSizePolicy, QWidget
 
 from numadeck.service import commands, events
 from numadeck.service.events import Event, Failed
@@ -98,9 +98,10 @@ class Demo(QDialog):
             button.setAccessibleName(name)
             set_available(button, "", name)
         controls = QWidget()
-        race = (self.prompt, 6), *self.formats.values(), self.start
-        view = self.replay, (self.pace, 1), *zooms, Button("Leave", self.reject)
-        controls.setLayout(row(*race, 12, *view))
+        race = row((self.prompt, 1), 4, *self.formats.values(), 4, self.start, spacing=10)
+        self.pace.setSizePolicy(QSizePolicy.Policy.Fixed, QSizePolicy.Policy.Fixed)
+        view = row(self.replay, self.pace, *zooms, Button("Leave", self.reject))
+        controls.setLayout(row((race, 1), 12, view))
         return controls
 
     def _chosen_formats(self) -> tuple[Quant, ...]:
@@ -153,6 +154,7 @@ class Demo(QDialog):
             on_failure=self._finish,
         )
         self._refresh()
+        self.start.setFocus()
 
     def _follow(self, event: Event) -> None:
         match event:

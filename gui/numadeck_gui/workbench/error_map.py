@@ -1,9 +1,12 @@
 """Where the error comes from: by layer and by role."""
 
+from typing import get_args
+
 from PySide6.QtCore import QEvent, QRectF, Qt
 from PySide6.QtGui import QHelpEvent, QPainter, QPaintEvent
 from PySide6.QtWidgets import QFrame, QToolTip
 
+from numadeck.settings import Role
 from numadeck.tuning.quality_report import QualityReport, WeightError
 from numadeck_gui import theme
 from numadeck_gui.widgets.text import CENTRE, RIGHT, draw_text, tip
@@ -25,7 +28,8 @@ class ErrorMap(QFrame):
 
     def show_report(self, report: QualityReport) -> None:
         self.drift = report.layer_errors
-        self.roles = {str(role): error for role, error in report.role_errors.items()}
+        means = report.role_errors
+        self.roles = {role: means[role] for role in get_args(Role) if role in means}
         # Where a layer has several matrices in one role, its cell shows the worst.
         rising = sorted(report.weight_errors, key=lambda weight: weight.error)
         self._cells = {(weight.role, weight.layer): weight for weight in rising}

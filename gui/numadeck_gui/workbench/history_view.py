@@ -28,16 +28,9 @@ from numadeck_gui.widgets.text import Line
 from numadeck_gui.workbench import wording
 from numadeck_gui.workbench.disk import Disk
 from numadeck_gui.workbench.keyed_table import KeyedTable
-from numadeck_gui.workbench.overlay_chart import SERIES, OverlayChart
+from numadeck_gui.workbench.overlay_chart import RUN_NAMES, SERIES, OverlayChart
 
 PAGE = 100
-_KINDS = {
-    None: "All runs",
-    "bench": "Bench",
-    "tune": "Tune",
-    "quality": "Quality",
-    "generate": "Reply",
-}
 _HEADERS = ("Model", "Run", "Format", "Decode", "Prefill", "Memory", "KL", "When")
 _RELOAD_MS = 250
 _PICTURE_SCALE = 2
@@ -102,13 +95,13 @@ class HistoryView(QWidget):
         self.search = QLineEdit(placeholderText="Filter by model")
         self.search.setAccessibleName("Filter by model")
         self.search.textChanged.connect(lambda: self._filter(self._kind))
-        self.kind = Choice(Option(*each) for each in _KINDS.items())
+        self.kind = Choice(Option(*each) for each in {None: "All runs", **RUN_NAMES}.items())
         self.kind.setAccessibleName("Kind of run")
         self.kind.edited.connect(self._filter)
         self.series = Choice()
         self.series.setAccessibleName("Samples to overlay")
         self.series.edited.connect(self._choose_series)
-        self.export = Button("Export", icon="chevron-down")
+        self.export = Button("Export runs", icon="chevron-down")
         menu = QMenu(self.export)
         self._exports = [
             menu.addAction(text, partial(self._ask_where, suffix, everything))
@@ -135,7 +128,7 @@ class HistoryView(QWidget):
         shortcut = QShortcut(Qt.Key.Key_Delete, self.table, self.delete.click)
         shortcut.setContext(Qt.ShortcutContext.WidgetShortcut)
         footer = row((self.detail, 1), self.older, self.trials, self.use, self.delete, spacing=4)
-        return frame(column((self.chart, 1), (self.table, 1), footer))
+        return frame(column((self.chart, 5), (self.table, 4), footer))
 
     def _filter(self, kind: RunKind | None) -> None:
         self._kind, self._limit = kind, PAGE
@@ -247,7 +240,7 @@ def _row(run: Run) -> Row:
     metrics = run.metrics
     return (
         run.model,
-        _KINDS[run.kind],
+        RUN_NAMES[run.kind],
         run.setup.get("quant", "–"),
         wording.number_cell(metrics.get("decode_tps")),
         wording.number_cell(metrics.get("prefill_tps")),

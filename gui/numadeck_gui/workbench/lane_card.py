@@ -49,13 +49,14 @@ class LaneCard(QFrame):
         self._head = QWidget()
         self.text = QPlainTextEdit(readOnly=True, tabChangesFocus=True, undoRedoEnabled=False)
         self.text.setObjectName("page")
+        self.text.setVerticalScrollBarPolicy(Qt.ScrollBarPolicy.ScrollBarAlwaysOff)
         self.text.setAccessibleName(f"Reply in {quant}")
         self.setLayout(column(self._head, (self.text, 1), spacing=0, margins=(12, 0, 12, 12)))
 
     def set_zoom(self, zoom: float) -> None:
         self._zoom = zoom
         self._head.setFixedHeight(round(_HEAD_HEIGHT * self._head_zoom()))
-        self.text.setFont(sized("reading", 19 * zoom))
+        self.text.setFont(sized("reading", 18 * zoom))
         self.update()
 
     def show_status(self, status: str) -> None:

@@ -11,9 +11,10 @@ from numadeck.tuning.runs import Run
 from numadeck_gui import theme
 from numadeck_gui.charts.chart import Chart, Key, Legend, pen, quarters, round_limit
 from numadeck_gui.formatting import joined
-from numadeck_gui.widgets.layout import clear, grid
+from numadeck_gui.widgets.layout import clear, frame, grid
 from numadeck_gui.workbench.wording import plain_number, tell_apart
 
+RUN_NAMES = {"bench": "Bench", "tune": "Tune", "quality": "Quality", "generate": "Reply"}
 MOST_RUNS = 6
 _MOST_POINTS = 128
 
@@ -45,9 +46,10 @@ class OverlayChart(Chart):
         self._dots = [self.add(pg.ScatterPlotItem(size=7, pen=None), 1) for _ in self.curves]
         self._keys = grid((), 2)
         self._keys.setVerticalSpacing(2)
+        self._keys.setContentsMargins(0, 4, 0, 0)
         layout = self.layout()
         assert layout is not None
-        layout.addItem(self._keys)
+        layout.addWidget(frame(self._keys))
 
     def show_runs(self, runs: Sequence[Run], series: str) -> None:
         having = [run for run in runs if run.samples.get(series)]
@@ -91,10 +93,14 @@ class OverlayChart(Chart):
         clear(self._keys)
         self.names = []
         setups = tell_apart([run.setup for run in self.runs])
+        columns = 1 if len(self.runs) <= 3 else 2
         for at, (run, setup) in enumerate(zip(self.runs, setups, strict=True)):
             value = run.metrics.get(self._series)
             figure = "" if value is None else f"{plain_number(value)} {series.unit}"
-            self.names.append(joined(run.model, run.kind, setup, figure))
+            self.names.append(
+                joined(run.model.rpartition("/")[2], RUN_NAMES[run.kind], setup, figure)
+            )
             legend = Legend(from_left=True)
             legend.show_keys([Key(self.names[-1], palette[at], "line")])
-            self._keys.addWidget(legend, *divmod(at, 2))
+            self._keys.addWidget(legend, *divmod(at, columns))
+            legend.show()

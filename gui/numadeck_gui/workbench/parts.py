@@ -4,7 +4,7 @@ from collections.abc import Callable
 from functools import cached_property, partial
 
 from PySide6.QtGui import QShowEvent
-from PySide6.QtWidgets import QTabWidget, QWidget
+from PySide6.QtWidgets import QSizePolicy, QTabWidget, QWidget
 
 from numadeck.service import events
 from numadeck.settings import Settings
@@ -27,6 +27,8 @@ class LazyTab(QWidget):
         super().__init__()
         self._build = build
         self.is_built = False
+        # Its view is large, and must not squeeze the dashboard that other tabs show.
+        self.setSizePolicy(QSizePolicy.Policy.Ignored, QSizePolicy.Policy.Ignored)
 
     def showEvent(self, event: QShowEvent) -> None:
         if not self.is_built:
@@ -52,7 +54,7 @@ class Workbench:
         self.bench = BenchButton(session)
         self.open_demo = Button("Demo", lambda: self.demo.present(), kind="link")
         set_available(self.open_demo, "", "Race the formats against each other, full screen (F5)")
-        tabs.setCornerWidget(frame(row(self.bench, self.open_demo, margins=(0, 4, 10, 6))))
+        tabs.setCornerWidget(frame(row(self.bench, self.open_demo, margins=(0, 6, 10, 5))))
         self.shortcuts: dict[str, Callable[[], object]] = {
             "Ctrl+B": self.bench.click,
             "Ctrl+S": lambda: self.profiles.dialog.ask_for_name(),
@@ -78,8 +80,7 @@ class Workbench:
         return Demo(self._window, self._session)
 
     def _apply(self, settings: Settings) -> None:
-        self._session.use_settings(settings)
-        self._session.load()
+        self._session.load_tuned(settings)
         self._tabs.setCurrentIndex(0)
 
     def _open_search(self, report: TuneReport) -> None:

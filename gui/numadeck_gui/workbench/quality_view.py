@@ -142,6 +142,7 @@ class QualityView(QWidget):
             on_failure=self._fail,
         )
         self._refresh()
+        self.start.setFocus()
 
     def _follow(self, event: Event) -> None:
         if isinstance(event, events.RunRecorded):

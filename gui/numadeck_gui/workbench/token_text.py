@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from functools import partial
 
 from PySide6.QtCore import QEvent, Qt
-from PySide6.QtGui import QTextCharFormat, QTextCursor
+from PySide6.QtGui import QTextBlockFormat, QTextCharFormat, QTextCursor
 from PySide6.QtWidgets import QFrame, QSizePolicy, QTextEdit
 
 from numadeck.tuning.quality_report import TokenDifference
@@ -69,17 +69,22 @@ class TokenText(QFrame):
         self.text.blockSignals(True)
         self.text.clear()
         cursor = QTextCursor(self.text.document())
+        plain, spacing = QTextCharFormat(), QTextBlockFormat()
+        plain.setFont(theme.font("reading"))
+        spacing.setLineHeight(135, QTextBlockFormat.LineHeightTypes.ProportionalHeight.value)
         cursor.beginEditBlock()
+        cursor.setBlockFormat(spacing)
         for token in self._tokens[first : first + _PAGE]:
-            look, strength = QTextCharFormat(), min((token.kl or 0) / _FULL_KL, 1)
-            look.setFont(theme.font("reading"))
+            look, strength = QTextCharFormat(plain), min((token.kl or 0) / _FULL_KL, 1)
             look.setToolTip(tip(_describe(token)))
             look.setFontUnderline(not token.agrees)
             if token.agrees:
                 look.setBackground(theme.blend(colours.tone("accent"), 0.4 * strength))
             else:
                 look.setBackground(theme.blend(colours.node(1), 0.24 + 0.3 * strength))
-            cursor.insertText(token.text, look)
+            word = token.text.lstrip(" ") or token.text
+            cursor.insertText(token.text.removesuffix(word), plain)
+            cursor.insertText(word, look)
             self._ends.append(cursor.position())
         cursor.endEditBlock()
         self.text.moveCursor(QTextCursor.MoveOperation.Start)
@@ -122,5 +127,5 @@ class TokenText(QFrame):
 def _describe(token: TokenDifference) -> str:
     if token.kl is None:
         return f"{token.text!r} is given, not predicted"
-    choices = f"The source expects {token.source_choice!r}, this {token.choice!r}"
+    choices = f"Source {token.source_choice!r}, quantized {token.choice!r}"
     return joined("The same top token" if token.agrees else choices, f"KL {plain_number(token.kl)}")

@@ -4,13 +4,14 @@ import math
 from typing import Literal
 
 import pyqtgraph as pg
-from PySide6.QtCore import QEvent, QObject, QPointF, Signal
+from PySide6.QtCore import QEvent, QObject, QPointF, QRectF, Signal
 from PySide6.QtGui import QMouseEvent
 
 from numadeck.tuning.quality_report import Estimate
 from numadeck.tuning.tune_report import Trial, TuneReport
 from numadeck_gui import theme
 from numadeck_gui.charts.chart import Chart, Key, pen, quarters, round_limit
+from numadeck_gui.widgets.text import text_width
 
 _LEAST_KL = 1e-5  # A lossless format has no place on a logarithmic axis.
 _REACH_PIXELS = 14
@@ -37,9 +38,10 @@ class TrialChart(Chart):
         self._dots = self.add(pg.ScatterPlotItem(), 2)
         self._labels: list[pg.TextItem] = []
         self.view.viewport().installEventFilter(self)
+        self.plot.vb.sigResized.connect(self._label_formats)
 
     def show_report(self, report: TuneReport, chosen: int | None) -> None:
-        self.report, self.chosen = report, chosen
+        self.report, self.chosen, self.points = report, chosen, {}
         self.refresh()
 
     def eventFilter(self, watched: QObject, event: QEvent) -> bool:
@@ -63,7 +65,8 @@ class TrialChart(Chart):
             return False
         bars: list[tuple[float, float]] = []
         for trial in report.trials:
-            x = trial.peak_bytes if self._cost == "memory" else trial.kl and _decade(trial.kl.value)
+            kl = _decade(trial.kl.value) if trial.kl else None
+            x = trial.peak_bytes if self._cost == "memory" else kl
             if x is not None and (speed := goal_speed(report, trial)):
                 self.points[trial.number] = x, speed.value
                 bars += [(x, max(speed.value - speed.error, 0)), (x, speed.value + speed.error)]
@@ -80,9 +83,9 @@ class TrialChart(Chart):
         self._limit.setData([limit or 0] * 2, [0, top], pen=pen(colours.bad, dashed=True))
         self._draw_frontier(report, ticks[-1][0])
         self._draw_dots(report)
-        self._label_formats(report)
+        self._label_formats()
         keys = [Key("Best", colours.tone("good"), "dot")] * (report.best is not None)
-        keys += [Key("Tie", colours.tone("warning"), "dot")] * bool(report.ties)
+        keys += [Key("Tie", colours.node(1), "dot")] * bool(report.ties)
         keys += [Key("Frontier", colours.tone("accent"), "dot")]
         name = "Cap" if self._cost == "memory" else "Floor"
         keys += [Key(name, colours.tone("bad"), "dashes")] * (limit is not None)
@@ -96,7 +99,10 @@ class TrialChart(Chart):
             most = max(*costs, request.memory_cap or 0)
             unit, name = (2**30, "GiB") if most >= 2**31 else (2**20, "MiB")
             self.x_caption.setText(f"Peak memory, {name}")
-            return request.memory_cap, quarters(round_limit(1.05 * most / unit) * unit, 1 / unit)
+            low, high = 0.9 * min(*costs, request.memory_cap or most) / unit, 1.05 * most / unit
+            step = round_limit(high - low) / 4
+            ticks = [at * step for at in range(int(low / step), math.ceil(high / step) + 1)]
+            return request.memory_cap, [(tick * unit, f"{tick:,g}") for tick in ticks]
         floor = None if request.max_kl is None else _decade(request.max_kl)
         costs += [] if floor is None else [floor]
         powers = range(math.floor(min(costs) - 0.15), math.ceil(max(costs) + 0.15) + 1)
@@ -124,28 +130,37 @@ class TrialChart(Chart):
             if number == report.best:
                 colour, size = colours.good, 14
             elif number in report.ties:
-                colour, size = colours.warning, 10
+                colour, size = colours.nodes[1], 10
             elif number in report.frontier:
                 colour, size = colours.accent, 9
             outline = pen(colours.text, 2) if number == self.chosen else pen(colours.surface)
             symbol = "o" if report.trials[number].status == "ok" else "x"
+            if symbol == "x":
+                colour, size = colours.bad, 11
             spots.append(
                 {"pos": point, "size": size, "brush": colour, "pen": outline, "symbol": symbol}
             )
         self._dots.setData(sorted(spots, key=lambda spot: spot["size"] == 14))
 
-    def _label_formats(self, report: TuneReport) -> None:
-        """Name each format once, above its fastest trial."""
-        by_speed = sorted(self.points.items(), key=lambda item: item[1][1])
-        fastest = {report.trials[number].setup["quant"]: point for number, point in by_speed}
+    def _label_formats(self) -> None:
+        """Name each format once, beside its fastest trial that has room."""
+        if (report := self.report) is None or not self.plot.vb.width() * self.plot.vb.height():
+            return
         (left, right), (_, top) = self.plot.viewRange()
+        across, up = self.plot.vb.width() / (right - left), self.plot.vb.height() / top
+        taken = [QRectF(x * across - 5, y * up - 5, 10, 10) for x, y in self.points.values()]
         placed: dict[str, tuple[float, float]] = {}
-        for name, (x, y) in sorted(fastest.items(), key=lambda item: -item[1][1]):
-            gaps = ((abs(x - at) / (right - left), (up - y) / top) for at, up in placed.values())
-            if all(across > 0.14 or down > 0.14 for across, down in gaps):
-                placed[name] = x, y
+        for number, (x, y) in sorted(self.points.items(), key=lambda item: -item[1][1]):
+            name = report.trials[number].setup["quant"]
+            width = text_width(name, "small")
+            for dx, dy in ((0, 17), (width / 2 + 10, 0), (-width / 2 - 10, 0), (0, -15)):
+                box = QRectF(x * across + dx - width / 2, y * up + dy - 7, width, 14)
+                is_inside = left * across < box.left() and box.right() < right * across
+                if name not in placed and is_inside and not any(map(box.intersects, taken)):
+                    placed[name] = box.center().x() / across, box.center().y() / up
+                    taken.append(box)
         while len(self._labels) < len(placed):
-            self._labels.append(self.add(pg.TextItem(anchor=(0.5, 1.2)), 3))
+            self._labels.append(self.add(pg.TextItem(anchor=(0.5, 0.5)), 3))
         for label in self._labels[len(placed) :]:
             label.setText("")
         for label, (name, point) in zip(self._labels, placed.items(), strict=False):

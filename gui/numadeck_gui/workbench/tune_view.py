@@ -33,7 +33,7 @@ _RESULTS = ("Best", "Tie", "Frontier", "Beaten", "Below floor", "Skipped", "Fail
 _OUTCOMES = {
     "running": "searching",
     "complete": "finished",
-    "out_of_time": "the time ran out",
+    "out_of_time": "the budget is spent",
     "cancelled": "cancelled",
 }
 _REDRAW_MS = 1000  # The trials are being timed on the same cores.
@@ -58,6 +58,7 @@ class TuneView(QWidget):
         self.setLayout(column(controls, self.notice, (self._pages, 1), margins=(12, 10, 12, 12)))
         self.setFocusProxy(self.start)
         session.changed.connect(self._refresh)
+        session.moved.connect(lambda: self._finish(None))
         session.requests.work_changed.connect(self._refresh)
         self._refresh()
 
@@ -107,7 +108,7 @@ class TuneView(QWidget):
             chart.picked.connect(self._pick)
         self.summary = Line()
         charts = row(*((chart, 1) for chart in self.charts))
-        return frame(column(frame(verdict, "inset"), (charts, 1), (self.table, 1), self.summary))
+        return frame(column(frame(verdict, "inset"), (charts, 8), (self.table, 7), self.summary))
 
     def _start_or_stop(self) -> None:
         session = self._session
@@ -130,6 +131,7 @@ class TuneView(QWidget):
         self._earlier, self.report = self.report, None
         self.table.choose(())
         self._show_report()
+        self.start.setFocus()
 
     def _follow(self, event: Event) -> None:
         if isinstance(event, events.TuneUpdated):
@@ -223,7 +225,7 @@ class TuneView(QWidget):
             self.detail.show_text("Select one to see why. A higher cap or floor lets more pass.")
             return
         speed, is_memory = goal_speed(report, trial), report.request.goal == "memory"
-        figure = format_bytes(trial.peak_bytes) if is_memory else rate(speed and speed.value)
+        figure = format_bytes(trial.peak_bytes) if is_memory else rate(speed.value if speed else 0)
         self.figure.setText(figure or "–")
         so_far = " so far" * (self.is_running and trial.number == report.best)
         setup = wording.describe_setup(trial.setup)

@@ -12,8 +12,8 @@ _UNMEASURED = Figure(-math.inf, "–")
 _PHRASES = {
     "head_quant": "head {}",
     "kv": "KV {}",
-    "threads": "threads {}",
-    "nodes": "nodes {}",
+    "threads": "{} threads",
+    "nodes": "{}",
     "placement": "{}",
     "batch": "batch {}",
     "backend": "{}",
@@ -47,8 +47,12 @@ def bytes_cell(size: float | None) -> Figure:
 
 
 def describe_setup(setup: Mapping[str, str], keys: Sequence[str] = tuple(_PHRASES)) -> str:
-    phrases = (_PHRASES[key].format(setup[key]) for key in keys if key in setup)
-    return joined(setup.get("quant"), *phrases)
+    shown = {key: _PHRASES[key].format(setup[key]) for key in keys if key in setup}
+    if shown.get("threads") == "1 threads":
+        shown["threads"] = "1 thread"
+    if setup.get("nodes") == "1 node":
+        shown.pop("placement", None)
+    return joined(setup.get("quant"), *shown.values())
 
 
 def tell_apart(setups: Sequence[Mapping[str, str]]) -> list[str]:

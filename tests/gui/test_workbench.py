@@ -1,0 +1,204 @@
+"""Tune, Quality, Bench and the demo, with the real engine process."""
+
+import os
+import signal
+
+from PySide6.QtCore import Qt
+
+from numadeck.tuning.history import History
+
+
+def cells(table, column):
+    model = table.model()
+    return [model.index(row, column).data() for row in range(model.rowCount())]
+
+
+def test_a_search_fills_the_table_and_plots_and_apply_loads_its_winner(launch, tiny):
+    app = launch(tiny.path)
+    assert not any(page.is_built for page in app.window.workbench.pages.values())
+    tune = app.visit("Tune")
+    tune.goal.set_value("memory")
+    tune.budget.setValue(3)
+    app.click(tune.start)
+    report = tune.report
+    assert (report.request.goal, report.request.budget_s) == ("memory", 3)
+    results = cells(tune.table, 1)
+    assert (len(results), results[0]) == (len(report.trials), "Best")
+    assert results.count("Tie") == len(report.ties)
+    measured = [trial for trial in report.trials if trial.decode_tps]
+    points = {trial.number: (trial.peak_bytes, trial.decode_tps.value) for trial in measured}
+    chart = tune.charts[0]
+    assert chart.points == points
+    heights = list(chart.frontier.getData()[1])
+    assert heights == sorted(heights)
+    assert heights[-1] == max(points[number][1] for number in report.frontier)
+
+    place = chart.place_of(0).toPoint()
+    app.qtbot.mouseClick(chart.view.viewport(), Qt.MouseButton.LeftButton, pos=place)
+    [clicked] = tune.table.chosen
+    assert (chart.place_of(clicked).toPoint() - place).manhattanLength() <= 2
+    tune.table.choose([report.best])
+    tune.table.sortByColumn(2, Qt.SortOrder.AscendingOrder)
+    speeds = [
+        float(text.split()[0].replace(",", "")) for text in cells(tune.table, 2) if "±" in text
+    ]
+    assert speeds == sorted(speeds)
+    assert tune.table.selected() == 0  # The winner, wherever it was sorted to.
+
+    app.click(tune.apply)
+    assert app.state.model_settings == report.winner.settings
+    assert app.window.tabs.currentIndex() == 0
+    assert app.window.dashboard.isVisible()
+
+
+def test_cancel_keeps_the_trials_and_the_history_shows_them_again(launch):
+    app = launch("random:small", context=256)
+    tune = app.visit("Tune")
+    tune.floor.setValue(0.1)
+    app.click(tune.start)
+    assert "without a quality floor" in app.messages()[0][1]
+
+    tune.floor.set_value(None)
+    tune.start.click()
+    app.until(lambda: cells(tune.table, 0))
+    app.click(app.window.toolbar.cancel)
+    assert tune.report.outcome == "cancelled"
+    assert "random weights" in tune.summary.text()
+    assert tune.apply.isEnabled()
+    trials, tune.report = tune.report.trials, None
+    app.click(app.visit("History").trials)
+    assert tune.isVisible()
+    assert tune.report.trials[0].settings == trials[0].settings
+
+
+def test_quality_marks_the_differing_tokens_of_the_users_own_text(launch, tiny, tmp_path):
+    text = "<b>Déjà vu</b> &amp; the quick brown fox jumps over the lazy dog.\n" * 6
+    (path := tmp_path / "<i>mine.txt").write_text(text, encoding="utf-16")
+    (binary := tmp_path / "photo.txt").write_bytes(bytes(range(256)) * 9)
+    app = launch(tiny.path, quant="q4_0")
+    quality = app.visit("Quality")
+    quality.open_text(str(binary))
+    app.settle()
+    assert "not a text file" in app.messages()[0][0]
+
+    quality.open_text(str(path))
+    app.settle()
+    app.click(quality.start)
+    report, view = quality.report, quality.differences
+    assert app.messages() == []
+    assert view.text.toPlainText().strip() == text.strip()
+    assert "<i>mine.txt" in quality.summary.text()
+    assert quality.kl.figure.startswith(f"{report.kl.value:#.3g} ± ")
+    assert (quality.errors.drift, quality.errors.roles) == (report.layer_errors, report.role_errors)
+    differing = [token for token in report.tokens if not token.agrees]
+    assert differing
+    for token in differing[:5]:
+        view.next.click()
+        assert repr(token.choice) in view.detail.text()
+        cursor = view.text.textCursor()
+        assert cursor.selection().toPlainText() == token.text
+        assert cursor.charFormat().fontUnderline() or not token.text
+    app.window.switch_theme()
+    assert not quality.grab().isNull()
+    assert view.text.toPlainText().strip() == text.strip()
+    app.session.edit(quant="q8_0")
+    assert "other settings" in quality.summary.text()
+
+
+def test_a_shape_from_the_library_is_timed_and_always_called_random(launch, tiny):
+    app = launch(tiny.path, context=32)
+    window = app.window
+    window.model.open_library()
+    window.model.library.search.setText("small random")
+    app.until(lambda: window.model.library.table.selected() is not None)
+    app.click(window.model.library.use)
+    app.click(window.workbench.bench)
+    [run] = History().runs()
+    assert (run.kind, run.settings.model) == ("bench", "random:small")
+    assert app.state.decode_tps == run.metrics["decode_tps"]
+    history = app.visit("History")
+    shown = window.toolbar.status.text(), window.footer.message.text(), *history.chart.names
+    for text in (*shown, *cells(history.table, 0)):
+        assert "(random weights)" in text
+    assert "Random weights" in app.visit("Quality").start.toolTip()
+
+
+def test_calibration_and_a_budget_choose_q4_0_and_all_panels_still_show(launch):
+    app = launch("random:small")
+    panel = app.window.quantization
+    panel.budget.stepBy(2)
+    app.settle()
+    settings, review = app.state.settings, app.state.preview.review
+    assert (settings.quant, settings.weight_budget) == ("q4_0", panel.budget.number() << 20)
+    assert (panel.budget.start << 20) < review.fit.weight_bytes <= settings.weight_budget
+    panel.calibrate.click()
+    assert app.state.settings.calibrate
+    app.click(panel.formats.chips["q8_0"])
+    assert (app.state.settings.calibrate, app.state.settings.weight_budget) == (False, None)
+    assert app.window.height() == 768
+    assert app.window.sidebar.verticalScrollBar().maximum() == 0
+
+
+def test_the_demo_replays_what_it_recorded_and_says_so(launch):
+    app = launch("random:small", context=256)
+    app.click(app.window.workbench.open_demo)
+    demo = app.window.workbench.demo
+    assert demo.isFullScreen()
+    assert not demo.badge.isVisible()
+    demo.formats["bf16"].setChecked(False)
+    app.click(demo.start)
+    app.until(lambda: not demo.timer.isActive())
+    assert demo.badge.isVisible()
+    assert "replay" in demo.caption.text()
+    assert "(random weights)" in demo.title.text()
+    recorded = {run.setup["quant"]: run.metrics["decode_tps"] for run in History().runs()}
+    assert {name: card.lane.stats.decode_tps for name, card in demo.cards.items()} == recorded
+    card = demo.cards["q4_0"]
+    assert card.tokens == card.lane.moments[-1].tokens
+    card.rewind(card.tokens)
+    assert not card.play_to(card.lane.moments[3].time_s)
+    assert card.tokens == card.lane.moments[3].tokens
+    size = card.text.font().pixelSize()
+    demo.zoom(1)
+    assert card.text.font().pixelSize() > size
+
+    demo.start.click()
+    app.qtbot.keyClick(demo, Qt.Key.Key_Escape)
+    app.settle()
+    assert not demo.isVisible()
+    assert not demo.timer.isActive()
+    assert len(History().runs()) < 4
+
+
+def test_a_search_outlives_the_engine(launch):
+    app = launch("random:small", context=256)
+    tune = app.visit("Tune")
+    tune.start.click()
+    app.until(lambda: tune.report)
+    os.kill(app.session.requests.worker.client.pid, signal.SIGKILL)
+    app.until(lambda: app.state.ended)
+    assert cells(tune.table, 1)[0] == "Best"
+    assert not tune.apply.isEnabled()
+    app.click(app.window.banner.action)
+    app.click(tune.apply)
+    assert app.state.model_settings == tune.report.winner.settings
+
+
+def test_the_tab_key_walks_each_view_in_order_and_none_squeezes_the_dashboard(launch, tiny):
+    app = launch(tiny.path)
+    window, height = app.window, app.window.dashboard.height()
+    for title, names in (
+        ("Tune", ("goal", "cap", "floor", "budget", "start")),
+        ("Quality", ("text", "tokens", "start")),
+        ("History", ("search", "kind", "series", "export")),
+    ):
+        view, visited = app.visit(title), []
+        window.tabs.setFocus()
+        for _ in range(len(names) + 2):  # Bench and Demo are on the way.
+            window.focusNextChild()
+            visited.append(window.focusWidget())
+        in_view = [widget for widget in visited if view.isAncestorOf(widget)]
+        assert in_view[: len(names)] == [getattr(view, name) for name in names]
+    window.tabs.setCurrentIndex(0)
+    app.qtbot.wait(50)
+    assert (window.height(), window.dashboard.height()) == (768, height)
