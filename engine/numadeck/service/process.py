@@ -13,6 +13,7 @@ from typing import IO, NoReturn
 import msgspec
 
 from numadeck.errors import NumadeckError, SettingsError
+from numadeck.generation.heap import use_one_heap
 from numadeck.service.commands import AnyCommand, KeepAlive
 from numadeck.service.dispatcher import Dispatcher
 from numadeck.service.events import Event, Failed, Ready
@@ -48,6 +49,7 @@ class _EventStream:
 def serve() -> NoReturn:
     """Answer commands until standard input ends."""
     _end_with_parent()
+    use_one_heap()
     faulthandler.enable()
     signal.signal(signal.SIGALRM, signal.SIG_DFL)
     commands, output = claim_streams()
