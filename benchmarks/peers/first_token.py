@@ -27,6 +27,13 @@ def _seconds(work: Callable[..., object], *arguments: object) -> float:
     return time.perf_counter() - started
 
 
+def _read_into_cache(folder: Path) -> None:
+    for path in folder.glob("*.safetensors"):
+        with path.open("rb") as file:
+            while file.read(1 << 20):
+                pass
+
+
 def _peak_bytes(*command: object) -> int:
     return int(run_quietly(sys.executable, "-S", "-c", _PEAK_OF, *command))
 
@@ -38,6 +45,7 @@ def measure_first_token(converter: Converter, rounds: int) -> dict[str, Any]:
     first_token = *run, "--prompt", "Hello", "--max-tokens", 1
     ours, theirs = [], []
     for _ in range(rounds):
+        _read_into_cache(source)
         with tempfile.TemporaryDirectory(dir=converter.folder) as folder:
             wide, narrow = Path(folder, "f16.gguf"), Path(folder, "q4_0.gguf")
             simple = programs / "llama-simple", "-m", narrow, "-n", 1, "Hello"
@@ -48,6 +56,7 @@ def measure_first_token(converter: Converter, rounds: int) -> dict[str, Any]:
             ]
         theirs.append(steps)
         subprocess.run(["sync"], check=True)  # The peer's writes must not slow our turn.
+        _read_into_cache(source)
         ours.append(_seconds(run_quietly, *first_token))
     ratio = statistics.median(sum(steps) / own for steps, own in zip(theirs, ours, strict=True))
     return {"numadeck_s": ours, "llama.cpp_s": theirs, "ratio": ratio, "at_least": 12}
