@@ -75,7 +75,7 @@ def search(model: str, budget: float, goal: str) -> dict[str, Any]:
     tuned = json.loads(subprocess.check_output([sys.executable, "-m", "numadeck", *command]))
     seconds = time.perf_counter() - started
     pick = msgspec.convert(tuned["best"]["settings"], Settings)
-    workload = Workload(**{"prefill": 0, "decode": 0, goal: tuned["workload"][goal]})
+    workload = Workload(**tuned["workload"] | {"prefill" if goal == "decode" else "decode": 0})
     # The batch is for prompts alone, so a decode search leaves it out.
     candidates = every_combination(Settings(model, device="cpu"), tuned["workload"]["prefill"])
     if goal == "decode":

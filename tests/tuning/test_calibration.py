@@ -124,9 +124,9 @@ def test_sizes():
 @pytest.mark.slow
 def test_calibration_lowers_a_real_models_kl_by_a_fifth_at_equal_bytes():
     plain, calibrated = (
-        measure_quality(Settings(device="cpu", quant="q4_0", calibrate=on), Monitor(), tokens=1024)[
-            0
-        ]
+        measure_quality(
+            Settings(device="cpu", threads=1, quant="q4_0", calibrate=on), Monitor(), tokens=1024
+        )[0]
         for on in (False, True)
     )
     assert calibrated.weight_bytes == plain.weight_bytes

@@ -70,7 +70,9 @@ def test_agrees_with_torch_over_several_windows(tiny, backend):
 def test_agrees_with_torch_on_a_real_model():
     ids = AutoTokenizer.from_pretrained(DEFAULT_MODEL).encode(evaluation_text())[:512]
     model = AutoModelForCausalLM.from_pretrained(DEFAULT_MODEL, dtype=torch.float32)
-    assert_agrees(quality(Settings(device="cpu"), 512, quant="q4_0"), *by_torch(model, [ids]))
+    assert_agrees(
+        quality(Settings(device="cpu", threads=1), 512, quant="q4_0"), *by_torch(model, [ids])
+    )
 
 
 @pytest.mark.parametrize("family", FAMILY_CASES)

@@ -56,7 +56,8 @@ from numadeck.tuning.profiles import save_profile
 from numadeck.tuning.runs import Run
 for n in itertools.count(1):
     samples = {"kl": (0.5,) * 20_000}
-    History().save(Run(f"{sys.argv[1]}-{n}", "bench", n, "m", False, Settings(), {}, "", "", {}, samples))
+    run = Run(f"{sys.argv[1]}-{n}", "bench", n, "m", False, Settings(), {}, "", "", {}, samples)
+    History().save(run)
     save_profile("shared", Settings(model="m" * 20_000, context=n))
     print(n, flush=True)
 """

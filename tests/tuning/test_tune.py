@@ -89,7 +89,7 @@ def test_a_whole_search_covers_every_dimension_and_respects_the_floor(tiny):
 
 def test_the_floor_rejects_and_calibration_is_tried_next(tiny):
     request = TuneRequest(budget_s=AMPLE, max_kl=1e-3)
-    report = search_until(3, replace(tiny, context=64), request)
+    report = search_until(3, replace(tiny, context=128), request)
     assert [(trial.setup["quant"], trial.status) for trial in report.trials] == [
         ("q8_0", "ok"),
         ("q4_0", "below_floor"),

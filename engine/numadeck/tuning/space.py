@@ -25,7 +25,7 @@ class Space:
     @property
     def dimensions(self) -> tuple[Dimension, ...]:
         """Those that usually matter most come first."""
-        layout = self.nodes, self.threads, self.placement
+        layout = self.placement, self.nodes, self.threads
         return self.blocks, *layout, self.kv, self.batch, self.floats, self.backend
 
     def blocks(self, settings: Settings, plan: LoadPlan) -> list[Change]:

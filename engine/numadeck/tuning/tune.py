@@ -154,6 +154,9 @@ class _Search:
             prefill = self._workload.prefill if self._workload else 0
             space = Space(self._start, read_topology(), prefill)
             for dimension in space.dimensions:
+                is_decided = self._request.goal == "decode" and self._report().best is not None
+                if dimension == space.batch and is_decided:
+                    continue  # It cannot change decoding, so only noise would choose.
                 self._vary(dimension)
                 if dimension == space.blocks and self._report().best is None:
                     self._vary(space.floats)  # The floor may ask for more than 8 bits.
@@ -239,13 +242,15 @@ class _Search:
         def tokens(rate: float, share: float, least: int, most: int) -> int:
             affordable = max(1.0, rate * share * self._request.budget_s)
             nearest = 1 << (int(affordable * 1.41).bit_length() - 1)
-            return min(max(nearest, least), most, context)
+            return min(max(nearest, least), most, max(1, context // 2))
 
         # The half that is not the goal gets less time.
         weight = 2 if self._request.goal == "prefill" else 0.5
         self._quality_tokens = tokens(probe.prefill_tps, _QUALITY_SHARE, 64, 256)
+        prefill = tokens(probe.prefill_tps, _REPEAT_SHARE * weight, 16, 512)
         return Workload(
-            prefill=tokens(probe.prefill_tps, _REPEAT_SHARE * weight, 16, 512),
+            prefill=prefill,
+            depth=min(prefill, context - max(1, context // 2)),  # Or the KV type would not show.
             decode=tokens(probe.decode_tps, _REPEAT_SHARE * min(1, 1 / weight), 4, 64),
         )
 
