@@ -11,7 +11,6 @@ import statistics
 import tempfile
 import time
 from collections.abc import Callable
-from pathlib import Path
 
 import psutil
 from msgspec.structs import replace
@@ -83,6 +82,14 @@ class Operator:
         self.session.send(Bench(workload), results.append, title="Measuring")
         finish_work(self.window)
         return results[0]
+
+    def open_history(self) -> None:
+        tabs, workbench = self.window.tabs, self.window.workbench
+        tabs.setCurrentIndex(0)
+        tabs.setCurrentWidget(workbench.pages["History"])
+        while workbench.disk.pending:
+            QApplication.processEvents(QEventLoop.ProcessEventsFlag.WaitForMoreEvents)
+        self.window.repaint()
 
     def megabytes(self) -> Figures:
         """Resident now. The engine's figure includes its helper processes."""
@@ -188,39 +195,39 @@ def scale_chat(operator: Operator) -> dict[str, object]:
     return {**report, "target_met": is_linear and ratios["tokens_read"] <= NOISE}
 
 
-def scale_runs(home: Path) -> dict[str, object]:
-    """Saving a run and listing the latest are constant work; listing all of them is linear."""
-    [template] = History().runs(kind="generate", limit=1)
+def scale_runs(operator: Operator) -> dict[str, object]:
+    """Saving a run and opening the History tab are constant work; reading every run is linear."""
+    history, numbers = History(), itertools.count()
+    [template] = history.runs(kind="generate", limit=1)
+    history.path.unlink()
+
+    def save() -> None:
+        history.save(replace(template, id=f"{(at := next(numbers)):08x}", time_s=at))
 
     def cpu_seconds(action: Callable[[], object]) -> float:
         samples = []
         for _ in range(15):
-            started = time.thread_time()
+            started = time.process_time()
             action()
-            samples.append(time.thread_time() - started)
+            samples.append(time.process_time() - started)
         return statistics.median(samples)
 
     def measure(runs: int) -> Figures:
-        history, numbers = History(home / f"{runs}.sqlite"), itertools.count()
-
-        def save() -> None:
-            history.save(replace(template, id=f"{(at := next(numbers)):08x}", time_s=at))
-
-        for _ in range(runs):
+        for _ in range(runs - len(history.runs())):
             save()
         return {
             "runs": runs,
-            "list_all_s": cpu_seconds(history.runs),
-            "list_latest_s": cpu_seconds(lambda: history.runs(limit=50)),
+            "read_all_s": cpu_seconds(history.runs),
+            "open_tab_s": cpu_seconds(operator.open_history),
             "save_s": cpu_seconds(save),
         }
 
     ratios, report = tenfold(measure, RUNS)
-    is_constant = max(ratios["save_s"], ratios["list_latest_s"]) <= NOISE
-    return {**report, "target_met": is_constant and ratios["list_all_s"] <= NOISE * ratios["runs"]}
+    is_constant = max(ratios["save_s"], ratios["open_tab_s"]) <= NOISE
+    return {**report, "target_met": is_constant and ratios["read_all_s"] <= NOISE * ratios["runs"]}
 
 
-def measure(settings: Settings, options: argparse.Namespace, home: Path) -> dict[str, object]:
+def measure(settings: Settings, options: argparse.Namespace) -> dict[str, object]:
     application = QApplication([])
     window = open_window(settings)
     report: dict[str, object] = {"model": settings.model, "platform": application.platformName()}
@@ -235,7 +242,7 @@ def measure(settings: Settings, options: argparse.Namespace, home: Path) -> dict
             operator.load()
             report["prompt"] = scale_prompt(operator)
             report["chat_history"] = scale_chat(operator)
-            report["run_history"] = scale_runs(home)
+            report["run_history"] = scale_runs(operator)
     finally:
         window.close()
         window.session.requests.join()
@@ -255,7 +262,7 @@ def main() -> None:
     settings = parse_settings({**given, "context": SOAK_CONTEXT})
     with tempfile.TemporaryDirectory() as home:
         os.environ["NUMADECK_HOME"] = home
-        print(json.dumps(measure(settings, options, Path(home)), indent=2))
+        print(json.dumps(measure(settings, options), indent=2))
 
 
 if __name__ == "__main__":

@@ -6,6 +6,7 @@ from numadeck_gui.preferences import Preferences, write_preferences
 from numadeck_gui.window import open_window
 from tests.checkpoints.conftest import hub  # noqa: F401 (a fixture)
 from tests.gui.driving import Driver
+from tests.serving.sshd import sshd  # noqa: F401 (a fixture)
 from tests.support.tiny_models import tiny_model
 
 

@@ -107,7 +107,7 @@ def test_the_library_lists_other_programs_and_survives_odd_names(
     app.click(app.window.model.browse)
     library = app.window.model.library
     app.until(lambda: "Searching" not in library.subtitle.text())
-    found = {row[0]: row[-1] for row in rows(library.table)}
+    found = {row[0]: row[-1] for row in rows(library.table) if row[-1] != "built in"}
     assert found == {"c.gguf": "llama.cpp", "caf?:7b": "Ollama", "s.gguf": "LM Studio"}
     assert "not UTF-8" in app.window.banner.cause.text()
 

@@ -7,9 +7,7 @@ import psutil
 import pytest
 
 from numadeck.service import events
-from numadeck.service.commands import Tune
 from numadeck.tuning.history import History
-from numadeck.tuning.tune_report import TuneRequest
 from numadeck_gui.preferences import Preferences, write_preferences
 from tests.gui.driving import PATIENCE_MS, window_process
 from tests.serving.test_remote import has_ended
@@ -30,7 +28,7 @@ def start_run(app):
 
 
 def start_sweep(app):
-    app.session.send(Tune(app.state.settings, TuneRequest(budget_s=600)), print, title="Tuning")
+    app.visit("Tune").start.click()
     return events.TuneUpdated
 
 
@@ -49,6 +47,7 @@ def assert_nothing_was_lost(app, settings, runs):
     assert app.window.tasks.chat.turns[0].prompt == "Remember me"
     assert runs
     assert {run.id for run in runs} <= {run.id for run in History().runs()}
+    app.window.tabs.setCurrentIndex(0)
     if app.state.model is None:
         app.load()
     app.say("Again")

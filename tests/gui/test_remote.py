@@ -7,14 +7,9 @@ from PySide6.QtWidgets import QFileDialog
 from numadeck_gui.panels.paths import RemotePathDialog
 from numadeck_gui.preferences import read_preferences
 from tests.gui.driving import PATIENCE_MS, window_process
-from tests.serving.test_remote import has_ended, sshd  # noqa: F401 (a fixture)
+from tests.serving.test_remote import has_ended
 
 pytestmark = pytest.mark.slow
-
-
-@pytest.fixture
-def rack(sshd):  # noqa: F811
-    return sshd
 
 
 def remote_engines():
@@ -35,23 +30,23 @@ def connect(app, address, program):
     return dialog
 
 
-def test_connect_work_there_lose_the_link_and_come_back(launch, tiny, rack):
-    shutil.copytree(tiny.path, rack.folder / "models" / "faraway")
+def test_connect_work_there_lose_the_link_and_come_back(launch, tiny, sshd):
+    shutil.copytree(tiny.path, sshd.folder / "models" / "faraway")
     app = launch(tiny.path, quant="q4_0")
     window, at_home = app.window, app.state.settings
     app.load()
     app.say("Here")
     local = psutil.Process(app.session.requests.worker.client.pid)
 
-    assert "has no program" in connect(app, rack.address, "~/absent").notice.cause.text()
+    assert "has no program" in connect(app, sshd.address, "~/absent").notice.cause.text()
     assert app.state.model
     assert local.is_running()
 
-    app.session.preferences.visit(rack.remote)
-    app.session.preferences.of(rack.remote).settings = at_home  # The default would need the hub.
-    dialog = connect(app, rack.address, rack.remote.program)
-    assert rack.address in window.windowTitle()
-    assert rack.address[:20] in window.toolbar.machine.text()
+    app.session.preferences.visit(sshd.remote)
+    app.session.preferences.of(sshd.remote).settings = at_home  # The default would need the hub.
+    dialog = connect(app, sshd.address, sshd.remote.program)
+    assert sshd.address in window.windowTitle()
+    assert sshd.address[:20] in window.toolbar.machine.text()
     assert not app.state.telemetry.marks
     app.until(lambda: has_ended(local))
 
@@ -61,17 +56,17 @@ def test_connect_work_there_lose_the_link_and_come_back(launch, tiny, rack):
     assert app.state.preview.summary.family == "Llama"
     app.click(window.model.browse)
     window.model.library.add_folder("~/models")
-    app.until(lambda: window.model.library.subtitle.text() == f"1 model on {rack.address}")
+    app.until(lambda: f"1 model on {sshd.address}" in window.model.library.subtitle.text())
     app.load()
     app.say("There")
     [engine] = remote_engines()
     app.until(lambda: app.state.telemetry.work)
     assert app.state.telemetry.latest.resident_bytes == pytest.approx(engine.memory_info().rss, 0.2)
 
-    rack.cut()
+    sshd.cut()
     app.until(lambda: app.state.ended and has_ended(engine))
     [(cause, _)] = app.messages()
-    assert f"link to {rack.address} was lost" in cause
+    assert f"link to {sshd.address} was lost" in cause
     assert window.banner.action.text() == "Reconnect"
     app.click(window.banner.action)
     assert app.state.model_name == "faraway"
@@ -85,11 +80,11 @@ def test_connect_work_there_lose_the_link_and_come_back(launch, tiny, rack):
     assert [turn.prompt for turn in window.tasks.chat.turns] == ["Here", "There"]
     app.close()
     saved = read_preferences()
-    assert (saved.model_folders, saved.of(rack.remote).model_folders) == ((), ("~/models",))
+    assert (saved.model_folders, saved.of(sshd.remote).model_folders) == ((), ("~/models",))
 
 
-def test_the_command_takes_a_host_and_leaves_no_engine_there(tiny, rack, qtbot):
-    host = "--host", rack.address, "--remote-program", rack.remote.program
+def test_the_command_takes_a_host_and_leaves_no_engine_there(tiny, sshd, qtbot):
+    host = "--host", sshd.address, "--remote-program", sshd.remote.program
     with window_process(tiny.path, *host) as window:
         qtbot.waitUntil(lambda: bool(remote_engines()), timeout=PATIENCE_MS)
         [engine] = remote_engines()

@@ -94,3 +94,14 @@ def test_a_snippet_names_an_address_that_a_client_can_reach():
     code = client_snippet("Python", "http://127.0.0.1:80/v1", name, rack, keyed=False, embeds=True)
     assert code.startswith("# First: ssh -N -L 80:127.0.0.1:80 -p 2222 -- ada@rack\n")
     assert name in compile(code, "snippet", "exec").co_consts
+
+
+def test_the_keyboard_walks_the_tab_in_order(app):
+    view = app.window.serve
+    view.address.setFocus()
+    wanted = [view.port, view.key, view.new_key, view.start, view.language, view.snippet]
+    visited = []
+    for _ in wanted:
+        app.window.focusNextChild()
+        visited.append(app.window.focusWidget())
+    assert visited == wanted

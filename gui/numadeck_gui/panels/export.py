@@ -40,6 +40,7 @@ class ExportDialog(Dialog):
         self.progress = Footer(session)
         self.progress.setObjectName("inset")
         self.progress.bar.setFixedWidth(120)
+        self.progress.amount.setMinimumWidth(300)
         self.outcome, self.notices = Label(wrap=True), Label(tone="warning", wrap=True)
         self.notice = Notice()
         self.export = Button("Export", self._export, kind="primary", icon="gguf-export")

@@ -115,7 +115,7 @@ class ServeView(QWidget):
         preview = state.model.preview if state.model else state.preview
         text = client_snippet(
             _LANGUAGES[self.language.currentIndex()],
-            status.url if status else f"http://127.0.0.1:{options.port}/v1",
+            status.url if status else f"http://127.0.0.1:{options.port or ServerOptions().port}/v1",
             (status and status.model) or (preview.name if preview else "model"),
             state.remote,
             keyed=bool(self.key.text()),
