@@ -33,7 +33,6 @@ class ExportDialog(Dialog):
         self._running: int | None = None
         self._suggestion = ""
         self.path = Entry()
-        self.path.returnPressed.connect(lambda: self.export.click())
         self._field = Field("File", self.path)
         self.browse = Button("Choose where to save", self._browse, kind="icon", icon="folder")
         self.overwrite = QCheckBox("Replace the file if it exists")
@@ -44,6 +43,7 @@ class ExportDialog(Dialog):
         self.outcome, self.notices = Label(wrap=True), Label(tone="warning", wrap=True)
         self.notice = Notice()
         self.export = Button("Export", self._export, kind="primary", icon="gguf-export")
+        self.path.returnPressed.connect(self.export.click)
         self.cancel = Button("Cancel", lambda: session.requests.cancel(self._running), icon="stop")
         target = row((self._field, 1), column(STRETCH, self.browse), spacing=5)
         body = column(

@@ -13,7 +13,6 @@ from numadeck.service.commands import ListLibrary
 from numadeck.service.events import Failed, LibraryListed
 from numadeck_gui.formatting import counted, short_name
 from numadeck_gui.panels.paths import ask_engine_path
-from numadeck_gui.requests import was_cancelled
 from numadeck_gui.session import Session
 from numadeck_gui.state import machine_name
 from numadeck_gui.widgets.controls import Button, set_available
@@ -31,7 +30,6 @@ class LibraryDialog(Dialog):
         self._session = session
         self._shapes = bundled_shapes()
         self._models: list[str] = []
-        self._scan_number = 0
         self._scan_number = 0
         self._then: Callable[[str], None] | None = None
         self.search = QLineEdit(placeholderText="Search, or type a hub id or a path")
@@ -76,7 +74,7 @@ class LibraryDialog(Dialog):
         return False
 
     def _leave_machine(self) -> None:
-        self._show(LibraryListed(()))
+        self._show(LibraryListed((), id=self._scan_number))
         self.reject()
 
     def _ask_for_folder(self) -> None:
@@ -127,8 +125,7 @@ class LibraryDialog(Dialog):
         self._filter()
 
     def _show_failure(self, failure: Failed) -> None:
-        if not was_cancelled(failure):
-            self.subtitle.show_text(f"{failure.cause} {failure.remedy}", "bad")
+        self.subtitle.show_text(f"{failure.cause} {failure.remedy}", "bad")
 
     def _filter(self) -> None:
         text = self.search.text().strip()
