@@ -5,6 +5,7 @@ import json
 import sqlite3
 from contextlib import closing
 
+import pytest
 from PySide6.QtCore import Qt
 from PySide6.QtGui import QImage
 
@@ -13,6 +14,7 @@ from numadeck.tuning.history import History
 from numadeck.tuning.profiles import list_profiles, load_profile, save_profile
 from numadeck.tuning.runs import Run
 from numadeck_gui.workbench.history_view import PAGE
+from tests.gui.test_remote import connect
 
 
 def save_runs(count, model="plain"):
@@ -130,3 +132,18 @@ def test_damaged_newer_and_foreign_profiles_are_explained(launch, tiny):
     app.click(dialog.use)
     assert app.state.settings == Settings(str(tiny.path), quant="q4_0")
     assert "a large server" in app.window.banner.cause.text()
+
+
+@pytest.mark.slow
+def test_runs_on_another_machine_join_this_machines_history(launch, sshd):
+    app = launch("random:small", context=32)
+    app.session.preferences.visit(sshd.remote)
+    app.session.preferences.of(sshd.remote).settings = app.state.settings
+    connect(app, sshd.address, sshd.remote.program)
+    assert app.state.remote
+    history = app.visit("History")
+    app.click(app.window.workbench.bench)
+    app.until(lambda: history.runs)
+    [database] = sshd.folder.rglob("history.sqlite")
+    assert database != History().path
+    assert History(database).runs() == History().runs() == list(history.runs.values())

@@ -130,7 +130,11 @@ def test_calibration_and_a_budget_choose_q4_0_and_all_panels_still_show(launch):
     app.settle()
     settings, review = app.state.settings, app.state.preview.review
     assert (settings.quant, settings.weight_budget) == ("q4_0", panel.budget.number() << 20)
+    assert panel.formats.chips["auto"].face.detail == panel.formats.chips["q4_0"].face.detail
     assert (panel.budget.start << 20) < review.fit.weight_bytes <= settings.weight_budget
+    panel.budget.setValue(1)
+    app.settle()
+    assert app.messages() == [(panel.notice.cause.text(), panel.notice.remedy.text())]
     panel.calibrate.click()
     assert app.state.settings.calibrate
     app.click(panel.formats.chips["q8_0"])
@@ -193,6 +197,7 @@ def test_the_tab_key_walks_each_view_in_order_and_none_squeezes_the_dashboard(la
         ("History", ("search", "kind", "series", "export")),
     ):
         view, visited = app.visit(title), []
+        assert view.size() == window.tabs.currentWidget().size()
         window.tabs.setFocus()
         for _ in range(len(names) + 2):  # Bench and Demo are on the way.
             window.focusNextChild()

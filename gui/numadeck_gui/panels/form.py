@@ -21,8 +21,13 @@ def model_failure(state: State) -> Failed | None:
     return state.refusal if state.refusal and state.refusal.kind in _MODEL_FAILURES else None
 
 
+def budget_failure(state: State) -> Failed | None:
+    return state.refusal if state.refusal and "weight_budget" in state.refusal.cause else None
+
+
 def device_failure(state: State) -> Failed | None:
-    return state.rejected_edit or (None if model_failure(state) else state.refusal)
+    is_elsewhere = model_failure(state) or budget_failure(state)
+    return state.rejected_edit or (None if is_elsewhere else state.refusal)
 
 
 def native_only(state: State) -> str:

@@ -10,7 +10,15 @@ from numadeck.planning.review import PlanReview
 from numadeck.settings import KvFormat, Quant
 from numadeck_gui.formatting import byte_change, joined
 from numadeck_gui.panels.fit_bars import FitBars
-from numadeck_gui.panels.form import Panel, auto_text, chosen, explain, with_auto
+from numadeck_gui.panels.form import (
+    Panel,
+    auto_text,
+    budget_failure,
+    chosen,
+    explain,
+    show_failure,
+    with_auto,
+)
 from numadeck_gui.session import Session
 from numadeck_gui.widgets.chips import ChipGrid, Face
 from numadeck_gui.widgets.controls import Button, Choice, Number, set_available
@@ -101,7 +109,8 @@ class QuantizationPanel(Panel):
             self.conversions.show_text("Sizes and fit appear once the model has been read.")
 
     def _choose_format(self, quant: str) -> None:
-        cleared = {} if quant == "q4_0" else {"calibrate": False, "weight_budget": None}
+        is_mixed = quant == "auto" and self.session.state.settings.weight_budget  # Auto is q4_0.
+        cleared = {} if quant == "q4_0" or is_mixed else {"calibrate": False, "weight_budget": None}
         self.session.edit(quant=quant, **cleared)
 
     def _refine(self, **values: object) -> None:
@@ -110,6 +119,7 @@ class QuantizationPanel(Panel):
 
     def _show_refinements(self, review: PlanReview | None) -> None:
         settings = self.session.state.settings
+        show_failure(self.notice, budget_failure(self.session.state))
         self.calibrate.setChecked(settings.calibrate)
         self.budget.set_value(settings.weight_budget and round(settings.weight_budget / 2**20))
         sizes = {each.quant: each.weight_bytes for each in review.formats} if review else {}
@@ -128,6 +138,8 @@ class QuantizationPanel(Panel):
             value = chosen(choice, quant)
             title = auto_text("mixed" if value.count("+") > 1 else value)
             hint = explain(choice) or hint
+        if review and name == "auto" and self.session.state.settings.weight_budget:
+            option = next((each for each in review.formats if each.quant == "q4_0"), option)
         if option:
             verdict = "fits" if option.fits else "does not fit"
             hint += f"\nPeaks at {format_bytes(option.peak_bytes)}, which {verdict}."

@@ -1,5 +1,6 @@
 """Demo mode: record one reply in each format, then replay them side by side."""
 
+import math
 import time
 from functools import partial
 
@@ -71,14 +72,14 @@ class Demo(QDialog):
 
     def zoom(self, steps: int) -> None:
         self._zoom = min(max(self._zoom + steps, 0), len(_ZOOMS) - 1)
-        zoom = _ZOOMS[self._zoom]
+        zoom = math.sqrt(_ZOOMS[self._zoom])  # The lanes get most of the growth.
         self._logo.setPixmap(theme.logo().pixmap(round(52 * zoom)))
         self.title.setFont(sized("title", 30 * zoom))
         self.badge.setFont(sized("heading", 24 * zoom))
         for label in (self.machine, self.caption):
             label.setFont(sized("body", 15 * zoom))
         for card in self.cards.values():
-            card.set_zoom(zoom)
+            card.set_zoom(_ZOOMS[self._zoom])
 
     def _build_controls(self) -> QWidget:
         self.prompt = QLineEdit(_PROMPT)

@@ -3,6 +3,7 @@
 import time
 from collections.abc import Callable
 from functools import partial
+from itertools import starmap
 from pathlib import Path
 
 from PySide6.QtCore import QBuffer, Qt
@@ -64,7 +65,6 @@ class HistoryView(QWidget):
         self._pages.addWidget(self.empty)
         self._pages.addWidget(self._build_results())
         self.setLayout(column(controls, self.notice, (self._pages, 1), margins=(12, 12, 12, 12)))
-        self.setFocusProxy(self.table)
 
     def note_new_run(self) -> None:
         if self.isVisible() and not self.reload_timer.isActive():
@@ -95,7 +95,7 @@ class HistoryView(QWidget):
         self.search = QLineEdit(placeholderText="Filter by model")
         self.search.setAccessibleName("Filter by model")
         self.search.textChanged.connect(lambda: self._filter(self._kind))
-        self.kind = Choice(Option(*each) for each in {None: "All runs", **RUN_NAMES}.items())
+        self.kind = Choice((Option(None, "All runs"), *starmap(Option, RUN_NAMES.items())))
         self.kind.setAccessibleName("Kind of run")
         self.kind.edited.connect(self._filter)
         self.series = Choice()

@@ -25,7 +25,7 @@ from numadeck_gui.widgets.text import LEFT, RIGHT
 from numadeck_gui.workbench.wording import plain_number
 
 _HEAD_HEIGHT = 196
-_HEAD_WIDTH = 300  # The least that holds the figures.
+_HEAD_WIDTH = 250  # The least that holds the figures.
 
 
 def sized(style: TextStyle, pixels: float) -> QFont:

@@ -1,10 +1,12 @@
 """The workbench's tabs, menu and actions, each built when it is first wanted."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import cached_property, partial
+from itertools import pairwise
 
+from PySide6.QtCore import Qt
 from PySide6.QtGui import QShowEvent
-from PySide6.QtWidgets import QSizePolicy, QTabWidget, QWidget
+from PySide6.QtWidgets import QLayout, QSizePolicy, QTabWidget, QWidget
 
 from numadeck.service import events
 from numadeck.settings import Settings
@@ -27,15 +29,32 @@ class LazyTab(QWidget):
         super().__init__()
         self._build = build
         self.is_built = False
+        self._layout = column()
+        self.setLayout(self._layout)
         # Its view is large, and must not squeeze the dashboard that other tabs show.
         self.setSizePolicy(QSizePolicy.Policy.Ignored, QSizePolicy.Policy.Ignored)
 
     def showEvent(self, event: QShowEvent) -> None:
         if not self.is_built:
             self.is_built, view = True, self._build()
-            self.setLayout(column(view))
-            self.setFocusProxy(view)
+            self._layout.addWidget(view)
             view.show()
+            self._layout.activate()
+            # Late widgets join the end of the tab order, and in the order of their making.
+            self.setFocusPolicy(Qt.FocusPolicy.TabFocus)
+            for first, second in pairwise((self, *_tab_stops(view.layout()))):
+                QWidget.setTabOrder(first, second)
+            self.setFocusPolicy(Qt.FocusPolicy.NoFocus)
+
+
+def _tab_stops(layout: QLayout | None) -> Iterator[QWidget]:
+    """In reading order."""
+    for item in filter(None, map(layout.itemAt, range(layout.count())) if layout else ()):
+        widget = item.widget()
+        if widget and widget.focusPolicy() & Qt.FocusPolicy.TabFocus:
+            yield widget
+        else:
+            yield from _tab_stops(widget.layout() if widget else item.layout())
 
 
 class Workbench:

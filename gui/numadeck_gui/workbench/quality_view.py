@@ -89,7 +89,6 @@ class QualityView(QWidget):
         self._pages.addWidget(self.empty)
         self._pages.addWidget(self._build_results())
         self.setLayout(column(controls, self.notice, (self._pages, 1), margins=(12, 10, 12, 12)))
-        self.setFocusProxy(self.start)
         session.changed.connect(self._refresh)
         session.requests.work_changed.connect(self._refresh)
         self._refresh()

@@ -56,7 +56,6 @@ class TuneView(QWidget):
         self._pages.addWidget(self._build_results())
         controls = row(*((field, 1) for field in self._build_fields()), column(STRETCH, self.start))
         self.setLayout(column(controls, self.notice, (self._pages, 1), margins=(12, 10, 12, 12)))
-        self.setFocusProxy(self.start)
         session.changed.connect(self._refresh)
         session.moved.connect(lambda: self._finish(None))
         session.requests.work_changed.connect(self._refresh)
