@@ -206,11 +206,11 @@ def scale_runs(operator: Operator) -> dict[str, object]:
 
     def cpu_seconds(action: Callable[[], object]) -> float:
         samples = []
-        for _ in range(15):
+        for _ in range(40):
             started = time.process_time()
             action()
             samples.append(time.process_time() - started)
-        return statistics.median(samples)
+        return min(samples)  # At a millisecond, anything above the least is noise.
 
     def measure(runs: int) -> Figures:
         for _ in range(runs - len(history.runs())):
