@@ -73,6 +73,7 @@ class QuantizationPanel(Panel):
             self.formats,
             self.conversions,
             refinements,
+            self.notice,
             controls,
             self.bars,
             self.parts,
