@@ -18,7 +18,7 @@ from numadeck.tuning.history_export import export_runs
 from numadeck.tuning.runs import Run, RunKind
 from numadeck.tuning.tune_report import TuneReport
 from numadeck_gui import theme
-from numadeck_gui.formatting import counted, joined
+from numadeck_gui.formatting import counted, joined, short_name
 from numadeck_gui.session import Session, single_shot
 from numadeck_gui.widgets.controls import Button, Choice, Option, set_available
 from numadeck_gui.widgets.dialog import ask_for_path
@@ -239,7 +239,7 @@ class HistoryView(QWidget):
 def _row(run: Run) -> Row:
     metrics = run.metrics
     return (
-        run.model,
+        short_name(run.model),
         RUN_NAMES[run.kind],
         run.setup.get("quant", "–"),
         wording.number_cell(metrics.get("decode_tps")),

@@ -10,7 +10,7 @@ from PySide6.QtGui import QColor
 from numadeck.tuning.runs import Run
 from numadeck_gui import theme
 from numadeck_gui.charts.chart import Chart, Key, Legend, pen, quarters, round_limit
-from numadeck_gui.formatting import joined
+from numadeck_gui.formatting import joined, short_name
 from numadeck_gui.widgets.layout import clear, frame, grid
 from numadeck_gui.workbench.wording import plain_number, tell_apart
 
@@ -97,9 +97,7 @@ class OverlayChart(Chart):
         for at, (run, setup) in enumerate(zip(self.runs, setups, strict=True)):
             value = run.metrics.get(self._series)
             figure = "" if value is None else f"{plain_number(value)} {series.unit}"
-            self.names.append(
-                joined(run.model.rpartition("/")[2], RUN_NAMES[run.kind], setup, figure)
-            )
+            self.names.append(joined(short_name(run.model), RUN_NAMES[run.kind], setup, figure))
             legend = Legend(from_left=True)
             legend.show_keys([Key(self.names[-1], palette[at], "line")])
             self._keys.addWidget(legend, *divmod(at, columns))
