@@ -8,6 +8,7 @@ from msgspec.structs import replace
 
 import numadeck
 from numadeck.generation.options import Sampling
+from numadeck.planning.ceiling import decode_ceiling
 from numadeck.service import commands, events
 from numadeck.settings import Settings
 from numadeck.tuning.bench_report import Workload
@@ -131,10 +132,12 @@ def test_task_results_equal_those_in_process(client, tiny):
 def test_proof_ceiling_and_device_actions(client, tiny):
     loaded = client.call(commands.Load(replace(tiny, nodes=(0, 0), threads=2)))
     proof = client.call(commands.ProvePlacement()).proof
-    assert (loaded.ceiling, len(proof.workers)) == (None, 2)
-    probed = client.call(commands.ProbeBandwidth())
-    assert probed.ceiling.bytes_per_token >= loaded.preview.review.traffic.weight_bytes
-    assert client.call(commands.Plan(loaded.preview.settings)).ceiling == probed.ceiling
+    assert len(proof.workers) == 2
+    bandwidth, review = client.call(commands.ProbeBandwidth()).bandwidth, loaded.preview.review
+    ceiling = decode_ceiling(review.plan, review.traffic, bandwidth)
+    assert ceiling.bytes_per_token >= review.traffic.weight_bytes
+    planned = client.call(commands.Plan(loaded.preview.settings)).preview.review
+    assert decode_ceiling(planned.plan, planned.traffic, bandwidth) == ceiling
     assert client.call(commands.ClearCompileCache()).message == "Freed 0 B."
     with pytest.raises(numadeck.DeviceError):
         client.call(commands.DeviceAction("memory_cap", "cpu", 0.5))

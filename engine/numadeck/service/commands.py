@@ -137,7 +137,7 @@ class ProvePlacement(Command, frozen=True):
 
 
 class ProbeBandwidth(Command, frozen=True):
-    """`BandwidthProbed`. Later plans and loads carry their ceiling."""
+    """`BandwidthProbed`, from which `decode_ceiling` derives any plan's ceiling."""
 
 
 class DeviceAction(Command, frozen=True):

@@ -12,7 +12,7 @@ from numadeck.generation.preview import ChoiceFit, LoadFacts, Preview
 from numadeck.generation.results import LabelScore, ReplyStats, Reward, TokenLogprob
 from numadeck.hardware.device_report import DeviceSample
 from numadeck.monitor import Unit
-from numadeck.planning.ceiling import Bandwidth, Ceiling
+from numadeck.planning.ceiling import Bandwidth
 from numadeck.planning.placement import Placement
 from numadeck.service.machine_report import MachineReport
 from numadeck.service.server_report import ServedRequest, ServerStatus
@@ -148,13 +148,11 @@ class LibraryListed(Result, frozen=True):
 
 class Planned(Result, frozen=True):
     preview: Preview
-    ceiling: Ceiling | None  # Once the bandwidth has been probed.
 
 
 class Loaded(Result, frozen=True):
     preview: Preview
     facts: LoadFacts
-    ceiling: Ceiling | None
 
 
 class Replied(Result, frozen=True):
@@ -197,7 +195,6 @@ class PlacementProved(Result, frozen=True):
 
 class BandwidthProbed(Result, frozen=True):
     bandwidth: Bandwidth
-    ceiling: Ceiling | None  # For the loaded model, if there is one.
 
 
 class Exported(Result, frozen=True):

@@ -40,8 +40,7 @@ def _list_library(session: Session, job: Job, command: commands.ListLibrary) -> 
 
 
 def _plan(session: Session, job: Job, command: commands.Plan) -> Result:
-    preview = session.preview(command.settings, job)
-    return events.Planned(preview, session.ceiling(preview))
+    return events.Planned(session.preview(command.settings, job))
 
 
 def _fit_choices(session: Session, job: Job, command: commands.FitChoices) -> Result:
@@ -52,7 +51,7 @@ def _fit_choices(session: Session, job: Job, command: commands.FitChoices) -> Re
 
 def _load(session: Session, job: Job, command: commands.Load) -> Result:
     runner = session.load(command.settings, job)
-    return events.Loaded(runner.preview, runner.facts, session.ceiling(runner.preview))
+    return events.Loaded(runner.preview, runner.facts)
 
 
 def _unload(session: Session, job: Job, command: commands.Unload) -> Result:
@@ -108,9 +107,7 @@ def _prove_placement(session: Session, job: Job, command: commands.ProvePlacemen
 def _probe_bandwidth(session: Session, job: Job, command: commands.ProbeBandwidth) -> Result:
     from numadeck.backends.native.bandwidth import probe_bandwidth
 
-    session.bandwidth = probe_bandwidth(read_topology(), job)
-    ceiling = session.ceiling(session.runner.preview) if session.runner else None
-    return events.BandwidthProbed(session.bandwidth, ceiling)
+    return events.BandwidthProbed(probe_bandwidth(read_topology(), job))
 
 
 def _device_action(session: Session, job: Job, command: commands.DeviceAction) -> Result:

@@ -12,7 +12,6 @@ from numadeck.generation.preview import Preview
 from numadeck.generation.runner import Runner
 from numadeck.hardware.memory_sampler import MemorySampler
 from numadeck.hardware.topology import read_topology
-from numadeck.planning.ceiling import Bandwidth, Ceiling, decode_ceiling
 from numadeck.planning.fit import Credit, credit_for
 from numadeck.planning.plan import LoadPlan
 from numadeck.service.events import LoadStarted, ModelUnloaded
@@ -40,7 +39,6 @@ class Session:
         self.plan: LoadPlan | None = None  # Of the model that is loaded or loading.
         self.meter = Meter()
         self.hosting = Hosting(lambda: self.runner)
-        self.bandwidth: Bandwidth | None = None
         self.topology = read_topology()
         self.memory = MemorySampler(self.topology)
         self._previewed = _Previewed()
@@ -81,11 +79,6 @@ class Session:
             self.hosting.turnstile.interrupt()
             runner.close()
             job.emit(ModelUnloaded())
-
-    def ceiling(self, preview: Preview) -> Ceiling | None:
-        if self.bandwidth is None:
-            return None
-        return decode_ceiling(preview.review.plan, preview.review.traffic, self.bandwidth)
 
     def credit(self) -> Credit | None:
         plan = self.plan
