@@ -12,7 +12,7 @@ from numadeck.checkpoints.checkpoint import Checkpoint
 from numadeck.errors import NumericError, PromptError
 from numadeck.monitor import Monitor
 from numadeck.planning.plan import LoadPlan
-from numadeck.settings import Settings
+from numadeck.settings import CompileMode, Settings
 
 
 @dataclass(frozen=True)
@@ -62,9 +62,20 @@ class Output:
 class Backend(ABC):
     """A loaded program. Calls must not overlap."""
 
+    isa: str | None = None  # The instruction set of the native kernels.
+    binding_problem: str | None = None  # Why memory is not bound to the plan's nodes.
+    pinning_problem: str | None = None  # Why threads are not pinned to the plan's CPUs.
+    compile_mode: CompileMode = "off"  # What really runs, after any fallback.
+    compile_seconds = 0.0  # So far; no part of the load time or of any throughput.
+
     def __init__(self, request: LoadRequest) -> None:
         self.program = request.program
         self.plan = request.plan
+
+    @property
+    def fast_paths(self) -> tuple[str, ...]:
+        """The names of the optional kernels in use."""
+        return ()
 
     @abstractmethod
     def new_sequence(self) -> KvSequence:

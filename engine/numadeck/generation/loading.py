@@ -146,17 +146,14 @@ def _facts(backend: Backend, text: ModelText, seconds: float, monitor: Monitor) 
     except SettingsError as error:
         monitor.warn(f"The model's sampling defaults are ignored: {error.cause}")
         sampling = Sampling()
-    # Each backend has only its own half of these, and naming torch's class would import torch.
-    compile_s = getattr(backend, "compile_seconds", 0.0)
-    problems = getattr(backend, "binding_problem", None), getattr(backend, "pinning_problem", None)
     cpus = tuple(cpu for shard in backend.plan.shards for cpu in shard.cpus)
     return LoadFacts(
-        load_s=seconds - compile_s,
+        load_s=seconds - backend.compile_seconds,
         has_tokenizer=text.tokenizer is not None,
         sampling=sampling,
-        advice=advise(read_topology(), cpus, *problems),
-        isa=getattr(backend, "isa", None),
-        compile_s=compile_s,
-        compile_mode=getattr(backend, "compile_mode", "off"),
-        fast_paths=getattr(backend, "fast_paths", ()),
+        advice=advise(read_topology(), cpus, backend.binding_problem, backend.pinning_problem),
+        isa=backend.isa,
+        compile_s=backend.compile_seconds,
+        compile_mode=backend.compile_mode,
+        fast_paths=backend.fast_paths,
     )

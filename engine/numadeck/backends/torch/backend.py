@@ -36,8 +36,6 @@ class TorchSequence(KvSequence):
 class TorchBackend(Backend):
     def __init__(self, request: LoadRequest, monitor: Monitor) -> None:
         super().__init__(request)
-        self.compile_mode: CompileMode = "off"  # What really runs, after any fallback.
-        self.compile_seconds = 0.0  # So far; no part of the load time or of any throughput.
         self._kind = target(self.plan.device).kind
         self._device = torch.device(self.plan.device)
         self._model: Model | None = None
