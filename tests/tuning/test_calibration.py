@@ -78,6 +78,14 @@ def test_the_cache_follows_the_weights_and_survives_damage(tiny):
     assert listen(replace(tiny, model=str(tiny_model(tokenizer=True, seed=1).path))) == (True, 0)
 
 
+@pytest.mark.parametrize("quant", ["auto", "q4_0"])
+def test_both_4_bit_options_show_the_size_of_the_mixed_plan(tiny, quant):
+    low, high = weight_bytes(tiny), weight_bytes(tiny, quant="q8_0")
+    review = prepared(tiny, quant=quant, weight_budget=2 * high).preview.review
+    sizes = {option.quant: option.weight_bytes for option in review.formats}
+    assert sizes["auto"] == sizes["q4_0"] == high > low
+
+
 def test_the_mixed_plan_fills_its_budget_and_gains_quality(tiny):
     low, high = weight_bytes(tiny), weight_bytes(tiny, quant="q8_0")
     budget = (low + high) // 2

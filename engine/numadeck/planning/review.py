@@ -1,6 +1,7 @@
 """Everything to show about a plan before it loads, and the refusal of one that does not fit."""
 
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Literal, get_args
 
 import msgspec
@@ -16,7 +17,7 @@ from numadeck.planning.alternatives import find_alternatives
 from numadeck.planning.conversions import Conversion, list_conversions
 from numadeck.planning.fit import Credit, Fit, check_fit
 from numadeck.planning.formats import FormatRules
-from numadeck.planning.mixing import raisable, rounded_to_4_bits
+from numadeck.planning.mixing import choose_raised, raisable, rounded_to_4_bits
 from numadeck.planning.plan import LoadPlan
 from numadeck.planning.planner import build_plan
 from numadeck.planning.shards import choose_shards, describe_shards
@@ -64,10 +65,17 @@ def review_plan(
 ) -> PlanReview:
     """Plan and explain. A plan that does not fit is reported here and refused by `require_fit`."""
 
+    def formats_for(changed: Settings) -> Mapping[str, Format] | None:
+        """Overrides belong to the `quant` that they were made for."""
+        if changed.quant == settings.quant:
+            return formats
+        if changed.quant in ("auto", "q4_0"):
+            with suppress(FitError):  # Below the budget's floor, the floor is the size to show.
+                return choose_raised(checkpoint, program, changed, topology, device, None)
+        return None
+
     def fit_of(changed: Settings) -> Fit:
-        # Overrides belong to the `quant` that they were made for.
-        own = formats if changed.quant == settings.quant else None
-        other = build_plan(checkpoint, program, changed, topology, device, own)
+        other = build_plan(checkpoint, program, changed, topology, device, formats_for(changed))
         return check_fit(other, program, topology, device, credit)
 
     plan = build_plan(checkpoint, program, settings, topology, device, formats)
