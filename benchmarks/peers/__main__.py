@@ -10,13 +10,15 @@ import argparse
 import json
 import statistics
 import sys
+from dataclasses import replace
+from itertools import groupby
 from pathlib import Path
 from typing import Any
 
 from benchmarks.peers.cases import CASES, Case, Converter
-from benchmarks.peers.engines import IkLlamaCpp, LlamaCpp, measure_numadeck
+from benchmarks.peers.engines import IkLlamaCpp, LlamaCpp, Speeds, measure_numadeck
 from benchmarks.peers.first_token import measure_first_token, measure_memory
-from benchmarks.peers.report import HALVES, plot, table
+from benchmarks.peers.report import HALVES, Results, plot, table
 from numadeck.backends.native.bandwidth import probe_bandwidth
 from numadeck.hardware.topology import read_topology
 from numadeck.monitor import Monitor
@@ -31,30 +33,40 @@ def best_variants(peer: LlamaCpp, case: Case, file: Path) -> list[str]:
     return [max(variants, key=lambda each: tried[each][half]) for half in range(len(HALVES))]
 
 
-def compare(case: Case, file: Path, peers: list[LlamaCpp], rounds: int) -> dict[str, Any]:
-    variants = {peer.name: best_variants(peer, case, file) for peer in peers}
-    turns, shares = [], []
+def compare(cases: list[Case], file: Path, peers: list[LlamaCpp], rounds: int) -> Results:
+    """`cases` differ only in numadeck's format, so they share the peers' turns."""
+    variants = {peer.name: best_variants(peer, cases[0], file) for peer in peers}
+    turns: dict[Case, list[dict[str, Speeds]]] = {case: [] for case in cases}
+    shares: dict[Case, list[float]] = {case: [] for case in cases}
     for _ in range(rounds):
-        ours, read_gbps = measure_numadeck(case, file, peers[0].threads)
+        ours = {case: measure_numadeck(case, file, peers[0].threads) for case in cases}
         limit = probe_bandwidth(read_topology(), Monitor()).total_bytes_per_second
-        shares.append(read_gbps * 1e9 / limit)
-        turn = {"numadeck": ours}
+        theirs = {}
         for peer in peers:
-            runs = [peer.measure(case, file, variant) for variant in set(variants[peer.name])]
-            turn[peer.name] = max(run[0] for run in runs), max(run[1] for run in runs)
-        turns.append(turn)
-
-    result = {"settings": variants, "share_of_read_limit": statistics.median(shares)}
-    for at, half in enumerate(HALVES):
-        speeds = {name: [turn[name][at] for turn in turns] for name in turns[0]}
-        ratios = [own / max(others) for own, *others in zip(*speeds.values(), strict=True)]
-        result[half] = {
-            "rounds": speeds,
-            "medians": {name: statistics.median(each) for name, each in speeds.items()},
-            "ratio": statistics.median(ratios),
-            "target": case.targets[at],
+            runs = [peer.measure(cases[0], file, variant) for variant in set(variants[peer.name])]
+            theirs[peer.name] = max(run[0] for run in runs), max(run[1] for run in runs)
+        for case, (speeds, read_gbps) in ours.items():
+            turns[case].append({"numadeck": speeds, **theirs})
+            shares[case].append(read_gbps * 1e9 / limit)
+    return {
+        case.name: {
+            "settings": variants,
+            "share_of_read_limit": statistics.median(shares[case]),
+            **{half: summarize(turns[case], at, case) for at, half in enumerate(HALVES)},
         }
-    return result
+        for case in cases
+    }
+
+
+def summarize(turns: list[dict[str, Speeds]], half: int, case: Case) -> dict[str, Any]:
+    speeds = {name: [turn[name][half] for turn in turns] for name in turns[0]}
+    ratios = [own / max(others) for own, *others in zip(*speeds.values(), strict=True)]
+    return {
+        "rounds": speeds,
+        "medians": {name: statistics.median(each) for name, each in speeds.items()},
+        "ratio": statistics.median(ratios),
+        "target": case.targets[half],
+    }
 
 
 def main() -> None:
@@ -64,7 +76,7 @@ def main() -> None:
     parser.add_argument("--ik-llama-cpp", type=Path, required=True, help="a tree with build/bin")
     parser.add_argument("--work", type=Path, required=True, help="a folder with 20 GB free")
     parser.add_argument("--threads", type=int, default=2)
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--rounds", type=int, default=3, help="short cases get four more")
     parser.add_argument("--only", nargs="+", choices=parts, default=parts, metavar="PART")
     arguments = parser.parse_args()
 
@@ -76,10 +88,13 @@ def main() -> None:
         IkLlamaCpp(arguments.ik_llama_cpp / "build/bin", threads),
     ]
     speeds, others = {}, {}
-    for case in (case for case in CASES if case.name in arguments.only):
-        file = converter.file(case.model, case.peer_type)
-        speeds[case.name] = compare(case, file, peers, arguments.rounds)
-        print(table(speeds).splitlines()[-1], file=sys.stderr)
+    chosen = [case for case in CASES if case.name in arguments.only]
+    for _, group in groupby(chosen, lambda case: replace(case, quant="", targets=(None, None))):
+        cases = list(group)
+        file = converter.file(cases[0].model, cases[0].peer_type)
+        rounds = arguments.rounds + 4 * (cases[0].repeats > 1)  # Short runs are noisier.
+        speeds |= compare(cases, file, peers, rounds)
+        print(*table(speeds).splitlines()[-len(cases) :], sep="\n", file=sys.stderr)
     if "first-token" in arguments.only:
         others["first_token"] = measure_first_token(converter, min(arguments.rounds, 3))
     if "memory" in arguments.only:

@@ -36,6 +36,11 @@ class Case:
     peer_may_narrow: bool = False
 
     @property
+    def repeats(self) -> int:
+        """Within one run of an engine. A large model's single pass is long enough."""
+        return 3 if self.model == "135m" and not self.depth else 1
+
+    @property
     def name(self) -> str:
         depth = f"-depth{self.depth}" if self.depth else ""
         return f"{self.model}-{self.quant}{depth}" + "-vs-bf16" * self.peer_may_narrow

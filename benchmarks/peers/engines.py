@@ -9,7 +9,6 @@ from pathlib import Path
 from benchmarks.peers.cases import DECODE, MODELS, PREFILL, Case, run_quietly
 
 Speeds = tuple[float, float]  # Tokens a second: prefill, decode.
-REPEATS = 2
 # numadeck asks for huge pages, so the peers get them too, through their allocator.
 _HUGE_PAGES = "env", "GLIBC_TUNABLES=glibc.malloc.hugetlb=1"
 
@@ -17,7 +16,7 @@ _HUGE_PAGES = "env", "GLIBC_TUNABLES=glibc.malloc.hugetlb=1"
 def measure_numadeck(case: Case, file: Path, threads: int) -> tuple[Speeds, float]:
     """The speeds, and the GB/s that decoding read."""
     model = [file] if case.quant == "q4_k_m" else [MODELS[case.model], "--quant", case.quant]
-    options = f"--device cpu --kv fp16 --threads {threads} --repeats {REPEATS} --json"
+    options = f"--device cpu --kv fp16 --threads {threads} --repeats {case.repeats} --json"
     workload = f"--prefill {PREFILL} --decode {DECODE} --depth {case.depth}"
     command = sys.executable, "-m", "numadeck", "bench", *model
     report = json.loads(run_quietly(*command, *options.split(), *workload.split()))
@@ -31,13 +30,13 @@ class LlamaCpp:
     name: str = "llama.cpp"
 
     def variants(self, case: Case) -> list[str]:
-        return ["-fa on -lm none", "-fa off -lm none", "-fa on -lm mmap"]
+        return ["-fa on -lm none", "-fa off -lm none"]
 
     def measure(self, case: Case, file: Path, variant: str) -> Speeds:
-        return self._bench(file, f"{variant} -d {case.depth}")
+        return self._bench(case, file, f"{variant} -d {case.depth}")
 
-    def _bench(self, file: Path, flags: str) -> Speeds:
-        flags += f" -p {PREFILL} -n {DECODE} -t {self.threads} -r {REPEATS} -o json"
+    def _bench(self, case: Case, file: Path, flags: str) -> Speeds:
+        flags += f" -p {PREFILL} -n {DECODE} -t {self.threads} -r {case.repeats} -o json"
         output = run_quietly(
             *_HUGE_PAGES, self.programs / "llama-bench", "-m", file, *flags.split()
         )
@@ -55,18 +54,18 @@ class IkLlamaCpp(LlamaCpp):
     def variants(self, case: Case) -> list[str]:
         merged = "-mqkv 1 -muge 1" if case.model == "granite" else "-mqkv 1"
         repacking = "-mmp 0" if case.peer_type == "f16" and not case.peer_may_narrow else "-rtr 1"
-        loads = dict.fromkeys(("-mmp 0", repacking, f"{repacking} {merged}"))
-        return [f"-fa {flash} {load}" for flash in (1, 0) for load in loads]
+        options = "-fa 1 -mmp 0", f"-fa 1 {repacking}", f"-fa 1 {repacking} {merged}"
+        return [*dict.fromkeys(options), f"-fa 0 {repacking}"]
 
     def measure(self, case: Case, file: Path, variant: str) -> Speeds:
         if not case.depth:
-            return self._bench(file, variant)
+            return self._bench(case, file, variant)
         # Its llama-bench cannot prefill at a depth. The sweep spells the same options as switches.
         switches = variant.replace("-fa 0", "-no-fa").replace("-fa 1", "")
         switches = switches.replace("-mmp 0", "--no-mmap").replace(" 1", "")
         flags = (
             f"{switches} -c {case.depth + PREFILL} -ub {PREFILL} -n {DECODE} -t {self.threads} "
-            f"-nrep {REPEATS} --sweep-stride {case.depth // PREFILL} --output-format jsonl"
+            f"-nrep {case.repeats} --sweep-stride {case.depth // PREFILL} --output-format jsonl"
         )
         sweep = self.programs / "llama-sweep-bench"
         output = run_quietly(*_HUGE_PAGES, sweep, "-m", file, *flags.split(), with_stderr=True)
