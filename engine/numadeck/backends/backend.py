@@ -62,7 +62,7 @@ class Output:
 class Backend(ABC):
     """A loaded program. Calls must not overlap."""
 
-    isa: str | None = None  # The instruction set of the native kernels.
+    isa = ""  # The instruction set of the native kernels, if they run.
     binding_problem: str | None = None  # Why memory is not bound to the plan's nodes.
     pinning_problem: str | None = None  # Why threads are not pinned to the plan's CPUs.
     compile_mode: CompileMode = "off"  # What really runs, after any fallback.
