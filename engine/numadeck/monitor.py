@@ -34,6 +34,17 @@ class Monitor:
             raise CancelledError
 
 
+class WarningCollector(Monitor):
+    """Keeps warnings, to be shown later."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.warnings: list[str] = []
+
+    def warn(self, message: str) -> None:
+        self.warnings.append(message)
+
+
 class Quiet(Monitor):
     """For a small part of some work: its progress is not shown, but it warns and stops alike."""
 

@@ -11,8 +11,8 @@ import numadeck
 from numadeck.errors import CheckpointError, SettingsError, UnsupportedModelError
 from numadeck.generation.drafting.loading import load_drafter
 from numadeck.generation.drafting.lookup import Lookup
+from numadeck.generation.drafting.opening import open_draft
 from numadeck.monitor import Monitor
-from numadeck.settings import Settings
 from tests.drafting import draft_heads
 from tests.support.running import EXECUTORS, ONE_SHARD, load_backend, load_program
 from tests.support.tiny_models import tiny_model, tiny_tokens
@@ -24,7 +24,8 @@ def source_for(target, draft, **choices):
         return load_program(checkpoint, program, **choices)
 
     with load_backend(target.path, **choices) as backend:
-        drafter = load_drafter(Settings(draft=str(draft)), backend, None, load, Monitor())
+        opened = open_draft(str(draft), backend.program, Monitor())
+        drafter = load_drafter(opened, backend, None, load, Monitor())
         with closing(drafter):
             yield drafter.source
 

@@ -43,6 +43,7 @@ def load_and_export(
         settings,
         device="cpu" if settings.device == "auto" else settings.device,
         context=settings.context or 2,  # Nothing runs, so a KV cache should not decide the fit.
+        draft=None,
     )
     inspection = inspect_model(settings.model, settings.task, monitor)
     _describe(inspection, preview_load(inspection, settings))

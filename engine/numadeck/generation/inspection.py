@@ -1,7 +1,7 @@
 """From a model's address to a preview of its load, without touching a weight."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from msgspec.structs import asdict
 
@@ -9,12 +9,13 @@ from numadeck.architectures.mapping import MappedModel, map_checkpoint
 from numadeck.checkpoints.checkpoint import Checkpoint
 from numadeck.checkpoints.opening import open_checkpoint
 from numadeck.errors import SettingsError
+from numadeck.generation.drafting.opening import Draft, open_draft
 from numadeck.generation.preview import Preview
 from numadeck.generation.random_weights import open_random
 from numadeck.generation.shapes import random_source
 from numadeck.hardware.devices import resolve_device
 from numadeck.hardware.topology import read_topology
-from numadeck.monitor import Monitor
+from numadeck.monitor import Monitor, WarningCollector
 from numadeck.planning.fit import Credit
 from numadeck.planning.mixing import choose_raised
 from numadeck.planning.review import review_plan
@@ -29,15 +30,16 @@ class Inspection:
     checkpoint: Checkpoint
     mapped: MappedModel
     warnings: tuple[str, ...] = ()
+    drafts: dict[str, Draft] = field(default_factory=dict)  # Those opened so far, by address.
 
-
-class _WarningCollector(Monitor):
-    def __init__(self) -> None:
-        super().__init__()
-        self.warnings: list[str] = []
-
-    def warn(self, message: str) -> None:
-        self.warnings.append(message)
+    def draft_for(self, settings: Settings, monitor: Monitor) -> Draft | None:
+        """None unless the settings draft with weights, for a model that generates."""
+        address = settings.draft
+        if not address or address.strip().lower() == "lookup" or self.mapped.task != "generate":
+            return None
+        if address not in self.drafts:
+            self.drafts[address] = open_draft(address, self.mapped.program, monitor)
+        return self.drafts[address]
 
 
 def inspect_model(model: str, task: Task | Auto, monitor: Monitor) -> Inspection:
@@ -46,7 +48,7 @@ def inspect_model(model: str, task: Task | Auto, monitor: Monitor) -> Inspection
     else:
         checkpoint = open_random(source, task, monitor)
     monitor.check()
-    collector = _WarningCollector()
+    collector = WarningCollector()
     mapped = map_checkpoint(checkpoint, task, collector)
     return Inspection(checkpoint, mapped, tuple(collector.warnings))
 
@@ -67,15 +69,20 @@ def preview_load(
     device = resolve_device(settings)
     topology = read_topology()
     formats = choose_raised(checkpoint, mapped.program, settings, topology, device, sensitivity)
-    review = review_plan(checkpoint, mapped.program, settings, topology, device, credit, formats)
+    draft = inspection.draft_for(settings, Monitor())
+    beside = (draft.checkpoint, draft.program) if draft else None
+    review = review_plan(
+        checkpoint, mapped.program, settings, topology, device, credit, formats, beside
+    )
     return Preview(
         settings=settings,
         name=checkpoint.name,
         summary=mapped.summary,
         tensors=mapped.tensors,
         layout=mapped.program.layout,
-        download_bytes=checkpoint.download_bytes,
+        download_bytes=checkpoint.download_bytes
+        + (draft.checkpoint.download_bytes if draft else 0),
         device=device,
         review=review,
-        warnings=(*inspection.warnings, *review.warnings),
+        warnings=(*inspection.warnings, *(draft.warnings if draft else ()), *review.warnings),
     )

@@ -26,12 +26,11 @@ from numadeck.generation.preview import LoadFacts, Preview
 from numadeck.generation.random_weights import RandomCheckpoint
 from numadeck.generation.runner import Runner
 from numadeck.hardware.advice import advise
-from numadeck.hardware.devices import resolve_device
 from numadeck.hardware.topology import read_topology
 from numadeck.monitor import Monitor
 from numadeck.planning.fit import Credit
 from numadeck.planning.mixing import raisable, rounded_to_4_bits
-from numadeck.planning.review import require_fit, review_plan
+from numadeck.planning.review import require_fit
 from numadeck.settings import Settings
 
 
@@ -53,6 +52,7 @@ def prepare(settings: Settings, monitor: Monitor, credit: Credit | None = None) 
     """Everything that can be done while another model is still loaded."""
     started = time.perf_counter()
     inspection = inspect_model(settings.model, settings.task, monitor)
+    inspection.draft_for(settings, monitor)  # Opened here, where it can be cancelled.
     preview = preview_load(inspection, settings, credit)
     require_fit(preview.review, settings)
     for warning in preview.warnings:
@@ -70,7 +70,8 @@ def refine(prepared: Prepared, monitor: Monitor, credit: Credit | None = None) -
     settings, plan = preview.settings, preview.review.plan
     if isinstance(inspection.checkpoint, RandomCheckpoint):  # Noise has nothing to teach.
         quantized = inspection.checkpoint.quantized_for(inspection.mapped.program, plan)
-        return Prepared(Inspection(quantized, inspection.mapped), preview, prepared.seconds)
+        inspection = Inspection(quantized, inspection.mapped, drafts=inspection.drafts)
+        return Prepared(inspection, preview, prepared.seconds)
     calibrates = settings.calibrate and rounded_to_4_bits(plan)
     mixes = settings.weight_budget and raisable(plan)
     if not (calibrates or mixes):
@@ -112,7 +113,7 @@ def _load(prepared: Prepared, monitor: Monitor, meter: Meter) -> Runner:
             backend = create_backend(request, monitor)
             undo.callback(backend.close)
             text = coming_text.result()
-        if drafter := _load_drafter(preview, backend, text, monitor):
+        if drafter := _load_drafter(prepared, backend, text, monitor):
             undo.callback(drafter.close)
         monitor.check()
         seconds = prepared.seconds + time.perf_counter() - started
@@ -123,21 +124,20 @@ def _load(prepared: Prepared, monitor: Monitor, meter: Meter) -> Runner:
 
 
 def _load_drafter(
-    preview: Preview, target: Backend, text: ModelText, monitor: Monitor
+    prepared: Prepared, target: Backend, text: ModelText, monitor: Monitor
 ) -> Drafter | None:
-    if not preview.settings.draft:
+    settings, plan = prepared.preview.settings, prepared.preview.review.draft
+    if not settings.draft:
         return None
     from numadeck.generation.drafting.loading import load_drafter
 
-    def load_backend(checkpoint: Checkpoint, draft: Program) -> Backend:
-        context = min(preview.review.plan.cache.context, draft.max_context)
-        settings = replace(preview.settings, context=context, role_placement={}, weight_budget=None)
-        review = review_plan(checkpoint, draft, settings, read_topology(), resolve_device(settings))
-        require_fit(review, settings)
+    def load_backend(checkpoint: Checkpoint, program: Program) -> Backend:
+        assert plan is not None
         checkpoint.fetch(monitor)
-        return create_backend(LoadRequest(checkpoint, draft, review.plan, settings), monitor)
+        return create_backend(LoadRequest(checkpoint, program, plan, settings), monitor)
 
-    return load_drafter(preview.settings, target, text.tokenizer, load_backend, monitor)
+    draft = prepared.inspection.draft_for(settings, monitor)
+    return load_drafter(draft, target, text.tokenizer, load_backend, monitor)
 
 
 def _facts(backend: Backend, text: ModelText, seconds: float, monitor: Monitor) -> LoadFacts:
@@ -152,7 +152,7 @@ def _facts(backend: Backend, text: ModelText, seconds: float, monitor: Monitor) 
         has_tokenizer=text.tokenizer is not None,
         sampling=sampling,
         advice=advise(read_topology(), cpus, backend.binding_problem, backend.pinning_problem),
-        isa=backend.isa,
+        isa=backend.isa or None,
         compile_s=backend.compile_seconds,
         compile_mode=backend.compile_mode,
         fast_paths=backend.fast_paths,

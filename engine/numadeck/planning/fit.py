@@ -16,6 +16,8 @@ from numadeck.planning.plan import LoadPlan
 _BASE_BYTES = {"native": 50 << 20, "torch": 260 << 20}
 _BYTES_PER_TOKEN = 520
 
+_Needs = tuple[Counter[int], Counter[int], Counter[int]]  # Weights, KV cache and scratch, by node.
+
 
 class Credit(msgspec.Struct, frozen=True):
     """Memory that comes free because the loaded model is about to be replaced."""
@@ -45,7 +47,7 @@ class Pool(msgspec.Struct, frozen=True):
 
 
 class Fit(msgspec.Struct, frozen=True):
-    """A plan's needs with its context full, against the memory that it runs in."""
+    """What a plan and its draft need with the context full, against the memory they run in."""
 
     fits: bool
     peak_bytes: int  # The sum of the next four.
@@ -59,15 +61,17 @@ class Fit(msgspec.Struct, frozen=True):
     problems: tuple[str, ...]  # One sentence for each shortage.
 
 
-def credit_for(plan: LoadPlan, resident: Mapping[int, int]) -> Credit:
+def credit_for(
+    plan: LoadPlan, resident: Mapping[int, int], draft: LoadPlan | None = None
+) -> Credit:
     """What unloading `plan` frees, given this process's resident bytes on each node.
 
     KV cache that was never used holds no pages, so the plan alone would promise too much.
     """
-    parts = zip(shard_weight_bytes(plan), plan.cache.shard_bytes, plan.scratch_bytes, strict=True)
-    planned = by_memory_node(plan, map(sum, parts))
+    weights, cache, scratch = _node_needs(plan, draft)
+    planned = weights + cache + scratch
     if plan.device != "cpu":
-        return Credit(device_bytes={plan.device: sum(shard_weight_bytes(plan))})
+        return Credit(device_bytes={plan.device: weights.total()})
     if plan.backend == "torch":
         share = min(1.0, planned.total() / max(1, sum(resident.values())))
         return Credit({node: int(share * size) for node, size in resident.items()})
@@ -80,10 +84,11 @@ def check_fit(
     topology: Topology,
     device: ResolvedDevice,
     credit: Credit | None = None,
+    draft: LoadPlan | None = None,
 ) -> Fit:
     credit = credit or Credit()
-    weights = shard_weight_bytes(plan)
-    needs = sum(weights), sum(plan.cache.shard_bytes), sum(plan.scratch_bytes)
+    weights, cache, scratch = parts = _node_needs(plan, draft)
+    needs = weights.total(), cache.total(), scratch.total()
     limited_by: Literal["host", "cgroup", "device"]
     if device.free_bytes is not None:
         limited_by, base, where = "device", 0, f"on {device.label}"
@@ -98,7 +103,7 @@ def check_fit(
         whole = Pool("Memory", None, *needs, headroom, topology.memory_bytes)
 
     peak = sum(needs) + base
-    pools = _node_pools(plan, weights, topology, credit) if plan.backend == "native" else (whole,)
+    pools = _node_pools(parts, topology, credit) if plan.backend == "native" else (whole,)
     problems = []
     if peak > headroom:
         problems.append(
@@ -134,13 +139,16 @@ def format_bytes(count: float) -> str:
     return f"{count:,.2f} TiB"
 
 
-def _node_pools(
-    plan: LoadPlan, weights: tuple[int, ...], topology: Topology, credit: Credit
-) -> tuple[Pool, ...]:
-    parts = [
-        by_memory_node(plan, sizes)
-        for sizes in (weights, plan.cache.shard_bytes, plan.scratch_bytes)
-    ]
+def _node_needs(plan: LoadPlan, draft: LoadPlan | None) -> _Needs:
+    weights, cache, scratch = needs = Counter[int](), Counter[int](), Counter[int]()
+    for each in filter(None, (plan, draft)):
+        weights.update(by_memory_node(each, shard_weight_bytes(each)))
+        cache.update(by_memory_node(each, each.cache.shard_bytes))
+        scratch.update(by_memory_node(each, each.scratch_bytes))
+    return needs
+
+
+def _node_pools(parts: _Needs, topology: Topology, credit: Credit) -> tuple[Pool, ...]:
     return tuple(
         Pool(
             label=f"Node {node}",

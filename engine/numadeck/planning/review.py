@@ -15,7 +15,7 @@ from numadeck.hardware.devices import ResolvedDevice
 from numadeck.hardware.machine import Topology
 from numadeck.planning.alternatives import find_alternatives
 from numadeck.planning.conversions import Conversion, list_conversions
-from numadeck.planning.fit import Credit, Fit, check_fit
+from numadeck.planning.fit import Credit, Fit, check_fit, shard_weight_bytes
 from numadeck.planning.formats import FormatRules
 from numadeck.planning.mixing import choose_raised, raisable, rounded_to_4_bits
 from numadeck.planning.plan import LoadPlan
@@ -37,13 +37,14 @@ class FormatOption(msgspec.Struct, frozen=True):
     """What one value of `quant` would take, with the other settings unchanged."""
 
     quant: Quant | Auto
-    weight_bytes: int
+    weight_bytes: int  # Without a draft's, which the peak includes.
     peak_bytes: int
     fits: bool
 
 
 class PlanReview(msgspec.Struct, frozen=True):
     plan: LoadPlan
+    draft: LoadPlan | None  # Of a draft model or head. `fit` includes it.
     fit: Fit
     would_fit: tuple[str, ...]  # Changes to the settings; empty when the plan fits.
     choices: dict[Chosen, Choice]
@@ -62,6 +63,7 @@ def review_plan(
     device: ResolvedDevice,
     credit: Credit | None = None,
     formats: Mapping[str, Format] | None = None,
+    draft: tuple[Checkpoint, Program] | None = None,
 ) -> PlanReview:
     """Plan and explain. A plan that does not fit is reported here and refused by `require_fit`."""
 
@@ -74,24 +76,32 @@ def review_plan(
                 return choose_raised(checkpoint, program, changed, topology, device, None)
         return None
 
-    def fit_of(changed: Settings) -> Fit:
-        other = build_plan(checkpoint, program, changed, topology, device, formats_for(changed))
-        return check_fit(other, program, topology, device, credit)
+    def try_out(changed: Settings) -> tuple[LoadPlan, LoadPlan | None, Fit]:
+        plan = build_plan(checkpoint, program, changed, topology, device, formats_for(changed))
+        beside = None
+        if draft:
+            context = min(plan.cache.context, draft[1].max_context)
+            own = replace(changed, context=context, role_placement={}, weight_budget=None)
+            beside = build_plan(*draft, own, topology, device)
+        return plan, beside, check_fit(plan, program, topology, device, credit, beside)
 
-    plan = build_plan(checkpoint, program, settings, topology, device, formats)
-    fit = check_fit(plan, program, topology, device, credit)
-    fits = {quant: fit_of(replace(settings, quant=quant)) for quant in _QUANTS}
+    def fit_of(changed: Settings) -> Fit:
+        return try_out(changed)[2]
+
+    def option(quant: Quant | Auto) -> FormatOption:
+        plan, _, fit = try_out(replace(settings, quant=quant))
+        return FormatOption(quant, sum(shard_weight_bytes(plan)), fit.peak_bytes, fit.fits)
+
+    plan, draft_plan, fit = try_out(settings)
     rules = FormatRules(checkpoint, program, settings, device)
     cpus = tuple(cpu for shard in plan.shards for cpu in shard.cpus)
     return PlanReview(
         plan=plan,
+        draft=draft_plan,
         fit=fit,
         would_fit=() if fit.fits else find_alternatives(settings, plan, fit, topology, fit_of),
         choices=_choices(plan, program, settings, topology, rules),
-        formats=tuple(
-            FormatOption(quant, own.weight_bytes, own.peak_bytes, own.fits)
-            for quant, own in fits.items()
-        ),
+        formats=tuple(map(option, _QUANTS)),
         conversions=list_conversions(checkpoint, program, plan),
         traffic=count_traffic(plan, program),
         advice=advise(topology, cpus),

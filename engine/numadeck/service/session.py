@@ -13,7 +13,7 @@ from numadeck.generation.runner import Runner
 from numadeck.hardware.memory_sampler import MemorySampler
 from numadeck.hardware.topology import read_topology
 from numadeck.planning.fit import Credit, credit_for
-from numadeck.planning.plan import LoadPlan
+from numadeck.planning.review import PlanReview
 from numadeck.service.events import LoadStarted, ModelUnloaded
 from numadeck.service.hosting import Hosting
 from numadeck.service.job import Job
@@ -36,7 +36,7 @@ class Session:
 
     def __init__(self) -> None:
         self.runner: Runner | None = None
-        self.plan: LoadPlan | None = None  # Of the model that is loaded or loading.
+        self.review: PlanReview | None = None  # Of the model that is loaded or loading.
         self.meter = Meter()
         self.hosting = Hosting(lambda: self.runner)
         self.topology = read_topology()
@@ -64,22 +64,22 @@ class Session:
         self._previewed = _Previewed()
         job.check()
         self.unload(job)
-        self.plan = prepared.preview.review.plan
+        self.review = prepared.preview.review
         job.emit(LoadStarted(prepared.preview))
         try:
             self.runner = load_prepared(prepared, job, self.meter)
         except BaseException:
-            self.plan = None
+            self.review = None
             raise
         return self.runner
 
     def unload(self, job: Job) -> None:
         if runner := self.runner:
-            self.runner = self.plan = None
+            self.runner = self.review = None
             self.hosting.turnstile.interrupt()
             runner.close()
             job.emit(ModelUnloaded())
 
     def credit(self) -> Credit | None:
-        plan = self.plan
-        return credit_for(plan, self.memory.sample()) if plan else None
+        review = self.review
+        return credit_for(review.plan, self.memory.sample(), review.draft) if review else None

@@ -64,8 +64,8 @@ class Telemetry:
 
     def _sample_device(self) -> DeviceSample | None:
         """The accelerator last used, so that the chart also shows it being emptied."""
-        if (plan := self._session.plan) and plan.device != "cpu":
-            self._device = plan.device
+        if (review := self._session.review) and review.plan.device != "cpu":
+            self._device = review.plan.device
         if self._device is None or self._device in self._silent_devices:
             return None
         try:

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
+from msgspec import structs
 
 from numadeck.architectures.program import Program
 from numadeck.architectures.reading import read_weight
@@ -71,7 +72,7 @@ def measure_quality(
     inspection = inspect_model(settings.model, settings.task, monitor)
     if obstacle := obstacle_to_quality(inspection, settings):
         raise PromptError(obstacle, "Choose a language model with real weights.")
-    preview = preview_load(inspection, settings)
+    preview = preview_load(inspection, structs.replace(settings, draft=None))
     for warning in preview.warnings:
         monitor.warn(warning)
     inspection.checkpoint.fetch(monitor)

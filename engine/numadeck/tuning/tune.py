@@ -134,7 +134,8 @@ class _Search:
         preview_load(self._inspection, self._start)
         if self._inspection.checkpoint.download_bytes:
             least = replace(self._start, quant="q4_0", head_quant="q4_0", kv="q8_0", batch=64)
-            fit = preview_load(self._inspection, replace(least, weight_budget=None)).review.fit
+            least = replace(least, weight_budget=None, draft=None)
+            fit = preview_load(self._inspection, least).review.fit
             if not fit.fits:
                 raise FitError(" ".join(fit.problems), "Choose a smaller model or context.")
 

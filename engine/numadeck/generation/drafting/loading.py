@@ -2,43 +2,39 @@
 
 from collections.abc import Callable
 
-from numadeck.architectures.draft_heads.mapping import MappedDraftHead, map_draft_head
+from numadeck.architectures.draft_heads.mapping import MappedDraftHead
 from numadeck.architectures.draft_heads.medusa import Medusa
-from numadeck.architectures.mapping import map_checkpoint
 from numadeck.architectures.program import Program
 from numadeck.backends.backend import Backend
 from numadeck.checkpoints.checkpoint import Checkpoint
-from numadeck.checkpoints.opening import open_checkpoint
 from numadeck.checkpoints.text.tokenizer import Tokenizer
 from numadeck.errors import SettingsError
 from numadeck.generation.drafting.heads import MedusaSource, SpeculatorSource
 from numadeck.generation.drafting.lookup import Lookup
+from numadeck.generation.drafting.opening import Draft
 from numadeck.generation.drafting.paced import PacedDrafter
 from numadeck.generation.drafting.small_model import SmallModel
 from numadeck.generation.drafting.source import DraftSource
 from numadeck.monitor import Monitor
-from numadeck.settings import Settings
 
 LoadBackend = Callable[[Checkpoint, Program], Backend]
 
 
 def load_drafter(
-    settings: Settings,
+    draft: Draft | None,
     target: Backend,
     target_tokenizer: Tokenizer | None,
     load_backend: LoadBackend,
     monitor: Monitor,
 ) -> PacedDrafter:
-    """`load_backend` plans, fetches and loads a second program beside the target."""
-    assert settings.draft is not None
-    if settings.draft.strip().lower() == "lookup":
+    """No `draft` means lookup. `load_backend` fetches and loads a program beside the target."""
+    if draft is None:
         return PacedDrafter(Lookup(), target.program)
-    checkpoint = open_checkpoint(settings.draft, monitor)
+    checkpoint, program = draft.checkpoint, draft.program
     vocabulary = target.program.vocabulary or 0
-    if head := map_draft_head(checkpoint, target.program.hidden_size, vocabulary, monitor):
+    if head := draft.head:
         return PacedDrafter(_load_head(head, checkpoint, target, load_backend), target.program)
 
-    program = map_checkpoint(checkpoint, "generate", monitor).program
     tokenizer = checkpoint.load_text(monitor).tokenizer
     if tokenizer and target_tokenizer:
         is_same = _spell_alike(tokenizer, target_tokenizer)
