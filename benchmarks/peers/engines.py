@@ -30,7 +30,7 @@ class LlamaCpp:
     name: str = "llama.cpp"
 
     def variants(self, case: Case) -> list[str]:
-        return ["-fa on -lm none", "-fa off -lm none"]
+        return ["-fa on -lm none", "-fa off -lm none", "-fa on -lm mmap"]
 
     def measure(self, case: Case, file: Path, variant: str) -> Speeds:
         return self._bench(case, file, f"{variant} -d {case.depth}")
@@ -54,8 +54,9 @@ class IkLlamaCpp(LlamaCpp):
     def variants(self, case: Case) -> list[str]:
         merged = "-mqkv 1 -muge 1" if case.model == "granite" else "-mqkv 1"
         repacking = "-mmp 0" if case.peer_type == "f16" and not case.peer_may_narrow else "-rtr 1"
-        options = "-fa 1 -mmp 0", f"-fa 1 {repacking}", f"-fa 1 {repacking} {merged}"
-        return [*dict.fromkeys(options), f"-fa 0 {repacking}"]
+        loads = repacking, f"{repacking} {merged}"
+        options = (f"-fa {flash} {load}" for flash in (1, 0) for load in loads)
+        return list(dict.fromkeys(("-fa 1 -mmp 0", *options)))
 
     def measure(self, case: Case, file: Path, variant: str) -> Speeds:
         if not case.depth:
