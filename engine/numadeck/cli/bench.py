@@ -6,7 +6,8 @@ from typing import Annotated
 import msgspec
 import typer
 
-from numadeck.cli.flags import AsJson, UsageError, model_argument
+from numadeck.cli.exits import UsageError
+from numadeck.cli.flags import AsJson, model_argument
 from numadeck.cli.output import print_facts, print_json
 from numadeck.errors import SettingsError
 from numadeck.monitor import Monitor

@@ -7,8 +7,9 @@ from typing import Annotated, Any, NewType, cast
 
 import typer
 
+from numadeck.cli.exits import UsageError
 from numadeck.cli.terminal import TerminalMonitor, run_interruptibly
-from numadeck.errors import NumadeckError, SettingsError
+from numadeck.errors import SettingsError
 from numadeck.generation.options import Sampling, SamplingKeywords, parse_sampling
 from numadeck.monitor import Monitor
 from numadeck.settings import Settings
@@ -66,10 +67,6 @@ _SAMPLING: dict[str, tuple[Any, str]] = {
     "stop": (list[str], "End the reply at this text. May be repeated."),
     "logprobs": (int, "With --json: log-probabilities, with this many alternatives."),
 }
-
-
-class UsageError(NumadeckError):
-    """The command line itself is wrong."""
 
 
 def command(function: Callable[..., None]) -> Callable[..., None]:

@@ -4,7 +4,8 @@ from typing import Annotated
 
 import typer
 
-from numadeck.cli.flags import GivenSettings, UsageError, model_argument
+from numadeck.cli.exits import UsageError
+from numadeck.cli.flags import GivenSettings, model_argument
 from numadeck.errors import SettingsError
 from numadeck.settings_parser import parse_settings
 

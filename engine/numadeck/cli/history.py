@@ -8,7 +8,8 @@ from typing import TYPE_CHECKING, Annotated, get_args
 import msgspec
 import typer
 
-from numadeck.cli.flags import AsJson, UsageError
+from numadeck.cli.exits import UsageError
+from numadeck.cli.flags import AsJson
 from numadeck.cli.output import print_facts, print_json, print_table
 from numadeck.monitor import Monitor
 

@@ -3,7 +3,7 @@
 import re
 import sys
 
-from numadeck.errors import StorageError
+from numadeck.storage import write_atomically
 
 
 def clear_compile_cache() -> None:
@@ -30,12 +30,7 @@ def install_launcher() -> None:
         ("applications/numadeck.desktop", entry),
     ):
         path = platformdirs.user_data_path() / name
-        try:
-            path.parent.mkdir(parents=True, exist_ok=True)
-            path.write_text(text, encoding="utf-8")
-        except OSError as error:
-            cause = f"{path} cannot be written: {error.strerror}."
-            raise StorageError(cause, "Check the folder's permissions and free space.") from None
+        write_atomically(path, text.encode())
         print(f"Wrote {path}")
 
 

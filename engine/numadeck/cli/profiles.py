@@ -6,7 +6,8 @@ from typing import Annotated
 
 import typer
 
-from numadeck.cli.flags import AsJson, GivenSettings, UsageError
+from numadeck.cli.exits import UsageError
+from numadeck.cli.flags import AsJson, GivenSettings
 from numadeck.cli.output import print_facts, print_json, print_table
 from numadeck.settings import Settings
 from numadeck.settings_parser import parse_settings

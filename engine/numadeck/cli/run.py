@@ -6,7 +6,8 @@ from typing import TYPE_CHECKING, Annotated
 import msgspec
 import typer
 
-from numadeck.cli.flags import AsJson, UsageError, model_argument
+from numadeck.cli.exits import UsageError
+from numadeck.cli.flags import AsJson, model_argument
 from numadeck.cli.output import print_json, print_table
 from numadeck.errors import PromptError
 from numadeck.generation.options import SamplingKeywords, parse_sampling
@@ -40,6 +41,7 @@ def run(
         raise UsageError("--system belongs to a chat, which --raw turns off.", "Leave one out.")
     text = _read_input() if prompt == "-" else prompt
     runner = load_runner(settings, monitor)
+    runner.text.require_tokenizer().check_room(text, runner.preview.review.plan.cache.context)
     task = runner.preview.summary.task
     if task == "generate":
         sampling = parse_sampling(keywords, runner.facts.sampling)
@@ -61,10 +63,19 @@ def run(
 
 
 def _read_input() -> str:
+    from numadeck.checkpoints.limits import TEXT_CHARACTERS
+
+    if sys.stdin is None:
+        raise UsageError("Standard input is closed.", "Pipe a text in, or give it with --prompt.")
+    sys.stdin.reconfigure(encoding="utf-8-sig", errors="strict", newline="")  # type: ignore[union-attr]
     try:
-        return sys.stdin.buffer.read().decode("utf-8-sig")
+        text = sys.stdin.read(TEXT_CHARACTERS + 1)
     except UnicodeDecodeError:
         raise PromptError("Standard input is not UTF-8 text.", "Convert it first.") from None
+    if len(text) > TEXT_CHARACTERS:
+        cause = f"Standard input is longer than the limit of {TEXT_CHARACTERS:,} characters."
+        raise PromptError(cause, "Shorten it.")
+    return text
 
 
 def _collect(reply: "Reply") -> Report:

@@ -7,12 +7,12 @@ import time
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
+from numadeck.cli.exits import INTERRUPTED
 from numadeck.monitor import Monitor, Unit
 
 if TYPE_CHECKING:
     from rich.progress import Progress
 
-INTERRUPTED = 130
 _CANCEL_GRACE_S = 0.3
 _QUIET_S = 0.3  # A stage that is over sooner is not worth importing rich for.
 _LOG_EVERY_S = 5.0

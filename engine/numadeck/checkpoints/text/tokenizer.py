@@ -7,6 +7,8 @@ from collections.abc import Iterable, Sequence
 from numadeck.checkpoints import limits
 from numadeck.errors import PromptError
 
+_SLICE_CHARACTERS = 50_000
+
 
 class Tokenizer(ABC):
     size: int  # One more than the highest id. The model's vocabulary may be larger.
@@ -21,6 +23,19 @@ class Tokenizer(ABC):
             return ids
         spelled_out = tuple(ids[: len(self.prefix_ids)]) == self.prefix_ids
         return [*(() if spelled_out else self.prefix_ids), *ids, *self.suffix_ids]
+
+    def check_room(self, text: str, context: int) -> None:
+        """Refuse a text far beyond `context` early: encoding takes hundreds of bytes a letter."""
+        if len(check_text(text)) <= _SLICE_CHARACTERS:
+            return
+        count = 0
+        for start in range(0, len(text), _SLICE_CHARACTERS):
+            count += len(self._encode(text[start : start + _SLICE_CHARACTERS]))
+            if count > 2 * context:  # A cut can add a few tokens, so close calls are not made here.
+                raise PromptError(
+                    f"The prompt has far more tokens than the context of {context:,} holds.",
+                    "Shorten the prompt or load the model with a larger context.",
+                )
 
     def decode(self, ids: Iterable[int], skip_special: bool = True) -> str:
         stream = self.stream(skip_special=skip_special)

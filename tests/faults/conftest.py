@@ -1,0 +1,3 @@
+from tests.checkpoints.conftest import hub
+
+__all__ = ["hub"]
