@@ -13,7 +13,6 @@ class ServerOptions(msgspec.Struct, frozen=True):
 class ServerStatus(msgspec.Struct, frozen=True):
     url: str  # What an OpenAI client takes as its base URL.
     model: str | None
-    needs_key: bool
     running: int
     waiting: int
     served: int

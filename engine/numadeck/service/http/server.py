@@ -33,7 +33,6 @@ class HttpServer:
         self._socket, is_loopback = _listen(options)
         address, port = self._socket.getsockname()[:2]
         self.url = f"http://{f'[{address}]' if ':' in address else address}:{port}/v1"
-        self._needs_key = bool(options.api_key)
         self._serving = Serving(find_runner, turnstile, options.queue)
         config = uvicorn.Config(
             build_app(self._serving, options.api_key, is_loopback),
@@ -69,7 +68,6 @@ class HttpServer:
         return ServerStatus(
             url=self.url,
             model=runner.preview.name if runner else None,
-            needs_key=self._needs_key,
             running=int(serving.turnstile.running is not None),
             waiting=serving.turnstile.waiting,
             served=counts[200],
