@@ -149,7 +149,7 @@ class Window(QMainWindow):
 
     def _show_tab(self, at: int) -> None:
         self.tabs.setCurrentIndex(at)
-        (self.tasks.view if at == 0 else self.tabs).setFocus()
+        (self.tasks.view.composer if at == 0 else self.tabs).setFocus()
 
     def _refresh(self) -> None:
         remote = self.session.state.remote

@@ -1,9 +1,12 @@
 import json
 import shutil
+from pathlib import Path
 
+import msgspec
 import pytest
 from msgspec.structs import replace
 from PySide6.QtCore import Qt
+from PySide6.QtWidgets import QAbstractButton, QAbstractSpinBox, QComboBox
 
 from numadeck.errors import StorageError
 from numadeck.hardware.device_report import DeviceSample
@@ -12,7 +15,7 @@ from numadeck.service.events import Sample
 from numadeck_gui import theme
 from numadeck_gui.preferences import preferences_path, read_preferences
 from numadeck_gui.widgets.chips import Chip
-from numadeck_gui.widgets.controls import Button
+from numadeck_gui.widgets.controls import Button, Entry
 from tests.planning.machines import two_sockets
 
 
@@ -84,6 +87,49 @@ def test_tab_reaches_the_panels_in_order(launch, tiny):
     )
     places = [visited.index(widget) for widget in wanted]
     assert places == sorted(places)
+
+
+def test_tab_reaches_every_control_of_every_tab(launch, tiny):
+    app = launch(tiny.path)
+    window, chat = app.window, app.window.tasks.chat
+    app.load()
+    app.say("Hello")
+    app.click(chat.toggle)
+    for at in reversed(range(window.tabs.count())):
+        window.tabs.setCurrentIndex(at)
+        app.settle()
+        kinds = QAbstractButton, QAbstractSpinBox, QComboBox, Entry
+        controls = [each for kind in kinds for each in window.findChildren(kind)]
+        usable = {each for each in controls if each.isVisible() and each.isEnabled()}
+        window.toolbar.load.setFocus()
+        visited = []
+        while window.toolbar.load not in visited and len(visited) < 200:
+            window.focusNextChild()
+            visited.append(window.focusWidget())
+        assert [each.accessibleName() for each in usable - set(visited)] == []
+    wanted = chat.transcript, chat.toggle, chat.new_chat, chat.composer, chat.send
+    assert tuple(each for each in visited if each in wanted) == wanted
+
+
+def test_the_first_releases_preferences_still_open(launch):
+    shutil.copy(Path(__file__).parent / "samples" / "window-1.json", preferences_path())
+    written = json.loads(preferences_path().read_text())
+    assert_holds(json.loads(msgspec.json.encode(read_preferences())), written)
+    app = launch()
+    assert app.state.settings.model == "random:small"
+    assert app.window.quantization.formats.chips["q4_0"].isChecked()
+    assert app.window.tabs.currentWidget() is app.window.serve
+    assert theme.current() is theme.LIGHT
+    assert app.messages() == []
+
+
+def assert_holds(read, written):
+    """Later releases may add fields, but must not lose any."""
+    for name, value in written.items():
+        if isinstance(value, dict):
+            assert_holds(read[name], value)
+        else:
+            assert read[name] == value, name
 
 
 def test_settings_and_layout_come_back(launch, tiny):

@@ -131,3 +131,24 @@ def test_shards_are_shown_as_shards_and_drafts_are_charted(launch, tiny):
     assert "2 shards on 1 node" in window.toolbar.status.text()
     assert window.placement.tensors.keys()[1].text == "Shard 1 on node 0"
     assert window.dashboard.acceptance_chart.isVisible()
+
+
+def test_the_torch_backend_replies_as_the_native_one_does(launch, tiny):
+    app = launch(tiny.path, device="cpu", quant="fp32", kv="fp32")
+    window, chat = app.window, app.window.tasks.chat
+    chat.sampling.fields["temperature"].control.setValue(0)
+    app.load()
+    app.say("Hello")
+    native_reply = chat.turns[0].reply
+    app.click(chat.new_chat)
+
+    app.session.edit(backend="torch")
+    app.load()
+    app.say("Hello")
+    assert chat.turns[0].reply == native_reply != ""
+    assert "CPU, torch" in window.toolbar.status.text()
+    assert not window.device.form.fields["placement"].control.isEnabled()
+    window.tabs.setCurrentWidget(window.placement)
+    app.settle()
+    assert "torch places the memory" in window.placement.verdict.text()
+    assert app.messages() == []

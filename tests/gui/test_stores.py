@@ -122,6 +122,7 @@ def test_damaged_newer_and_foreign_profiles_are_explained(launch, tiny):
     dialog = app.window.workbench.profiles.dialog
     dialog.browse()
     app.settle()
+    assert dialog.focusWidget() is dialog.table
     for row, words in enumerate(("left as it is", "newer numadeck", "nodes does not apply")):
         dialog.table.selectRow(row)
         assert words in dialog.about.text()

@@ -6,7 +6,7 @@ from typing import Any, Literal, NamedTuple
 
 import pyqtgraph as pg
 from PySide6.QtCore import QEvent, QPointF, QRectF, Qt
-from PySide6.QtGui import QColor, QPainter, QPaintEvent, QPen, QShowEvent
+from PySide6.QtGui import QColor, QGuiApplication, QPainter, QPaintEvent, QPen, QShowEvent
 from PySide6.QtWidgets import QFrame, QSizePolicy, QStackedLayout, QWidget
 
 from numadeck_gui import theme
@@ -60,7 +60,8 @@ class Legend(QWidget):
 
 
 def pen(colour: QColor | str, width: float = 1, *, dashed: bool = False) -> QPen:
-    result = QPen(QColor(colour), width)
+    # A cosmetic pen counts the screen's own pixels, which would halve every line at 200%.
+    result = QPen(QColor(colour), width * QGuiApplication.primaryScreen().devicePixelRatio())
     result.setCosmetic(True)
     if dashed:
         result.setDashPattern([4, 4])

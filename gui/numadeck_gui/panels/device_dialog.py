@@ -28,6 +28,7 @@ class DeviceDialog(Dialog):
             self.tabs.addTab(scrolled(column(page, margins=_MARGINS)), title)
         self.tabs.addTab(scrolled(column(self.advice, STRETCH, margins=_MARGINS)), "Advice")
         self.arrange(column((self.tabs, 1), self.notice))
+        self.resize(860, 630)
         self.follow(session.changed)
 
     def refresh(self) -> None:

@@ -11,7 +11,7 @@ from numadeck_gui.node_colours import node_colour
 from numadeck_gui.widgets.bars import draw_bar
 from numadeck_gui.widgets.text import RIGHT, draw_text, text_width, tip
 
-_ROW = 19
+_ROW = 16
 
 
 class FitBars(QWidget):
@@ -48,7 +48,7 @@ class FitBars(QWidget):
                 draw_text(
                     painter, line, amount, colour="muted" if pool.fits else "bad", align=RIGHT
                 )
-                track = line.adjusted(left + 8, 5, -right - 8, -5)
+                track = line.adjusted(left + 8, 4, -right - 8, -4)
                 parts = (
                     (pool.weight_bytes, colour),
                     (pool.cache_bytes, theme.blend(colour, 0.62)),
@@ -57,5 +57,5 @@ class FitBars(QWidget):
                 draw_bar(painter, track, parts, max(pool.headroom_bytes, pool.needed_bytes))
                 if not pool.fits:
                     x = track.left() + track.width() * pool.headroom_bytes / pool.needed_bytes
-                    limit = QRectF(x - 1, line.top() + 2, 2, _ROW - 4)
+                    limit = QRectF(x - 1, line.top() + 1, 2, _ROW - 2)
                     painter.fillRect(limit, theme.current().tone("bad"))

@@ -106,7 +106,7 @@ class Panel(QWidget):
 
     def arrange(self, links: Iterable[Item], *body: QWidget | QLayout) -> None:
         heading = row(self._title, 4, (self.marker, 1), *links, spacing=4)
-        self.setLayout(column(heading, *body, spacing=6, margins=(14, 9, 14, 11)))
+        self.setLayout(column(heading, *body, spacing=5, margins=(14, 7, 14, 8)))
 
     def mark_changes(self, own: Set[str]) -> None:
         changed = sorted(self.session.state.changed & own)

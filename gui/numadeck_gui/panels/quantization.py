@@ -68,7 +68,7 @@ class QuantizationPanel(Panel):
         self.verdict = Label(style="small", wrap=True)
         self.override = QCheckBox("Load even if it does not fit")
         self.override.clicked.connect(lambda checked: session.edit(overcommit=checked))
-        controls = row(*((field, 1) for field in fields), spacing=6, margins=(0, 0, 0, 3))
+        controls = row(*((field, 1) for field in fields), spacing=6, margins=(0, 0, 0, 2))
         body = (
             self.formats,
             self.conversions,

@@ -29,6 +29,7 @@ class TensorsDialog(Dialog):
         tabs.addTab(frame(column(self.search, self.table, margins=(0, 10, 0, 0))), "Mapping")
         tabs.addTab(frame(column(self.conversions, margins=(0, 10, 0, 0))), "Conversions")
         self.arrange(column(tabs))
+        self.resize(1000, 580)
         self.follow(session.changed)
 
     def present_conversions(self) -> None:

@@ -105,7 +105,7 @@ class ChatView(PromptView):
         turn.footnote = describe_reply(event.stats, joined(state.model_name, state.model_format))
         self.transcript.show_turns(self.turns)
         self.session.note_reply(event.stats)
-        self.session.log(f"Replied at {turn.footnote}")
+        self.session.log(f"Replied at {' '.join(turn.footnote.split())}")
         self.finish()
 
     def _failed(self, turn: Turn, failure: Failed) -> None:

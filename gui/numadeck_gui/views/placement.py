@@ -15,7 +15,7 @@ from numadeck_gui.views.node_map import NodeMap
 from numadeck_gui.views.tensor_map import TensorMap
 from numadeck_gui.widgets.advice import AdviceList
 from numadeck_gui.widgets.controls import Button, set_available
-from numadeck_gui.widgets.layout import STRETCH, column, frame, row, scrolled
+from numadeck_gui.widgets.layout import STRETCH, column, row, scrolled
 from numadeck_gui.widgets.text import Label
 
 _SIDE_WIDTH = 264
@@ -46,10 +46,8 @@ class PlacementView(QWidget):
         heading = row(Label("Read bandwidth", "strong"), Label("GB/s", "small", "muted"), STRETCH)
         heading.addWidget(self.measure)
         advice = 8, Label("Advice", "strong"), self.advice
-        side = frame(
-            column(heading, self.heat, self.ceiling, at_start, *advice, STRETCH, spacing=6)
-        )
-        side.setMinimumWidth(_SIDE_WIDTH)
+        side = column(heading, self.heat, self.ceiling, at_start, *advice, STRETCH, spacing=6)
+        side.addStrut(_SIDE_WIDTH)  # A command's longest word may widen it further.
         page = row((main, 7), (side, 2), spacing=22, margins=(14, 9, 14, 6))
         self.setLayout(column(scrolled(page)))
         for signal in (session.changed, session.placement_changed, session.requests.work_changed):

@@ -8,7 +8,7 @@ from numadeck_gui.requests import was_cancelled
 from numadeck_gui.session import Session
 from numadeck_gui.views.composer import Composer
 from numadeck_gui.widgets.controls import Button, set_available
-from numadeck_gui.widgets.layout import Item, column, row
+from numadeck_gui.widgets.layout import Item, column, row, tab_in_reading_order
 from numadeck_gui.widgets.notice import Notice
 
 
@@ -24,7 +24,6 @@ class PromptView(QWidget):
             button.setFixedWidth(84)
             button.setObjectName("tall")
         self.composer.submitted.connect(self._submit)
-        self.setFocusProxy(self.composer)
         self.running: int | None = None  # The number of this view's request.
 
     def arrange(self, *above: Item) -> None:
@@ -33,6 +32,7 @@ class PromptView(QWidget):
         for button in (self.send, self.stop):
             prompt.setAlignment(button, bottom)
         self.setLayout(column(*above, self.notice, prompt, margins=(10, 6, 10, 10)))
+        tab_in_reading_order(self)
         self.session.changed.connect(self.refresh)
         self.refresh()
 

@@ -6,7 +6,7 @@ from PySide6.QtWidgets import QWidget
 from numadeck.hardware.advice import Advice
 from numadeck_gui.widgets.controls import copy_button
 from numadeck_gui.widgets.layout import clear, column, frame, row
-from numadeck_gui.widgets.text import Label
+from numadeck_gui.widgets.text import Label, text_width
 
 
 class AdviceList(QWidget):
@@ -34,8 +34,9 @@ def _card(advice: Advice) -> QWidget:
     heading = row((finding, 1))
     body = column(heading, remedy, spacing=4, margins=(11, 8, 8, 9))
     if advice.command:
-        # Zero-width spaces let a long path wrap, so only the button may copy the command.
-        command = Label(advice.command.replace("/", "/\u200b"), "code", wrap=True)
+        # Invisible word joiners keep a path on one line, so only the button may copy the command.
+        command = Label(advice.command.replace("/", "/\u2060"), "code", wrap=True)
+        command.setMinimumWidth(max(text_width(word, "code") for word in advice.command.split()))
         command.setTextInteractionFlags(Qt.TextInteractionFlag.NoTextInteraction)
         body.addWidget(command)
         heading.addWidget(copy_button(lambda: advice.command, "Copy the command", kind="icon"))

@@ -9,7 +9,7 @@ from PySide6.QtWidgets import QAbstractButton, QGridLayout, QSizePolicy, QWidget
 
 from numadeck_gui import theme
 from numadeck_gui.widgets.controls import set_available
-from numadeck_gui.widgets.layout import clear
+from numadeck_gui.widgets.layout import clear, tab_in_reading_order
 from numadeck_gui.widgets.text import RIGHT, draw_text, text_width
 
 
@@ -117,11 +117,8 @@ class ChipGrid(QWidget):
         for column in range(max(columns, self._grid.columnCount())):
             self._grid.setColumnStretch(column, int(column < columns))
         place = 0
-        previous: QWidget = self
-        self.setFocusPolicy(Qt.FocusPolicy.TabFocus)  # Anchors late chips in the tab order.
         for chip in self.chips.values():
             self._grid.addWidget(chip, *divmod(place, columns), 1, chip.face.span)
             chip.clicked.connect(lambda _=False, value=chip.face.value: self.chosen.emit(value))
-            QWidget.setTabOrder(previous, chip)
-            place, previous = place + chip.face.span, chip
-        self.setFocusPolicy(Qt.FocusPolicy.NoFocus)
+            place += chip.face.span
+        tab_in_reading_order(self)

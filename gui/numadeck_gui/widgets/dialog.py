@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 from PySide6.QtCore import Qt, SignalInstance
-from PySide6.QtWidgets import QDialog, QFileDialog, QLayout, QWidget
+from PySide6.QtWidgets import QDialog, QFileDialog, QHeaderView, QLayout, QTreeView, QWidget
 
 from numadeck_gui.widgets.controls import Button
 from numadeck_gui.widgets.layout import STRETCH, Item, column, row
@@ -55,5 +55,7 @@ def ask_for_path(
     if mode == QFileDialog.FileMode.AnyFile:
         dialog.setAcceptMode(QFileDialog.AcceptMode.AcceptSave)
         dialog.selectFile(suggestion)
+    for tree in dialog.findChildren(QTreeView):  # Only Qt's own dialog has one.
+        tree.header().setSectionResizeMode(QHeaderView.ResizeMode.ResizeToContents)
     dialog.fileSelected.connect(then)
     dialog.open()

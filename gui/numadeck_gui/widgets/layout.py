@@ -1,6 +1,7 @@
 """Rows, columns and surfaces, so that a layout reads like its picture."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from itertools import pairwise
 
 from PySide6.QtCore import Qt
 from PySide6.QtWidgets import (
@@ -86,6 +87,24 @@ def clear(layout: QLayout) -> None:
         if (widget := item.widget()) is not None:
             widget.hide()
             widget.deleteLater()
+
+
+def tab_in_reading_order(view: QWidget) -> None:
+    """Qt goes by the order of making, and puts late widgets at the end of the window's order."""
+    policy = view.focusPolicy()
+    view.setFocusPolicy(Qt.FocusPolicy.TabFocus)  # Only a tab stop can anchor others.
+    for first, second in pairwise((view, *_tab_stops(view.layout()))):
+        QWidget.setTabOrder(first, second)
+    view.setFocusPolicy(policy)
+
+
+def _tab_stops(layout: QLayout | None) -> Iterator[QWidget]:
+    for item in filter(None, map(layout.itemAt, range(layout.count())) if layout else ()):
+        widget = item.widget()
+        if widget and widget.focusPolicy() & Qt.FocusPolicy.TabFocus:
+            yield widget
+        else:
+            yield from _tab_stops(widget.layout() if widget else item.layout())
 
 
 class EmptyState(QWidget):

@@ -1,12 +1,10 @@
 """The workbench's tabs, menu and actions, each built when it is first wanted."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from functools import cached_property, partial
-from itertools import pairwise
 
-from PySide6.QtCore import Qt
 from PySide6.QtGui import QShowEvent
-from PySide6.QtWidgets import QLayout, QSizePolicy, QTabWidget, QWidget
+from PySide6.QtWidgets import QSizePolicy, QTabWidget, QWidget
 
 from numadeck.service import events
 from numadeck.settings import Settings
@@ -14,7 +12,7 @@ from numadeck.tuning.history import History
 from numadeck.tuning.tune_report import TuneReport
 from numadeck_gui.session import Session
 from numadeck_gui.widgets.controls import Button, set_available
-from numadeck_gui.widgets.layout import column, frame, row
+from numadeck_gui.widgets.layout import column, frame, row, tab_in_reading_order
 from numadeck_gui.workbench.bench import BenchButton
 from numadeck_gui.workbench.demo import Demo
 from numadeck_gui.workbench.disk import Disk
@@ -40,21 +38,7 @@ class LazyTab(QWidget):
             self._layout.addWidget(view)
             view.show()
             self._layout.activate()
-            # Late widgets join the end of the tab order, and in the order of their making.
-            self.setFocusPolicy(Qt.FocusPolicy.TabFocus)
-            for first, second in pairwise((self, *_tab_stops(view.layout()))):
-                QWidget.setTabOrder(first, second)
-            self.setFocusPolicy(Qt.FocusPolicy.NoFocus)
-
-
-def _tab_stops(layout: QLayout | None) -> Iterator[QWidget]:
-    """In reading order."""
-    for item in filter(None, map(layout.itemAt, range(layout.count())) if layout else ()):
-        widget = item.widget()
-        if widget and widget.focusPolicy() & Qt.FocusPolicy.TabFocus:
-            yield widget
-        else:
-            yield from _tab_stops(widget.layout() if widget else item.layout())
+            tab_in_reading_order(self)
 
 
 class Workbench:

@@ -72,6 +72,7 @@ class ProfilesDialog(Dialog):
         )
         self._session, self._disk, self._open_profile = session, disk, open_profile
         self.entries: dict[str, ProfileEntry] = {}
+        self._table_awaits_focus = False  # It is hidden until the profiles have been read.
         self.name = QLineEdit(placeholderText="A name for the present settings")
         self.name.setAccessibleName("Profile name")
         self.save = Button("Save", self._ask_to_save, kind="primary")
@@ -91,13 +92,14 @@ class ProfilesDialog(Dialog):
         self._show_choice()
 
     def ask_for_name(self) -> None:
+        self._table_awaits_focus = False
         self.present()
         self.name.setFocus()
         self.name.selectAll()
 
     def browse(self) -> None:
+        self._table_awaits_focus = True
         self.present()
-        self.table.setFocus()
 
     def refresh(self) -> None:
         self.notice.hide()
@@ -112,6 +114,9 @@ class ProfilesDialog(Dialog):
         self.table.show_keyed(("Name", "Model", "Format", "Saved on"), dict(rows))
         self.table.choose(self.table.chosen or list(rows)[:1])
         self._pages.setCurrentIndex(int(bool(entries)))
+        if entries and self._table_awaits_focus:
+            self.table.setFocus()
+        self._table_awaits_focus = False
         self._show_choice()
 
     def _describe(self, profile: Profile | None) -> tuple[str, str, str]:

@@ -54,9 +54,8 @@ class TokenText(QFrame):
         self.more.setVisible(len(tokens) > _PAGE)
         self._show_page(0)
         self._at = -1
-        self.detail.show_text(
-            f"The top token differs at {len(self._differing):,} of {len(tokens):,}"
-        )
+        predicted = sum(token.kl is not None for token in tokens)
+        self.detail.show_text(f"The top token differs at {len(self._differing):,} of {predicted:,}")
 
     def changeEvent(self, event: QEvent) -> None:
         super().changeEvent(event)
