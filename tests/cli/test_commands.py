@@ -135,6 +135,8 @@ def test_bench_needs_no_tokenizer(cli, report):
         (["run", "TINY", "-p", "Hi", "--raw", "--system", "Be"], 2, "--raw"),
         (["run", "TINY"], 2, "--prompt"),
         (["bench", "TINY", "--repeats", "0"], 2, "repeats"),
+        (["serve", "TINY", "--port", "65536"], 2, "--port"),
+        (["serve", "TINY", "--queue", "-1"], 2, "--queue"),
         (["frobnicate"], 2, "frobnicate"),
     ],
 )

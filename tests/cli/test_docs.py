@@ -53,7 +53,8 @@ PAGES = [page for page in PAGES if any(examples_in(page))]
 
 
 def test_the_references_have_examples():
-    assert {"cli.md", "python.md", "http.md", "remote.md"} <= {page.name for page in PAGES}
+    expected = {"README.md", "cli.md", "python.md", "http.md", "remote.md", "tuning.md"}
+    assert expected <= {page.name for page in PAGES}
 
 
 @pytest.mark.slow

@@ -23,7 +23,9 @@ def serve(
     model: Annotated[str, model_argument()],
     settings: Settings,
     monitor: Monitor,
-    port: Annotated[int, typer.Option(help="0 takes any free port.")] = _DEFAULTS.port,
+    port: Annotated[
+        int, typer.Option(min=0, max=65535, help="0 takes any free port.")
+    ] = _DEFAULTS.port,
     host: Annotated[
         str, typer.Option(metavar="ADDRESS", help="Any but loopback needs an API key.")
     ] = _DEFAULTS.address,
@@ -31,7 +33,7 @@ def serve(
         str, typer.Option(metavar="KEY", envvar="NUMADECK_API_KEY", help="What clients must send.")
     ] = "",
     queue: Annotated[
-        int, typer.Option(help="How many requests may wait; more get 429.")
+        int, typer.Option(min=0, max=1024, help="How many requests may wait; more get 429.")
     ] = _DEFAULTS.queue,
     as_json: AsJson = False,
 ) -> None:

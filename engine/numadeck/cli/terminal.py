@@ -13,7 +13,7 @@ from numadeck.monitor import Monitor, Unit
 if TYPE_CHECKING:
     from rich.progress import Progress
 
-_CANCEL_GRACE_S = 0.3
+_CANCEL_GRACE_S = 0.2
 _QUIET_S = 0.3  # A stage that is over sooner is not worth importing rich for.
 _LOG_EVERY_S = 5.0
 
@@ -74,7 +74,7 @@ def run_interruptibly(work: Callable[[Monitor], None]) -> None:
 
     try:
         threading.Thread(target=run, daemon=True).start()
-        while not finished.wait(0.2):  # The signal may be delivered to any thread.
+        while not finished.wait(0.05):  # The signal may be delivered to any thread.
             pass
     except KeyboardInterrupt:
         try:
