@@ -18,10 +18,14 @@ OWN_MOUNTS = ["unshare", "--map-root-user", "--mount"]
 
 
 @pytest.mark.parametrize(
-    ("size", "words"), [("1G", "limit of 8,000,000 characters"), ("7900000", "context of 4,096")]
+    ("size", "flags", "words"),
+    [
+        ("1G", "", "limit of 8,000,000 characters"),
+        *[("7900000", flags, "context of 4,096") for flags in ("", "--raw", "--task embed")],
+    ],
 )
-def test_a_huge_prompt_is_refused_under_a_memory_cap(size, words):
-    run = 'numadeck run "$1" --prompt - --device cpu --threads 1'
+def test_a_huge_prompt_is_refused_under_a_memory_cap(size, flags, words):
+    run = f'numadeck run "$1" --prompt - --device cpu --threads 1 {flags}'
     done = in_shell(f'ulimit -d 1000000; yes "a b," | head -c {size} | {run}', DEFAULT_MODEL)
     assert_refused(done, words)
 

@@ -41,7 +41,6 @@ def run(
         raise UsageError("--system belongs to a chat, which --raw turns off.", "Leave one out.")
     text = _read_input() if prompt == "-" else prompt
     runner = load_runner(settings, monitor)
-    runner.text.require_tokenizer().check_room(text, runner.preview.review.plan.cache.context)
     task = runner.preview.summary.task
     if task == "generate":
         sampling = parse_sampling(keywords, runner.facts.sampling)

@@ -34,7 +34,7 @@ class Model:
     @property
     def context(self) -> int:
         """The most tokens that a prompt and its reply can have together."""
-        return self._runner.preview.review.plan.cache.context
+        return self._runner.context
 
     def chat(
         self, messages: Sequence[Mapping[str, Any]], **sampling: Unpack[SamplingKeywords]
@@ -52,7 +52,7 @@ class Model:
 
     def tokenize(self, text: str) -> list[int]:
         """The ids that `generate` would read, with any start token."""
-        return self._runner.encode(text)
+        return self._runner.tokenize(text)
 
     def logits(self, tokens: Sequence[int]) -> Floats:
         """The head's outputs at every token, from an empty cache: [tokens, vocabulary]."""

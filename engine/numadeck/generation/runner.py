@@ -47,10 +47,14 @@ class Runner:
         self._drafter = drafter
         self._turns = Turns()
 
+    @property
+    def context(self) -> int:
+        return self.preview.review.plan.cache.context
+
     def chat(self, messages: Sequence[Message], sampling: Sampling, monitor: Monitor) -> Reply:
         """The reply to a conversation. A bad prompt fails here, before the first piece."""
         self.require_task("generate")
-        prompt = self.text.encode_chat(messages, monitor=monitor)
+        prompt = self.text.encode_chat(messages, monitor=monitor, context=self.context)
         assert self.text.chat_format is not None
         return self._reply(prompt, (), self.text.chat_format.stop_strings, sampling, monitor)
 
@@ -61,6 +65,13 @@ class Runner:
         return self._reply(tokens, tokens, (), sampling, monitor)
 
     def encode(self, prompt: Prompt) -> list[int]:
+        """The ids of an input that the model is about to read."""
+        if isinstance(prompt, str):
+            self._open_cache()
+            self.text.require_tokenizer().check_room(prompt, self.context)
+        return self.tokenize(prompt)
+
+    def tokenize(self, prompt: Prompt) -> list[int]:
         self._open_cache()
         if isinstance(prompt, str):
             return self.text.require_tokenizer().encode(prompt)
@@ -146,7 +157,7 @@ class Runner:
         decoding = Decoding(
             prompt,
             sampling,
-            context=self.preview.review.plan.cache.context,
+            context=self.context,
             vocabulary=tokenizer.size,
             stop_tokens=self.text.stop_ids,
             meter=self.meter,

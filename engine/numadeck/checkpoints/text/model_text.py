@@ -36,7 +36,11 @@ class ModelText:
         return self.tokenizer
 
     def encode_chat(
-        self, messages: Sequence[Message], reply: bool = True, monitor: Monitor | None = None
+        self,
+        messages: Sequence[Message],
+        reply: bool = True,
+        monitor: Monitor | None = None,
+        context: int | None = None,
     ) -> list[int]:
         if self.chat_format is None:
             raise self._no_tokenizer()
@@ -49,6 +53,9 @@ class ModelText:
                 raise PromptError(
                     f"Message {number} is malformed.", 'Give each a "role" and a "content" as text.'
                 )
+        if context is not None:
+            contents = "".join(message["content"] for message in messages)
+            self.require_tokenizer().check_room(contents, context)
         return self.chat_format.encode(messages, reply, monitor or Monitor())
 
     def _no_tokenizer(self) -> PromptError:
