@@ -139,8 +139,6 @@ class QuantizationPanel(Panel):
             value = chosen(choice, quant)
             title = auto_text("mixed" if value.count("+") > 1 else value)
             hint = explain(choice) or hint
-        if review and name == "auto" and self.session.state.settings.weight_budget:
-            option = next((each for each in review.formats if each.quant == "q4_0"), option)
         if option:
             verdict = "fits" if option.fits else "does not fit"
             hint += f"\nPeaks at {format_bytes(option.peak_bytes)}, which {verdict}."

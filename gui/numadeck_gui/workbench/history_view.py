@@ -11,7 +11,7 @@ from PySide6.QtGui import QImage, QShortcut, QShowEvent
 from PySide6.QtWidgets import QFileDialog, QLineEdit, QMenu, QStackedLayout, QWidget
 
 from numadeck.errors import NumadeckError
-from numadeck.monitor import Monitor
+from numadeck.monitor import WarningCollector
 from numadeck.storage import write_atomically
 from numadeck.tuning.history import History
 from numadeck.tuning.history_export import export_runs
@@ -35,15 +35,6 @@ PAGE = 100
 _HEADERS = ("Model", "Run", "Format", "Decode", "Prefill", "Memory", "KL", "When")
 _RELOAD_MS = 250
 _PICTURE_SCALE = 2
-
-
-class _Problems(Monitor):
-    def __init__(self) -> None:
-        super().__init__()
-        self.messages: list[str] = []
-
-    def warn(self, message: str) -> None:
-        self.messages.append(message)
 
 
 class HistoryView(QWidget):
@@ -139,23 +130,23 @@ class HistoryView(QWidget):
         self._reload()
 
     def _reload(self) -> None:
-        problems, model = _Problems(), self.search.text().strip()
+        problems, model = WarningCollector(), self.search.text().strip()
         read = partial(History().runs, self._kind, model, self._limit, problems)
         self._disk.run(read, partial(self._show, problems), self._report_error)
 
     def _report_error(self, error: NumadeckError) -> None:
         self.notice.report(error.cause, error.remedy)
 
-    def _show(self, problems: _Problems, runs: list[Run]) -> None:
-        if problems.messages:
-            title = f"Left out as damaged: {counted(len(problems.messages), 'run')}."
-            self.notice.report(title, problems.messages[0], tone="warning")
+    def _show(self, problems: WarningCollector, runs: list[Run]) -> None:
+        if problems.warnings:
+            title = f"Left out as damaged: {counted(len(problems.warnings), 'run')}."
+            self.notice.report(title, problems.warnings[0], tone="warning")
         self.runs = {run.id: run for run in runs}
         self.table.show_keyed(_HEADERS, {run.id: _row(run) for run in runs})
         if runs and (self._follows_newest or not self.table.chosen):
             series = next((name for name in SERIES if name in runs[0].samples), "")
             self.table.choose([run.id for run in runs if series in run.samples][:3])
-        self.older.setVisible(len(runs) + len(problems.messages) >= self._limit)
+        self.older.setVisible(len(runs) + len(problems.warnings) >= self._limit)
         self._pages.setCurrentIndex(int(bool(runs)))
         if self._kind or self.search.text().strip():
             self.empty.show_text("No run matches", "Change the filter to see the others.")
