@@ -90,10 +90,11 @@ void unpack_values(const TileLayout& layout, const uint8_t* tile, const float* k
       }
       continue;
     }
+    // Loading a whole vector of scales is safe, because the gains follow them.
     const uint8_t* scales = levels + blocks * (kBlock * kCacheTile + 2 * position);
     for (int i = 0; i < layout.value_stride; i += kLanes) {
       store(row + i, to_floats(load_int8(levels + position * layout.value_stride + i)) *
-                         from_fp16(load<uint16_t>(scales + 2 * (i / kBlock))));
+                         load_fp16(scales + 2 * (i / kBlock))[0]);
     }
   }
 }

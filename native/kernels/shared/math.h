@@ -50,11 +50,6 @@ NUMADECK_INLINE uint16_t to_fp16(float value) {
   return halves[0];
 }
 
-NUMADECK_INLINE float from_fp16(uint16_t half) {
-  const uint16_t halves[kLanes] = {half};
-  return load_fp16(halves)[0];
-}
-
 // Magnitudes as integers, which order NaNs above infinity instead of ignoring them.
 NUMADECK_INLINE Ints size_bits(Floats x) { return bits_as<Ints>(magnitude(x)); }
 
