@@ -43,6 +43,7 @@ def plot(results: Results, path: Path) -> None:
             label.setPos(ratio, row)
             chart.addItem(label)
         chart.getAxis("left").setTicks([list(zip(rows, results, strict=True))])
+        chart.getAxis("left").setWidth(160)
         chart.setXRange(0, 1.15 * max(ratios), padding=0)
         chart.hideButtons()
     figure.show()
