@@ -17,6 +17,7 @@ class ServerStatus(msgspec.Struct, frozen=True):
     waiting: int
     served: int
     failed: int
+    rejected: int  # Turned away because the queue was full.
     prompt_tokens: int
     generated_tokens: int
 

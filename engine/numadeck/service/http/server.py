@@ -72,6 +72,7 @@ class HttpServer:
             waiting=serving.turnstile.waiting,
             served=counts[200],
             failed=counts.total() - counts[200] - counts[429],
+            rejected=counts[429],
             prompt_tokens=serving.traffic.prompt_tokens,
             generated_tokens=serving.traffic.generated_tokens,
         )
