@@ -7,7 +7,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from PySide6.QtCore import QObject, QTimer, Signal
+from PySide6.QtCore import QObject, Signal
 
 from numadeck.errors import NumadeckError, SettingsError, StorageError
 from numadeck.generation.results import ReplyStats
@@ -23,17 +23,12 @@ from numadeck_gui.preferences import Preferences, write_preferences
 from numadeck_gui.requests import Request, Requests, was_cancelled
 from numadeck_gui.state import LogEntry, LogTone, State, machine_name
 from numadeck_gui.telemetry import Telemetry
+from numadeck_gui.timers import single_shot
 from numadeck_gui.worker import Worker
 
 _PLAN_DELAY_MS = 60
 _MEASURE_INTERVAL_MS = 1000
 _LONGEST_LOG_ENTRY = 20_000
-
-
-def single_shot(parent: QObject, interval_ms: int, action: Callable[[], object]) -> QTimer:
-    timer = QTimer(parent, singleShot=True, interval=interval_ms)
-    timer.timeout.connect(action)
-    return timer
 
 
 class Session(QObject):
@@ -57,6 +52,7 @@ class Session(QObject):
         self._measure_timer = single_shot(self, _MEASURE_INTERVAL_MS, self.measured.emit)
         self._plan_number = self._machine_number = 0
         self._lost_settings: Settings | None = None
+        self._speeds_are_final = False  # A reply's or a bench's own outrank late samples.
         self.start_engine()
 
     @property
@@ -189,12 +185,13 @@ class Session(QObject):
         state = self.state
         state.first_token_s, state.prefill_tps = stats.first_token_s, stats.prefill_tps
         state.decode_tps = stats.decode_tps or state.decode_tps
+        self._speeds_are_final = True
         self.measured.emit()
 
     def note_bench(self, report: BenchReport) -> None:
         state = self.state
         state.decode_tps, state.prefill_tps = report.decode_tps, report.prefill_tps
-        state.first_token_s = 0  # There is none, yet the figures stand as a reply's do.
+        state.first_token_s, self._speeds_are_final = None, True
         self.measured.emit()
 
     def close(self) -> None:
@@ -289,15 +286,13 @@ class Session(QObject):
             case events.ModelUnloaded():
                 self._forget_model()
             case events.ServerChanged() if event.status.running or event.finished:
-                state.first_token_s = None  # The figures follow the served traffic from here.
+                state.first_token_s, self._speeds_are_final = None, False
             case events.EngineEnded():
                 self._ended(event)
 
     def _sampled(self, sample: events.Sample) -> None:
         state = self.state
-        if (
-            self.requests.work or state.first_token_s is None
-        ):  # A finished reply's own figures stand.
+        if self.requests.work or not self._speeds_are_final:
             state.decode_tps = sample.decode_tps or state.decode_tps
             state.prefill_tps = sample.prefill_tps or state.prefill_tps
         if state.telemetry.add(sample) and not self._measure_timer.isActive():
@@ -309,6 +304,7 @@ class Session(QObject):
             self.log(f"Unloaded {short_name(state.model_settings.model)}")
         state.model = state.proof = None
         state.first_token_s = state.decode_tps = state.prefill_tps = None
+        self._speeds_are_final = False
         state.loaded_weights = set()
         self.changed.emit()
         self.measured.emit()

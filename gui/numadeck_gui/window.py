@@ -18,7 +18,8 @@ from numadeck_gui.panels.device import DevicePanel
 from numadeck_gui.panels.model import ModelPanel
 from numadeck_gui.panels.quantization import QuantizationPanel
 from numadeck_gui.preferences import Preferences, read_preferences
-from numadeck_gui.session import Session, single_shot
+from numadeck_gui.session import Session
+from numadeck_gui.timers import single_shot
 from numadeck_gui.toolbar import Toolbar
 from numadeck_gui.views.log import LogView
 from numadeck_gui.views.placement import PlacementView

@@ -52,7 +52,7 @@ def test_the_snippets_work_and_their_traffic_is_counted_and_charted(app):
     view.language.setCurrentIndex(1)
     assert json.loads(run_copied(app, "sh"))["usage"]["completion_tokens"] > 0
     app.until(lambda: view.traffic.table.model().rowCount() == 2)
-    assert view.traffic.counts["served"].text() == "2"
+    assert view.traffic.served.figure.text() == "2"
     assert view.traffic.table.model().index(0, 0).data().startswith("200")
     app.until(lambda: app.window.dashboard.throughput_chart.curve.xData is not None)
     app.until(lambda: app.window.dashboard.decode.figure)

@@ -9,23 +9,30 @@ from PySide6.QtWidgets import QStackedLayout, QWidget
 
 from numadeck.service.server_report import ServedRequest, ServerStatus
 from numadeck_gui.formatting import duration, joined, large_count
-from numadeck_gui.session import single_shot
+from numadeck_gui.theme import Tone
+from numadeck_gui.timers import single_shot
 from numadeck_gui.widgets.layout import EmptyState, column, frame, row
 from numadeck_gui.widgets.table import Figure, Row, Table
 from numadeck_gui.widgets.text import Line
 
-_COUNTS = {
-    "served": ("Served", "Answered in full."),
-    "failed": ("Failed", "Invalid, broken off, or left by their client."),
-    "rejected": ("Rejected", "Turned away with 429, because the queue was full."),
-    "running": ("Running", "Being answered now."),
-    "waiting": ("Waiting", "In the queue."),
-    "generated_tokens": ("Tokens", "Generated for clients."),
-}
 _HEADERS = ("Request", "At", "Tokens", "Took")
 _MOST_REQUESTS = 200
 _REDRAW_MS = 500
 _CLIENT_LEFT = 499
+
+
+class _Count(QWidget):
+    """A number under its caption, which takes `tone` once it is above zero."""
+
+    def __init__(self, caption: str, hint: str, tone: Tone = "text") -> None:
+        super().__init__()
+        self._hint, self._tone = hint, tone
+        self.figure = Line("–", "title")
+        self.setLayout(column(Line(caption), self.figure, spacing=0))
+
+    def show_count(self, count: int) -> None:
+        text = f"{count:,}" if count < 10**4 else large_count(count)
+        self.figure.show_text(text, self._tone if count else "text", self._hint)
 
 
 class ServedTraffic(QWidget):
@@ -33,25 +40,28 @@ class ServedTraffic(QWidget):
         super().__init__()
         self._requests: deque[ServedRequest] = deque(maxlen=_MOST_REQUESTS)
         self._redraw = single_shot(self, _REDRAW_MS, self._show_requests)
-        self.counts = {name: Line("–", "title") for name in _COUNTS}
-        cells = (
-            (column(Line(caption), self.counts[name], spacing=0), 1)
-            for name, (caption, _) in _COUNTS.items()
-        )
+        self.served = _Count("Served", "Answered in full.")
+        self.failed = _Count("Failed", "Invalid, broken off, or left by their client.", "warning")
+        self.rejected = _Count("Rejected", "Turned away with 429: the queue was full.", "warning")
+        self.running = _Count("Running", "Being answered now.")
+        self.waiting = _Count("Waiting", "In the queue.")
+        self.tokens = _Count("Tokens", "Generated for clients.")
+        cells = self.served, self.failed, self.rejected, self.running, self.waiting, self.tokens
         self.table = Table("Served requests")
         self._pages = QStackedLayout()
         hint = "They are listed without their text. The charts show their speed."
         self._pages.addWidget(EmptyState("No requests yet", hint))
         self._pages.addWidget(self.table)
-        counts = frame(row(*cells, margins=(12, 7, 6, 7)), "inset")
+        counts = frame(row(*((cell, 1) for cell in cells), margins=(12, 7, 6, 7)), "inset")
         self.setLayout(column(counts, (self._pages, 1)))
 
     def show_status(self, status: ServerStatus) -> None:
-        for name, line in self.counts.items():
-            count = getattr(status, name)
-            is_trouble = count and name in ("failed", "rejected")
-            text = f"{count:,}" if count < 10**5 else large_count(count)
-            line.show_text(text, "warning" if is_trouble else "text", _COUNTS[name][1])
+        self.served.show_count(status.served)
+        self.failed.show_count(status.failed)
+        self.rejected.show_count(status.rejected)
+        self.running.show_count(status.running)
+        self.waiting.show_count(status.waiting)
+        self.tokens.show_count(status.generated_tokens)
 
     def add(self, finished: Iterable[ServedRequest]) -> None:
         self._requests.extendleft(finished)

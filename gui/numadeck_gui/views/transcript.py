@@ -27,6 +27,7 @@ class Transcript(QTextEdit):
     """Text goes in through a cursor, so nothing in it is read as markup."""
 
     def __init__(self) -> None:
+        self._turns: deque[Turn] = deque(maxlen=_MOST_LINES // 3)
         super().__init__()
         self.setAccessibleName("Conversation")
         self.setReadOnly(True)
@@ -34,7 +35,6 @@ class Transcript(QTextEdit):
         self.setUndoRedoEnabled(False)
         self.document().setDocumentMargin(6)
         self.document().setMaximumBlockCount(_MOST_LINES)
-        self._turns: deque[Turn] = deque(maxlen=_MOST_LINES // 3)
         self._shown = 0  # Characters of the last reply.
         self._is_open = False
         self._follows = True
@@ -54,7 +54,7 @@ class Transcript(QTextEdit):
 
     def changeEvent(self, event: QEvent) -> None:
         super().changeEvent(event)
-        if event.type() == QEvent.Type.StyleChange and (turns := list(getattr(self, "_turns", ()))):
+        if event.type() == QEvent.Type.StyleChange and (turns := list(self._turns)):
             self._restart()
             self.show_turns(turns)
 

@@ -19,7 +19,8 @@ from numadeck.tuning.runs import Run, RunKind
 from numadeck.tuning.tune_report import TuneReport
 from numadeck_gui import theme
 from numadeck_gui.formatting import counted, joined, short_name
-from numadeck_gui.session import Session, single_shot
+from numadeck_gui.session import Session
+from numadeck_gui.timers import single_shot
 from numadeck_gui.widgets.controls import Button, Choice, Option, set_available
 from numadeck_gui.widgets.dialog import ask_for_path
 from numadeck_gui.widgets.layout import EmptyState, column, frame, row
