@@ -72,9 +72,14 @@ def summarize(turns: list[dict[str, Speeds]], half: int, case: Case) -> dict[str
 def main() -> None:
     parts = [*(case.name for case in CASES), "first-token", "memory"]
     parser = argparse.ArgumentParser("python -m benchmarks.peers", description=__doc__)
-    parser.add_argument("--llama-cpp", type=Path, required=True, help="a tree with build/bin")
-    parser.add_argument("--ik-llama-cpp", type=Path, required=True, help="a tree with build/bin")
-    parser.add_argument("--work", type=Path, required=True, help="a folder with 20 GB free")
+    for flag, meaning in (
+        ("--llama-cpp", "a tree with build/bin"),
+        ("--ik-llama-cpp", "a tree with build/bin"),
+        ("--work", "a folder with 20 GB free"),
+    ):
+        parser.add_argument(
+            flag, type=lambda text: Path(text).resolve(), required=True, help=meaning
+        )
     parser.add_argument("--threads", type=int, default=2)
     parser.add_argument("--rounds", type=int, default=3, help="short cases get four more")
     parser.add_argument("--only", nargs="+", choices=parts, default=parts, metavar="PART")

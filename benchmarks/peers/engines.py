@@ -1,5 +1,6 @@
 """One measurement of each engine, in a process of its own."""
 
+import contextlib
 import json
 import statistics
 import sys
@@ -69,7 +70,8 @@ class IkLlamaCpp(LlamaCpp):
             f"-nrep {case.repeats} --sweep-stride {case.depth // PREFILL} --output-format jsonl"
         )
         sweep = self.programs / "llama-sweep-bench"
-        output = run_quietly(*_HUGE_PAGES, sweep, "-m", file, *flags.split(), with_stderr=True)
+        with contextlib.chdir(file.parent):  # It leaves a log where it runs.
+            output = run_quietly(*_HUGE_PAGES, sweep, "-m", file, *flags.split(), with_stderr=True)
         rows = [json.loads(line) for line in output.splitlines() if line.startswith("{")]
         row = next(row for row in rows if row["n_kv"] == case.depth)
         return row["speed_pp"], row["speed_tg"]
