@@ -1,7 +1,7 @@
 """Writing files so that a crash leaves the old content or the new, never a part."""
 
 import os
-import secrets
+import uuid
 from contextlib import suppress
 from pathlib import Path
 
@@ -11,7 +11,7 @@ from numadeck.errors import StorageError
 def write_atomically(path: Path, content: bytes) -> None:
     """Creates missing folders, and writes through a symbolic link."""
     target = Path(os.path.realpath(path))
-    draft = target.parent / f".{secrets.token_hex(8)}.part"
+    draft = target.parent / f".{uuid.uuid4().hex}.part"
     try:
         if target.exists() and not target.is_file():
             target.write_bytes(content)  # A pipe or a device must not be replaced.

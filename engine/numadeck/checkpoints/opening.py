@@ -18,7 +18,7 @@ from numadeck.checkpoints.stored.layout import (
     numbered_shards,
     weight_entries,
 )
-from numadeck.checkpoints.text.loading import vocabulary_files
+from numadeck.checkpoints.text.file_names import vocabulary_files
 from numadeck.errors import CheckpointError
 from numadeck.monitor import Monitor
 

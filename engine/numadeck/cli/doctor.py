@@ -4,7 +4,6 @@ import os
 import platform
 import re
 from collections.abc import Callable
-from importlib import metadata
 
 import typer
 
@@ -55,6 +54,8 @@ def _attempt(check: Callable[[], str]) -> tuple[bool, str]:
 
 
 def _library_versions() -> dict[str, str]:
+    from importlib import metadata
+
     needed = (line for line in metadata.requires("numadeck") or () if "extra ==" not in line)
     installed = {_canonical(each.name): each.version for each in metadata.distributions()}
     return {name: installed.get(name, "MISSING") for name in map(_canonical, needed)}

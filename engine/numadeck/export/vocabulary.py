@@ -11,13 +11,13 @@ from numadeck.checkpoints.gguf.checkpoint import GgufCheckpoint
 from numadeck.checkpoints.gguf.header import Strings
 from numadeck.checkpoints.gguf.metadata import Metadata
 from numadeck.checkpoints.gguf.text import (
-    KEY,
     NAMED_TOKENS,
     SAMPLING_KEYS,
     TokenKind,
     build_tokenizer,
     named_pipeline,
 )
+from numadeck.checkpoints.gguf.tokenizer_kinds import KEY
 from numadeck.checkpoints.text.model_text import ModelText
 from numadeck.checkpoints.text.options import as_list, token_ids
 from numadeck.checkpoints.text.piece_tokenizers import SentencePieceTokenizer

@@ -1,5 +1,6 @@
 """Chooses a token from logits, in time linear in the vocabulary."""
 
+import random
 from collections.abc import Sequence
 
 import numpy as np
@@ -21,10 +22,10 @@ class Sampler:
     def __init__(self, sampling: Sampling, prompt: Sequence[int]) -> None:
         self._sampling = sampling
         self._is_greedy = sampling.temperature < _GREEDY_BELOW
-        self._seen = np.unique(prompt) if sampling.repetition_penalty != 1 else None
+        self._seen = np.array([*{*prompt}]) if sampling.repetition_penalty != 1 else None
         if not self._is_greedy:
             seed = None if sampling.seed is None else int(sampling.seed) % (1 << 64)
-            self._random = np.random.default_rng(seed)
+            self._random = random.Random(seed)  # Unlike NumPy's, the same in every version.
 
     def sample(self, logits: Floats) -> int:
         """The next token, which from now on counts as seen."""

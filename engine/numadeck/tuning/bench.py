@@ -1,9 +1,8 @@
 """Prefill and decode speed, measured the way llama-bench measures it."""
 
+import random
 import statistics
 import time
-
-import numpy as np
 
 from numadeck.errors import SettingsError
 from numadeck.generation.cache import PrefixCache
@@ -31,8 +30,7 @@ def run_bench(runner: Runner, workload: Workload, monitor: Monitor) -> BenchRepo
         )
     with runner.exclusive() as cache:
         program = cache.backend.program
-        random = np.random.default_rng(0)
-        tokens: list[int] = random.integers(program.vocabulary or 1, size=workload.context).tolist()
+        tokens = random.Random(0).choices(range(program.vocabulary or 1), k=workload.context)
         cache.rollback(0)
         if workload.depth:
             cache.extend(tokens[: workload.depth], monitor)

@@ -14,7 +14,7 @@ from numadeck.checkpoints.files import ModelFiles
 from numadeck.checkpoints.gguf.config import build_config
 from numadeck.checkpoints.gguf.header import GgufTensor, read_header
 from numadeck.checkpoints.gguf.metadata import Metadata
-from numadeck.checkpoints.gguf.text import check_tokenizer_kind, load_text
+from numadeck.checkpoints.gguf.tokenizer_kinds import check_tokenizer_kind
 from numadeck.checkpoints.gguf.types import TensorType
 from numadeck.checkpoints.gguf.views import View, build_views, stored_places
 from numadeck.checkpoints.stored.layout import numbered_shards
@@ -60,6 +60,8 @@ class GgufCheckpoint(Checkpoint):
         self._files.fetch(self._parts, monitor)
 
     def load_text(self, monitor: Monitor) -> ModelText:
+        from numadeck.checkpoints.gguf.text import load_text
+
         return load_text(self.metadata, monitor)
 
     def read_rows(self, name: str, start: int, stop: int) -> Floats:

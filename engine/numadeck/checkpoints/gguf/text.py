@@ -10,6 +10,7 @@ import tokenizers
 from numadeck.checkpoints import limits
 from numadeck.checkpoints.gguf.header import Strings
 from numadeck.checkpoints.gguf.metadata import Metadata
+from numadeck.checkpoints.gguf.tokenizer_kinds import KEY, PRE_TOKENIZERS
 from numadeck.checkpoints.text import patterns
 from numadeck.checkpoints.text.chat_formats import Transcript
 from numadeck.checkpoints.text.model_text import ChatFormat, ModelText
@@ -18,17 +19,9 @@ from numadeck.checkpoints.text.piece_tokenizers import SentencePieceTokenizer
 from numadeck.checkpoints.text.pipeline_tokenizer import PipelineTokenizer, byte_level_pipeline
 from numadeck.checkpoints.text.template import TemplateChat
 from numadeck.checkpoints.text.tokenizer import Tokenizer
-from numadeck.errors import CheckpointError, UnsupportedModelError
+from numadeck.errors import CheckpointError
 from numadeck.monitor import Monitor
 
-KEY = "tokenizer.ggml."
-_GPT2_PATTERN = None
-_PRE_TOKENIZERS = {
-    **dict.fromkeys(("llama3", "llama-v3", "llama-bpe"), patterns.LLAMA3),
-    **dict.fromkeys(("qwen2", "deepseek-r1-qwen"), patterns.QWEN),
-    **dict.fromkeys(("gpt-2", "smollm", "refact", "starcoder"), _GPT2_PATTERN),
-    "tekken": patterns.TEKKEN,
-}
 NAMED_TOKENS = {"bos": "bos", "eos": "eos", "unk": "unknown", "pad": "padding"}
 SAMPLING_KEYS = {
     "temperature": "temp",
@@ -48,21 +41,6 @@ class TokenKind(IntEnum):
     USER_DEFINED = 4
     UNUSED = 5
     BYTE = 6
-
-
-def check_tokenizer_kind(metadata: Metadata) -> None:
-    """Refuse a tokenizer that could only be guessed at: wrong ids would go unnoticed."""
-    model, pre = metadata.get(KEY + "model", str), metadata.get(KEY + "pre", str)
-    if model not in {None, "none", "no_vocab", "llama", "gpt2"}:
-        raise UnsupportedModelError(
-            f"{metadata.label} has a tokenizer of the unknown kind {model!r:.80}.",
-            "Use the model's safetensors release.",
-        )
-    if model == "gpt2" and pre not in _PRE_TOKENIZERS:
-        raise UnsupportedModelError(
-            f"{metadata.label} has the unknown pre-tokenizer {pre or 'default'!r:.80}.",
-            f"numadeck knows {', '.join(_PRE_TOKENIZERS)}. Use the model's safetensors release.",
-        )
 
 
 def load_text(metadata: Metadata, monitor: Monitor) -> ModelText:
@@ -116,7 +94,7 @@ def build_tokenizer(metadata: Metadata) -> Tokenizer:
     else:
         pre = metadata.require(KEY + "pre", str)
         tokenizer = _byte_level(metadata, tokens, kinds, pre)
-        usually_bos = _PRE_TOKENIZERS[pre] in {patterns.LLAMA3, patterns.TEKKEN}
+        usually_bos = PRE_TOKENIZERS[pre] in {patterns.LLAMA3, patterns.TEKKEN}
     if metadata.values.get(KEY + "add_bos_token", usually_bos):
         tokenizer.prefix_ids = _named_id(metadata, "bos")
     if metadata.values.get(KEY + "add_eos_token"):
@@ -128,7 +106,7 @@ def named_pipeline(
     vocabulary: Mapping[str, int], merges: Sequence[str], pre: str
 ) -> tokenizers.Tokenizer:
     """Byte-pair encoding behind the pre-tokenizer that llama.cpp calls `pre`."""
-    pattern = _PRE_TOKENIZERS[pre]
+    pattern = PRE_TOKENIZERS[pre]
     pipeline = byte_level_pipeline(
         vocabulary,
         merges,

@@ -1,7 +1,6 @@
 """Resumable, verified downloads into the hub cache."""
 
 import fcntl
-import hashlib
 import os
 import time
 from collections.abc import Callable, Iterator
@@ -53,6 +52,8 @@ def _complete_partial(
     monitor: Monitor,
     report: Callable[[int], None],
 ) -> None:
+    import hashlib  # Maps OpenSSL, which a cached model has no use for.
+
     # Small files are named by git's hash, which covers their length too.
     digest = hashlib.sha256() if file.lfs_sha256 else hashlib.sha1(b"blob %d\0" % file.size)
     path = cached.partial_blob(file)

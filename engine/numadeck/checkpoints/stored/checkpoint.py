@@ -14,7 +14,7 @@ from numadeck.checkpoints.stored.config import Config
 from numadeck.checkpoints.stored.layout import WeightFiles
 from numadeck.checkpoints.stored.safetensors import read_safetensors
 from numadeck.checkpoints.stored.tensors import StoredTensor, to_floats
-from numadeck.checkpoints.text.loading import fetch_text_files, load_text
+from numadeck.checkpoints.text.file_names import fetch_text_files
 from numadeck.checkpoints.text.model_text import ModelText
 from numadeck.errors import CheckpointError
 from numadeck.monitor import Monitor
@@ -58,6 +58,8 @@ class StoredCheckpoint(Checkpoint):
         return self._offsets_known and self._files.is_local(self._stored[name].file)
 
     def load_text(self, monitor: Monitor) -> ModelText:
+        from numadeck.checkpoints.text.loading import load_text
+
         return load_text(self._files, self.config, monitor)
 
     def read_elements(self, name: str, start: int, stop: int) -> NDArray[Any]:

@@ -6,6 +6,7 @@ from typing import Any
 from numadeck.checkpoints import limits
 from numadeck.checkpoints.files import ModelFiles
 from numadeck.checkpoints.text import chat_formats
+from numadeck.checkpoints.text.file_names import fetch_text_files, vocabulary_files
 from numadeck.checkpoints.text.model_text import ChatFormat, ModelText
 from numadeck.checkpoints.text.options import (
     as_list,
@@ -17,33 +18,9 @@ from numadeck.checkpoints.text.options import (
 from numadeck.checkpoints.text.piece_tokenizers import PieceTokenizer, SentencePieceTokenizer
 from numadeck.checkpoints.text.template import TemplateChat, UnreadableTemplate
 from numadeck.checkpoints.text.tokenizer import Tokenizer
-from numadeck.checkpoints.text.tokenizer_files import (
-    GLM_CODE,
-    VOCABULARY_FILES,
-    TokenizerSource,
-    build_tokenizer,
-)
+from numadeck.checkpoints.text.tokenizer_files import TokenizerSource, build_tokenizer
 from numadeck.errors import CheckpointError
 from numadeck.monitor import Monitor
-
-_OPTION_FILES = (
-    "tokenizer_config.json",
-    "generation_config.json",
-    "special_tokens_map.json",
-    "chat_template.jinja",
-    "chat_template.json",
-)
-
-
-def vocabulary_files(files: ModelFiles) -> tuple[str, ...]:
-    """The files to build the tokenizer from, if the model has any."""
-    return next((names for names in VOCABULARY_FILES if all(map(files.has, names))), ())
-
-
-def fetch_text_files(files: ModelFiles, monitor: Monitor) -> None:
-    vocabulary = vocabulary_files(files)
-    extra = () if "tokenizer.json" in vocabulary else ("added_tokens.json", GLM_CODE)
-    files.fetch([*vocabulary, *_OPTION_FILES, *extra], monitor)
 
 
 def load_text(files: ModelFiles, config: Mapping[str, Any], monitor: Monitor) -> ModelText:

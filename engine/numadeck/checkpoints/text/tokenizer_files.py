@@ -10,20 +10,12 @@ from numadeck.checkpoints import limits
 from numadeck.checkpoints.decoding import refuse_lfs_pointer
 from numadeck.checkpoints.files import ModelFiles
 from numadeck.checkpoints.text import patterns
+from numadeck.checkpoints.text.file_names import GLM_CODE
 from numadeck.checkpoints.text.options import as_list, token_ids
 from numadeck.checkpoints.text.piece_tokenizers import RankTokenizer, SentencePieceTokenizer
 from numadeck.checkpoints.text.pipeline_tokenizer import PipelineTokenizer, byte_level_pipeline
 from numadeck.checkpoints.text.tokenizer import Tokenizer
 from numadeck.errors import CheckpointError
-
-# Each is enough by itself; the first that a model has is used.
-VOCABULARY_FILES = (
-    ("tokenizer.json",),
-    ("qwen.tiktoken",),
-    ("tokenizer.model",),
-    ("vocab.json", "merges.txt"),
-)
-GLM_CODE = "tokenization_chatglm.py"  # Only searched as text, to tell ChatGLM2 from 3.
 
 _QWEN_SPECIALS = (
     "<|endoftext|>", "<|im_start|>", "<|im_end|>", *(f"<|extra_{n}|>" for n in range(205)),
@@ -39,7 +31,7 @@ _GLM4_SPECIALS = (
 @dataclass(frozen=True, slots=True)
 class TokenizerSource:
     files: ModelFiles
-    vocabulary: tuple[str, ...]  # One of `VOCABULARY_FILES`.
+    vocabulary: tuple[str, ...]  # From `vocabulary_files`.
     family: str  # "chatglm", "baichuan", "qwen2" or "".
     options: Mapping[str, Any]  # tokenizer_config.json over special_tokens_map.json.
     added_tokens: Mapping[str, Any]  # added_tokens.json.
