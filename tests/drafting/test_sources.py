@@ -25,7 +25,7 @@ def source_for(target, draft, **choices):
 
     with load_backend(target.path, **choices) as backend:
         opened = open_draft(str(draft), backend.program, Monitor())
-        drafter = load_drafter(opened, backend, None, load, Monitor())
+        drafter = load_drafter(opened, backend, None, load)
         with closing(drafter):
             yield drafter.source
 
@@ -101,7 +101,8 @@ def test_heads_for_another_model_are_refused():
         numadeck.load(narrow, draft=str(draft_heads.medusa("original", None)[0]))
 
 
-def test_a_model_with_another_tokenizer_is_refused():
+def test_a_model_with_another_tokenizer_is_refused_before_any_weight_loads(monkeypatch):
+    monkeypatch.delattr("numadeck.generation.loading.create_backend")
     target = tiny_model(tokenizer=True)
     other = target.variant()
     file = other.path / "tokenizer.json"

@@ -3,6 +3,7 @@ from contextlib import closing
 import pytest
 from msgspec.structs import replace
 
+from numadeck.checkpoints.text.model_text import ModelText
 from numadeck.errors import SettingsError
 from numadeck.generation.inspection import inspect_model, preview_load
 from numadeck.generation.loading import load_runner
@@ -111,11 +112,21 @@ def test_what_exceeds_the_cap_is_never_loaded(tiny):
     assert (nothing.outcome, nothing.best, nothing.loads) == ("complete", None, 0)
 
 
+def test_a_draft_counts_against_the_cap(tiny):
+    inspection, drafted = (
+        inspect_model(tiny.model, "auto", Monitor()),
+        replace(tiny, draft=tiny.model),
+    )
+    alone, both = (preview_load(inspection, each).review.fit.peak_bytes for each in (tiny, drafted))
+    [trial] = search_until(1, drafted, TuneRequest(budget_s=AMPLE, memory_cap=alone)).trials
+    assert (trial.status, trial.peak_bytes) == ("skipped", both)
+
+
 def test_weights_are_reloaded_only_when_they_change(tiny):
     inspection = inspect_model(tiny.model, "auto", Monitor())
     steps = [{}, {"kv": "q8_0"}, {"batch": 16}, {"threads": 2}, {"calibrate": True}]
     settings, found = replace(tiny, quant="q4_0"), []
-    with closing(Rig(inspection, None, Monitor())) as rig:
+    with closing(Rig(inspection, ModelText(), None, Monitor())) as rig:
         for change in steps:
             settings = replace(settings, **change)
             rig.switch(preview_load(inspection, settings))

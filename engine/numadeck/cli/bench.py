@@ -1,6 +1,7 @@
 """`numadeck bench`."""
 
 import statistics
+from contextlib import closing
 from typing import Annotated
 
 import msgspec
@@ -30,7 +31,7 @@ def bench(
     as_json: AsJson = False,
 ) -> None:
     """Measure prefill and decode speed. The context is by default just large enough."""
-    from numadeck.generation.loading import load_runner
+    from numadeck.generation.loading import load_without_text
     from numadeck.tuning.bench import run_bench
     from numadeck.tuning.recording import Recorder
 
@@ -41,8 +42,9 @@ def bench(
         raise UsageError(error.cause, error.remedy) from None
     if settings.draft:
         monitor.warn("The benchmark measures the model alone, so draft is ignored.")
-    runner = load_runner(msgspec.structs.replace(settings, draft=None), monitor)
-    report, preview = run_bench(runner, workload, monitor), runner.preview
+    runner = load_without_text(msgspec.structs.replace(settings, draft=None), monitor)
+    with closing(runner):
+        report, preview = run_bench(runner, workload, monitor), runner.preview
     Recorder(monitor).bench(runner, report)
     setup = {
         "model": preview.name,

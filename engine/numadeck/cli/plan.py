@@ -61,13 +61,13 @@ def _show_plan(
 ) -> None:
     from numadeck.cli.plan_tables import print_preview, print_proof
     from numadeck.generation.inspection import inspect_model, preview_load
-    from numadeck.generation.loading import load_runner
+    from numadeck.generation.loading import load_without_text
     from numadeck.hardware.topology import read_topology
     from numadeck.planning.ceiling import decode_ceiling
 
     proof = ceiling = None
     if prove:
-        runner = load_runner(settings, monitor)
+        runner = load_without_text(settings, monitor)
         with runner.exclusive() as cache:
             cache.extend([0], monitor)  # Scratch and KV pages are only placed once touched.
         preview, proof = runner.preview, runner.prove_placement()

@@ -1,5 +1,6 @@
 """Open, map, plan, check the fit, fetch and load."""
 
+import dataclasses
 import time
 import traceback
 from collections.abc import Mapping
@@ -18,7 +19,8 @@ from numadeck.checkpoints.text.model_text import ModelText
 from numadeck.errors import FitError, SettingsError
 from numadeck.generation.creation import create_backend
 from numadeck.generation.drafter import Drafter
-from numadeck.generation.heap import release_free_memory
+from numadeck.generation.drafting.opening import require_same_tokens
+from numadeck.generation.heap import release_free_memory, trim_heap
 from numadeck.generation.inspection import Inspection, inspect_model, preview_load
 from numadeck.generation.meter import Meter
 from numadeck.generation.options import Sampling, SamplingKeywords, parse_sampling
@@ -42,26 +44,36 @@ class Prepared:
     preview: Preview
     seconds: float = 0.0  # Spent on preparing it, apart from the download and calibration.
     importance: Mapping[str, Floats] = field(default_factory=dict)
+    text: ModelText | None = None  # If None, it is read beside the weights.
 
 
 def load_runner(settings: Settings, monitor: Monitor) -> Runner:
     return load_prepared(prepare(settings, monitor), monitor)
 
 
+def load_without_text(settings: Settings, monitor: Monitor) -> Runner:
+    """For work on token ids alone, which can do without a tokenizer's tens of megabytes."""
+    prepared = prepare(settings, monitor)
+    return load_prepared(dataclasses.replace(prepared, text=ModelText()), monitor)
+
+
 def prepare(settings: Settings, monitor: Monitor, credit: Credit | None = None) -> Prepared:
     """Everything that can be done while another model is still loaded."""
     started = time.perf_counter()
     inspection = inspect_model(settings.model, settings.task, monitor)
-    inspection.draft_for(settings, monitor)  # Opened here, where it can be cancelled.
+    draft = inspection.draft_for(settings, monitor)  # Opened here, where it can be cancelled.
     preview = preview_load(inspection, settings, credit)
     require_fit(preview.review, settings)
     for warning in preview.warnings:
         monitor.warn(warning)
+    text = None
+    if draft and not draft.head:
+        text = inspection.checkpoint.load_text(monitor)
+        require_same_tokens(draft, inspection.mapped.program, text.tokenizer, monitor)
     seconds = time.perf_counter() - started
     inspection.checkpoint.fetch(monitor)
-    return refine(
-        Prepared(inspection, replace(preview, download_bytes=0), seconds), monitor, credit
-    )
+    fetched = Prepared(inspection, replace(preview, download_bytes=0), seconds, text=text)
+    return refine(fetched, monitor, credit)
 
 
 def refine(prepared: Prepared, monitor: Monitor, credit: Credit | None = None) -> Prepared:
@@ -71,7 +83,7 @@ def refine(prepared: Prepared, monitor: Monitor, credit: Credit | None = None) -
     if isinstance(inspection.checkpoint, RandomCheckpoint):  # Noise has nothing to teach.
         quantized = inspection.checkpoint.quantized_for(inspection.mapped.program, plan)
         inspection = Inspection(quantized, inspection.mapped, drafts=inspection.drafts)
-        return Prepared(inspection, preview, prepared.seconds)
+        return dataclasses.replace(prepared, inspection=inspection)
     calibrates = settings.calibrate and rounded_to_4_bits(plan)
     mixes = settings.weight_budget and raisable(plan)
     if not (calibrates or mixes):
@@ -82,7 +94,7 @@ def refine(prepared: Prepared, monitor: Monitor, credit: Credit | None = None) -
     importance = calibration.importance() if calibrates else {}
     if mixes:
         preview = preview_load(inspection, settings, credit, calibration.sensitivity(importance))
-    return Prepared(inspection, preview, prepared.seconds, importance)
+    return dataclasses.replace(prepared, preview=preview, importance=importance)
 
 
 def load_prepared(prepared: Prepared, monitor: Monitor, meter: Meter | None = None) -> Runner:
@@ -108,13 +120,14 @@ def _load(prepared: Prepared, monitor: Monitor, meter: Meter) -> Runner:
     with ExitStack() as undo:
         # The tokenizer's parser uses one core, and the weights' loader releases the GIL.
         with ThreadPoolExecutor(1) as pool:
-            coming_text = pool.submit(checkpoint.load_text, monitor)
+            coming_text = pool.submit(lambda: prepared.text or checkpoint.load_text(monitor))
             request = LoadRequest(checkpoint, program, plan, preview.settings, prepared.importance)
             backend = create_backend(request, monitor)
             undo.callback(backend.close)
             text = coming_text.result()
         if drafter := _load_drafter(prepared, backend, text, monitor):
             undo.callback(drafter.close)
+        trim_heap()  # Parsing and reading leave tens of megabytes of freed buffers.
         monitor.check()
         seconds = prepared.seconds + time.perf_counter() - started
         facts = _facts(backend, text, seconds, monitor)
@@ -137,7 +150,7 @@ def _load_drafter(
         return create_backend(LoadRequest(checkpoint, program, plan, settings), monitor)
 
     draft = prepared.inspection.draft_for(settings, monitor)
-    return load_drafter(draft, target, text.tokenizer, load_backend, monitor)
+    return load_drafter(draft, target, text.tokenizer, load_backend)
 
 
 def _facts(backend: Backend, text: ModelText, seconds: float, monitor: Monitor) -> LoadFacts:

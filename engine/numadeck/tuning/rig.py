@@ -5,6 +5,7 @@ import math
 import numpy as np
 
 from numadeck.arrays import Floats, TokenIds
+from numadeck.checkpoints.text.model_text import ModelText
 from numadeck.generation.inspection import Inspection
 from numadeck.generation.loading import Prepared, load_prepared, refine
 from numadeck.generation.meter import Meter
@@ -22,9 +23,12 @@ from numadeck.tuning.quality import evaluation_text, source_logits
 
 
 class Rig:
-    def __init__(self, inspection: Inspection, meter: Meter | None, monitor: Monitor) -> None:
+    def __init__(
+        self, inspection: Inspection, text: ModelText, meter: Meter | None, monitor: Monitor
+    ) -> None:
         self.loads = 0
         self._inspection = inspection
+        self._text = text
         self._meter = meter
         self._monitor = monitor
         self._runner: Runner | None = None
@@ -45,7 +49,8 @@ class Rig:
 
     def switch(self, preview: Preview) -> None:
         """Loads only when the weights, or where they lie, must change."""
-        prepared = refine(Prepared(self._inspection, preview), self._monitor, self.credit())
+        prepared = Prepared(self._inspection, preview, text=self._text)
+        prepared = refine(prepared, self._monitor, self.credit())
         is_calibrated = bool(prepared.importance)
         if (
             self._runner

@@ -5,6 +5,7 @@ from collections.abc import Callable
 
 from msgspec.structs import replace
 
+from numadeck.checkpoints.text.model_text import ModelText
 from numadeck.errors import (
     CancelledError,
     DeviceError,
@@ -13,6 +14,7 @@ from numadeck.errors import (
     PromptError,
     SettingsError,
 )
+from numadeck.generation.drafting.opening import require_same_tokens
 from numadeck.generation.inspection import inspect_model, preview_load
 from numadeck.generation.meter import Meter
 from numadeck.generation.preview import Preview
@@ -100,11 +102,15 @@ class _Search:
     ) -> None:
         self._start, self._request, self._on_update = start, request, on_update
         self._inspection = inspect_model(start.model, start.task, monitor)
+        draft = self._inspection.draft_for(start, monitor)
         self._require_hope()
+        text = self._inspection.checkpoint.load_text(monitor)
+        if draft and not draft.head:
+            require_same_tokens(draft, self._inspection.mapped.program, text.tokenizer, monitor)
+        self._judges_quality = self._can_judge_quality(text)
         self._inspection.checkpoint.fetch(monitor)
-        self._judges_quality = self._can_judge_quality(monitor)
         self._clock = _Clock(monitor, request.budget_s)
-        self._rig = Rig(self._inspection, meter, self._clock)
+        self._rig = Rig(self._inspection, text, meter, self._clock)
         self._trials: list[Trial] = []
         self._plans: list[LoadPlan] = []  # One for each trial.
         self._seen: set[tuple[LoadPlan, bool]] = set()
@@ -134,14 +140,14 @@ class _Search:
         preview_load(self._inspection, self._start)
         if self._inspection.checkpoint.download_bytes:
             least = replace(self._start, quant="q4_0", head_quant="q4_0", kv="q8_0", batch=64)
-            least = replace(least, weight_budget=None, draft=None)
+            least = replace(least, weight_budget=None)
             fit = preview_load(self._inspection, least).review.fit
             if not fit.fits:
                 raise FitError(" ".join(fit.problems), "Choose a smaller model or context.")
 
-    def _can_judge_quality(self, monitor: Monitor) -> bool:
+    def _can_judge_quality(self, text: ModelText) -> bool:
         obstacle = obstacle_to_quality(self._inspection, self._start)
-        if not obstacle and not (text := self._inspection.checkpoint.load_text(monitor)).tokenizer:
+        if not obstacle and not text.tokenizer:
             obstacle = text.tokenizer_problem
         if obstacle and self._request.max_kl is not None:
             raise SettingsError(obstacle, "Tune it without a quality floor.")
@@ -176,7 +182,13 @@ class _Search:
         )
 
     def _preview(self, settings: Settings) -> Preview:
-        return preview_load(self._inspection, replace(settings, draft=None), self._rig.credit())
+        return preview_load(self._inspection, settings, self._rig.credit())
+
+    def _switch(self, preview: Preview) -> None:
+        """A draft counts in the fit, since the winner will load it, but is not measured."""
+        if preview.settings.draft:
+            preview = self._preview(replace(preview.settings, draft=None))
+        self._rig.switch(preview)
 
     def _try(self, settings: Settings) -> Trial | None:
         """None when these settings are impossible here, or make a plan that was tried."""
@@ -198,7 +210,7 @@ class _Search:
             trial = replace(trial, status="skipped", note=note)
         else:
             try:
-                self._rig.switch(preview)
+                self._switch(preview)
                 trial = self._judge(self._measure(trial))
                 self._clock.limit_s = _SEARCH_SHARE * self._request.budget_s
             except (DeviceError, FitError, NumericError, PromptError) as error:
@@ -270,7 +282,7 @@ class _Search:
             if trial is None or len(leaders) < 2 or len(trial.decode_samples) >= _MOST_SAMPLES:
                 return
             self._clock.check()
-            self._rig.switch(self._preview(trial.settings))
+            self._switch(self._preview(trial.settings))
             self._trials[trial.number] = self._measure(trial)
             self._publish("running")
 

@@ -8,14 +8,12 @@ from numadeck.architectures.program import Program
 from numadeck.backends.backend import Backend
 from numadeck.checkpoints.checkpoint import Checkpoint
 from numadeck.checkpoints.text.tokenizer import Tokenizer
-from numadeck.errors import SettingsError
 from numadeck.generation.drafting.heads import MedusaSource, SpeculatorSource
 from numadeck.generation.drafting.lookup import Lookup
 from numadeck.generation.drafting.opening import Draft
 from numadeck.generation.drafting.paced import PacedDrafter
 from numadeck.generation.drafting.small_model import SmallModel
 from numadeck.generation.drafting.source import DraftSource
-from numadeck.monitor import Monitor
 
 LoadBackend = Callable[[Checkpoint, Program], Backend]
 
@@ -25,7 +23,6 @@ def load_drafter(
     target: Backend,
     target_tokenizer: Tokenizer | None,
     load_backend: LoadBackend,
-    monitor: Monitor,
 ) -> PacedDrafter:
     """No `draft` means lookup. `load_backend` fetches and loads a program beside the target."""
     if draft is None:
@@ -35,16 +32,6 @@ def load_drafter(
     if head := draft.head:
         return PacedDrafter(_load_head(head, checkpoint, target, load_backend), target.program)
 
-    tokenizer = checkpoint.load_text(monitor).tokenizer
-    if tokenizer and target_tokenizer:
-        is_same = _spell_alike(tokenizer, target_tokenizer)
-    else:
-        is_same = program.vocabulary == vocabulary
-    if not is_same:
-        raise SettingsError(
-            f"{checkpoint.name} cannot draft for this model: their tokenizers differ.",
-            "Choose a smaller model of the same series, or 'lookup'.",
-        )
     # Rows beyond the tokenizer are padding, which the target never chooses.
     known = target_tokenizer.size if target_tokenizer else vocabulary
     shared = min(known, vocabulary, program.vocabulary or 0)
@@ -62,9 +49,3 @@ def _load_head(
     except BaseException:
         own.close()
         raise
-
-
-def _spell_alike(first: Tokenizer, second: Tokenizer) -> bool:
-    """A base model and its chat version may differ in special tokens and still draft well."""
-    ordinary = set(range(min(first.size, second.size))) - first.special_ids - second.special_ids
-    return all(first.token_bytes(token) == second.token_bytes(token) for token in ordinary)

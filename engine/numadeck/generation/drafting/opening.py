@@ -7,6 +7,8 @@ from numadeck.architectures.mapping import map_checkpoint
 from numadeck.architectures.program import Program
 from numadeck.checkpoints.checkpoint import Checkpoint
 from numadeck.checkpoints.opening import open_checkpoint
+from numadeck.checkpoints.text.tokenizer import Tokenizer
+from numadeck.errors import SettingsError
 from numadeck.monitor import Monitor, WarningCollector
 
 
@@ -23,3 +25,25 @@ def open_draft(address: str, target: Program, monitor: Monitor) -> Draft:
     head = map_draft_head(checkpoint, target.hidden_size, target.vocabulary or 0, collector)
     program = (head or map_checkpoint(checkpoint, "generate", collector)).program
     return Draft(checkpoint, program, head, tuple(collector.warnings))
+
+
+def require_same_tokens(
+    draft: Draft, target: Program, target_tokenizer: Tokenizer | None, monitor: Monitor
+) -> None:
+    """Refuse a draft model whose ids mean other text. Needs the weights of neither model."""
+    tokenizer = draft.checkpoint.load_text(monitor).tokenizer
+    if tokenizer and target_tokenizer:
+        is_same = _spell_alike(tokenizer, target_tokenizer)
+    else:
+        is_same = draft.program.vocabulary == target.vocabulary
+    if not is_same:
+        raise SettingsError(
+            f"{draft.checkpoint.name} cannot draft for this model: their tokenizers differ.",
+            "Choose a smaller model of the same series, or 'lookup'.",
+        )
+
+
+def _spell_alike(first: Tokenizer, second: Tokenizer) -> bool:
+    """A base model and its chat version may differ in special tokens and still draft well."""
+    ordinary = set(range(min(first.size, second.size))) - first.special_ids - second.special_ids
+    return all(first.token_bytes(token) == second.token_bytes(token) for token in ordinary)
