@@ -90,6 +90,9 @@ def test_other_spellings_describe_the_same_layers(name, dropped, added):
         ("chatglm", {"quantization_bit": 4}, "quantization_bit"),
         ("chatglm", {"pre_seq_len": 8}, "prefix tuning"),
         ("gemma3", {"use_bidirectional_attention": True}, "bidirectional"),
+        ("qwen2", {"is_causal": False}, "bidirectional"),
+        ("gpt2", {"is_causal": False}, "bidirectional"),
+        ("qwen2", {"rope_parameters": {"full_attention": {"rope_theta": 1e6}}}, "by layer type"),
         ("qwen2", {"layer_types": ["linear_attention"] * 2}, "linear_attention"),
     ],
 )
@@ -134,6 +137,22 @@ def test_model_type_serves_an_unknown_architecture_with_a_warning():
     renamed = model.variant(model.config | {"architectures": ["TunedForCausalLM"]})
     assert mapped(renamed, monitor=warnings).summary.family == "Llama"
     assert "TunedForCausalLM" in warnings.messages[0]
+
+
+def test_a_rope_scaling_that_hides_the_stated_base_gets_a_warning():
+    model = tiny_model("llama-linear")
+    config = model.config | {"rope_scaling": {"type": "linear", "factor": 2.0}}
+    for added, base, count in (({}, 10_000, 1), ({"rope_theta": 500}, 500, 0)):
+        warnings = Warnings()
+        assert mapped(model.variant(config | added), monitor=warnings).program.ropes[0].base == base
+        assert ["rope_theta" in message for message in warnings.messages] == [True] * count
+
+
+def test_mixtral_has_its_window_in_every_layer_whatever_layer_types_says():
+    kinds = ["sliding_attention", "full_attention"]
+    model, tokens = tiny_model("mixtral", sliding_window=5), tiny_tokens(24)
+    typed = model.variant(model.config | {"layer_types": kinds})
+    assert np.abs(run_logits(typed.path, tokens, **ONE_SHARD) - model.logits(tokens)).max() < 1e-3
 
 
 def test_an_unknown_name_gets_the_supported_list():

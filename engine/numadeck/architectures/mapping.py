@@ -7,12 +7,13 @@ from typing import Any
 
 from msgspec import structs
 
-from numadeck.architectures.config import Config
+from numadeck.architectures.config import Config, unsupported
 from numadeck.architectures.ledger import Ledger
 from numadeck.architectures.lowering import lower
 from numadeck.architectures.operations import RouteExperts
 from numadeck.architectures.program import Program
 from numadeck.architectures.registry import Resolution, resolve
+from numadeck.architectures.rope_config import hides_rope_base
 from numadeck.architectures.spec import DecoderSpec
 from numadeck.architectures.summary import ModelSummary, TensorRow
 from numadeck.architectures.tasks import configured_labels, numbered_labels
@@ -77,6 +78,13 @@ def _map(config: Config, asked: Task | Auto, ledger: Ledger) -> MappedModel:
     named = config.optional(list[str], "architectures")
     if named and resolution.architecture not in named:
         ledger.warn(f"{named[0]} is unknown; its model_type runs it as {resolution.family.name}.")
+    if config.optional(bool, "is_causal") is False:
+        raise unsupported("bidirectional attention (is_causal)")
+    if hides_rope_base(config):
+        ledger.warn(
+            "rope_scaling replaces rope_parameters, so the rope_theta in there is ignored; "
+            "move the scaling into rope_parameters."
+        )
     task = resolution.task if asked == "auto" else asked
     spec = resolution.family.describe(config)
     has_labels = task in ("classify", "reward")

@@ -33,11 +33,22 @@ def rope_settings(config: Config) -> Config:
     )
 
 
+def hides_rope_base(config: Config) -> bool:
+    """Whether a `rope_scaling` added to a transformers 5 config discards its base, as there."""
+    scaling, parameters = (
+        config.optional(dict[str, Any], key) or {} for key in ("rope_scaling", "rope_parameters")
+    )
+    is_restated = scaling.get("rope_theta") or config.values.get("rope_theta")
+    return bool(scaling and parameters.get("rope_theta") and not is_restated)
+
+
 def rope_kind(settings: Config) -> str:
     return settings.required(str, "rope_type", "type").lower()
 
 
 def build_rope(settings: Config, width: int) -> Rope:
+    if any(isinstance(value, dict) for value in settings.values.values()):
+        raise unsupported("rope settings by layer type, in a family with one rope")
     kind = rope_kind(settings)
     if kind not in _SCALINGS:
         raise unsupported(f"the rope scaling {kind!r} (known: {', '.join(_SCALINGS)})")

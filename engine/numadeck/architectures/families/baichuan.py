@@ -4,15 +4,11 @@ from dataclasses import replace
 
 from numadeck.architectures.alibi import alibi_slopes
 from numadeck.architectures.config import Config
-from numadeck.architectures.families.llama import (
-    llama,
-)
+from numadeck.architectures.families.llama import llama
 from numadeck.architectures.family import TRANSPOSED, Family
 from numadeck.architectures.names import QKV, Packed, PackedMap
 from numadeck.architectures.operations import Alibi
-from numadeck.architectures.spec import (
-    DecoderSpec,
-)
+from numadeck.architectures.spec import DecoderSpec
 
 _HIDDEN_SIZE_WITH_ROPE = 4096  # The 7B models; the 13B ones use ALiBi.
 _BAICHUAN2_VOCABULARY = 125696

@@ -3,10 +3,7 @@
 from dataclasses import replace
 
 from numadeck.architectures.config import Config, unsupported
-from numadeck.architectures.families.llama import (
-    NAMES,
-    llama,
-)
+from numadeck.architectures.families.llama import NAMES, llama
 from numadeck.architectures.family import TRANSPOSED, Family
 from numadeck.architectures.operations import Routing
 from numadeck.architectures.rope_config import build_rope, rope_kind, rope_settings, yarn_magnitude

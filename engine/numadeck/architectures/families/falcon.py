@@ -7,11 +7,7 @@ from numadeck.architectures.config import Config
 from numadeck.architectures.families.bloom import bloom_names
 from numadeck.architectures.family import TRANSPOSED_LAYERS, Family
 from numadeck.architectures.operations import Alibi
-from numadeck.architectures.rope_config import (
-    build_rope,
-    rope_settings,
-    scaled_context,
-)
+from numadeck.architectures.rope_config import build_rope, rope_settings, scaled_context
 from numadeck.architectures.spec import (
     AttentionSpec,
     DecoderSpec,

@@ -3,16 +3,11 @@
 from dataclasses import replace
 
 from numadeck.architectures.config import Config
-from numadeck.architectures.families.llama import (
-    NAMES,
-    llama,
-)
+from numadeck.architectures.families.llama import NAMES, llama
 from numadeck.architectures.families.mixtral import mixtral_experts
 from numadeck.architectures.family import Family
 from numadeck.architectures.names import ExpertNames
-from numadeck.architectures.spec import (
-    DecoderSpec,
-)
+from numadeck.architectures.spec import DecoderSpec
 
 _BLOCK = "block_sparse_moe"
 _NAMES = replace(

@@ -3,10 +3,7 @@
 from dataclasses import replace
 
 from numadeck.architectures.config import Config
-from numadeck.architectures.families.llama import (
-    NAMES,
-    with_llama_defaults,
-)
+from numadeck.architectures.families.llama import NAMES, with_llama_defaults
 from numadeck.architectures.families.mistral import mistral
 from numadeck.architectures.family import TRANSPOSED, Family
 from numadeck.architectures.names import ExpertNames
@@ -37,7 +34,8 @@ def mixtral(config: Config) -> DecoderSpec:
     config = config.with_defaults(
         intermediate_size=14336, rms_norm_eps=1e-5, rope_theta=1e6, sliding_window=None
     )
-    return replace(mistral(config), names=_NAMES).with_experts(mixtral_experts(config))
+    spec = mistral(config.with_values(layer_types=None))  # Its window covers every layer.
+    return replace(spec, names=_NAMES).with_experts(mixtral_experts(config))
 
 
 FAMILY = Family("Mixtral", "mixtral", ("MixtralForCausalLM",), mixtral, TRANSPOSED)

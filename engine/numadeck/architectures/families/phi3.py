@@ -3,11 +3,7 @@
 from dataclasses import replace
 
 from numadeck.architectures.config import Config
-from numadeck.architectures.families.llama import (
-    head_width,
-    llama,
-    with_llama_defaults,
-)
+from numadeck.architectures.families.llama import head_width, llama, with_llama_defaults
 from numadeck.architectures.family import Family
 from numadeck.architectures.names import GATE_UP, QKV, Packed, PackedMap
 from numadeck.architectures.rope_config import build_rope, rope_kind, rope_settings

@@ -3,12 +3,7 @@
 from dataclasses import replace
 
 from numadeck.architectures.config import Config
-from numadeck.architectures.families.llama import (
-    NAMES,
-    llama,
-    sliding_layers,
-    with_llama_defaults,
-)
+from numadeck.architectures.families.llama import NAMES, llama, sliding_layers, with_llama_defaults
 from numadeck.architectures.families.qwen2 import qwen_window
 from numadeck.architectures.family import TRANSPOSED, Family
 from numadeck.architectures.operations import Routing
