@@ -64,9 +64,9 @@ def describe_devices(probe: Probe | None = None) -> DeviceReport:
     for kind in (*ACCELERATOR_KINDS, "cpu"):
         problem = probe.rule_out(kind)
         survey = Survey(problem=problem) if problem else probe.survey(kind)
-        choices += [DeviceChoice(kind, *found, "") for found in enumerate(survey.devices)]
-        if not survey.devices:
-            absent[kind] = survey.problem
+        choices += [DeviceChoice(kind, at, survey.devices[at], "") for at in survey.usable]
+        if not survey.usable:
+            absent[kind] = survey.why_unusable
     peers = [choice for choice in choices if choice.kind in ("cuda", "npu")]
     access = tuple(
         tuple(a.kind == b.kind and probe.peer_access(a.kind, a.index, b.index) for b in peers)

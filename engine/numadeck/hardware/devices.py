@@ -32,7 +32,8 @@ class ResolvedDevice(msgspec.Struct, frozen=True):
     backend_reason: str = ""
     # An accelerator's own memory; None on the CPU, whose memory the topology describes.
     total_bytes: int | None = None
-    free_bytes: int | None = None  # Now, and within `Settings.memory_fraction`.
+    free_bytes: int | None = None  # Now, and within `cap_bytes`.
+    cap_bytes: int | None = None  # The share that `Settings.memory_fraction` allows.
 
 
 class DeviceChoice(msgspec.Struct, frozen=True):
@@ -94,17 +95,16 @@ def choose_device(
     except SettingsError as error:
         raise SettingsError(f"{error.cause[:-1]} ({origin}).", error.remedy) from None
     if parsed:
-        kind, index = parsed[0], parsed[1] or 0
-        return DeviceChoice(kind, index, _require(kind, index, origin, probe), origin)
+        return _require(*parsed, origin, probe)
     if native:
         return DeviceChoice("cpu", 0, probe.survey("cpu").devices[0], "the native backend needs it")
     unusable = []
     for kind in ACCELERATOR_KINDS:
         if probe.rule_out(kind) is None:
             survey = probe.survey(kind)
-            if survey.devices:
-                return DeviceChoice(kind, 0, survey.devices[0], "the first accelerator found")
-            unusable.append(f"{kind.upper()} is unusable: {survey.problem}")
+            if survey.usable:
+                return _require(kind, None, "the first accelerator found", probe)
+            unusable.append(f"{kind.upper()} is unusable: {survey.why_unusable}")
     reason = "; ".join(unusable) or "no accelerator was found"
     return DeviceChoice("cpu", 0, probe.survey("cpu").devices[0], reason)
 
@@ -117,11 +117,11 @@ def resolve_device(settings: Settings, probe: Probe | None = None) -> ResolvedDe
     dtype, dtype_reason = _choose_dtype(settings.dtype, choice)
     if backend == "native" and dtype != "fp32":
         dtype_reason += "; only torch uses it, the native backend computes in fp32"
-    total = free = None
+    total = free = cap = None
     if choice.kind != "cpu":
         total = choice.facts.total_bytes
         cap = int(total * (settings.memory_fraction or 1.0))
-        free = min(cap, probe.free_bytes(choice.kind, choice.index))
+        free = min(cap, _free_bytes(choice, probe))
     return ResolvedDevice(
         name=choice.name,
         kind=choice.kind,
@@ -134,6 +134,7 @@ def resolve_device(settings: Settings, probe: Probe | None = None) -> ResolvedDe
         backend_reason=backend_reason,
         total_bytes=total,
         free_bytes=free,
+        cap_bytes=cap,
     )
 
 
@@ -147,19 +148,39 @@ def default_dtype(choice: DeviceChoice) -> tuple[Dtype, str]:
     return "fp16", "this GPU lacks bf16"
 
 
-def _require(kind: DeviceKind, index: int, origin: str, probe: Probe) -> DeviceFacts:
+def _require(kind: DeviceKind, index: int | None, origin: str, probe: Probe) -> DeviceChoice:
+    """Without an index, the first usable device of this kind."""
     survey = probe.survey(kind)
-    if not survey.devices:
+    if not survey.usable:
         raise DeviceError(
-            f"Device {kind} ({origin}) is not available: {survey.problem}.",
+            f"Device {kind} ({origin}) is not available: {survey.why_unusable}.",
             "Install what is missing, or choose the device cpu.",
         )
+    index = survey.usable[0] if index is None else index
     if index >= len(survey.devices):
         names = ", ".join(device_name(kind, present) for present in range(len(survey.devices)))
         raise DeviceError(
             f"Device {kind}:{index} ({origin}) does not exist.", f"This machine has {names}."
         )
-    return survey.devices[index]
+    facts = survey.devices[index]
+    if facts.problem:
+        raise DeviceError(
+            f"Device {kind}:{index} ({origin}) cannot be used: {facts.problem}.",
+            f"Choose {device_name(kind, survey.usable[0])}, or install a torch built for it.",
+        )
+    return DeviceChoice(kind, index, facts, origin)
+
+
+def _free_bytes(choice: DeviceChoice, probe: Probe) -> int:
+    """Asking starts the device, which fails when others have filled or locked it."""
+    try:
+        return probe.free_bytes(choice.kind, choice.index)
+    except RuntimeError as error:
+        why = str(error).strip().partition("\n")[0]
+        raise DeviceError(
+            f"Device {choice.name} ({choice.reason}) did not start: {why}.",
+            "End the other programs that use it, or choose the device cpu.",
+        ) from error
 
 
 def _choose_backend(settings: Settings, choice: DeviceChoice) -> tuple[BackendName, str]:

@@ -4,6 +4,7 @@ import importlib
 import importlib.util
 import os
 import platform
+import re
 import sys
 from pathlib import Path
 from typing import Any, Literal
@@ -36,6 +37,7 @@ class DeviceFacts(msgspec.Struct, frozen=True):
     total_bytes: int
     capability: tuple[int, int] | None = None
     supports_bf16: bool = False
+    problem: str = ""  # Why torch sees this device but cannot run on it.
 
 
 class Survey(msgspec.Struct, frozen=True):
@@ -43,6 +45,14 @@ class Survey(msgspec.Struct, frozen=True):
 
     devices: tuple[DeviceFacts, ...] = ()
     problem: str = ""
+
+    @property
+    def usable(self) -> list[int]:
+        return [index for index, facts in enumerate(self.devices) if not facts.problem]
+
+    @property
+    def why_unusable(self) -> str:
+        return self.devices[0].problem if self.devices else self.problem
 
 
 class Probe:
@@ -80,8 +90,11 @@ def enable_mps_fallback() -> None:
     os.environ.setdefault("PYTORCH_ENABLE_MPS_FALLBACK", "1")
 
 
+# Here, because reading a pickled checkpoint imports torch before any device is resolved.
+enable_mps_fallback()
+
+
 def import_torch() -> Any:
-    enable_mps_fallback()
     return importlib.import_module("torch")
 
 
@@ -115,19 +128,27 @@ def _survey_cuda() -> Survey:
         problems.append(f"torch {torch.__version__} was built without CUDA (CPU-only)")
     elif torch.cuda.is_available():
         found = map(torch.cuda.get_device_properties, range(torch.cuda.device_count()))
-        # Before Ampere, torch only emulates bf16.
-        return Survey(
-            tuple(
-                DeviceFacts(gpu.name, gpu.total_memory, (gpu.major, gpu.minor), gpu.major >= 8)
-                for gpu in found
-            )
-        )
+        return Survey(tuple(_gpu_facts(gpu, torch) for gpu in found))
     if not _has_gpu_driver():
         problems.append(_NO_GPU_DRIVER)
     if not problems and (visible := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None:
         problems.append(f"torch finds no GPU with CUDA_VISIBLE_DEVICES={visible!r}")
     fallback = "torch finds no GPU; the driver may be too old for this torch"
     return Survey(problem=", and ".join(problems) or fallback)
+
+
+def _gpu_facts(gpu: Any, torch: Any) -> DeviceFacts:
+    """torch calls a GPU available even when it has no kernel old enough to run there."""
+    capability, problem = (gpu.major, gpu.minor), ""
+    built_for = re.findall(r"(?:sm|compute)_(\d+)", " ".join(torch.cuda.get_arch_list()))
+    oldest = divmod(min(map(int, built_for), default=0), 10)
+    if capability < oldest:
+        problem = (
+            f"torch {torch.__version__} needs compute capability {oldest[0]}.{oldest[1]}, "
+            f"and the {gpu.name} has {gpu.major}.{gpu.minor}"
+        )
+    has_bf16 = gpu.major >= 8  # Before Ampere, torch only emulates it.
+    return DeviceFacts(gpu.name, gpu.total_memory, capability, has_bf16, problem)
 
 
 def _survey_npu() -> Survey:

@@ -51,8 +51,9 @@ def target(device: DeviceLike = None) -> DeviceChoice:
     """The device meant. What `device` leaves open comes from the current one."""
     kind, index = _kind_and_index(device, Probe())
     if index is None and kind in ("cuda", "npu"):
-        choose_device(kind)  # Explains an absent kind before torch trips over it.
-        index = torch_module(kind).current_device()
+        first = choose_device(kind)  # Explains an absent kind before torch trips over it.
+        # torch starts out on device 0, even where that one is unusable.
+        index = torch_module(kind).current_device() or first.index
     return choose_device(f"{kind}:{index or 0}")
 
 
