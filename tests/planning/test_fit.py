@@ -1,11 +1,13 @@
 import pytest
+from msgspec.structs import replace
 
 from numadeck.errors import FitError
-from numadeck.hardware.devices import ResolvedDevice
+from numadeck.hardware.devices import ResolvedDevice, resolve_device
 from numadeck.planning.fit import credit_for, format_bytes
 from numadeck.planning.review import require_fit
 from numadeck.settings import Settings
 from numadeck.settings_parser import parse_settings
+from tests.devices.hardware import AMPERE, FakeProbe
 from tests.planning.machines import GIB, FakeNode, cgroup_v2, cores, machine, two_sockets
 from tests.planning.shapes import eight_billion
 
@@ -110,6 +112,19 @@ def test_a_torch_plan_is_held_against_device_memory():
     assert "12 GiB is free on CUDA 0" in tight.fit.problems[0]
     assert tight.would_fit == ("quant q8_0",)
     assert MODEL.review(host, gpu(12), credit_for(roomy.plan, {})).fit.fits
+
+
+def test_a_device_gets_back_the_whole_kv_cache_but_never_more_than_its_cap():
+    def gpu(**settings):
+        return resolve_device(Settings(**settings), FakeProbe(cuda=[AMPERE]))
+
+    host = nodes_with(2, 2)
+    loaded = MODEL.review(host, gpu(), context=65536)
+    credit = credit_for(loaded.plan, {})
+    full = replace(gpu(), free_bytes=40 * GIB - loaded.fit.weight_bytes - loaded.fit.cache_bytes)
+    assert MODEL.review(host, full, credit).fit.headroom_bytes == 40 * GIB
+    capped = MODEL.review(host, gpu(memory_fraction=0.25), credit).fit
+    assert (capped.fits, capped.headroom_bytes) == (False, 10 * GIB)
 
 
 def test_byte_counts_read_well():

@@ -66,12 +66,13 @@ def credit_for(
 ) -> Credit:
     """What unloading `plan` frees, given this process's resident bytes on each node.
 
-    KV cache that was never used holds no pages, so the plan alone would promise too much.
+    On the host, KV cache that was never used holds no pages, so the plan alone would promise too
+    much. An accelerator allocates all of it at once.
     """
     weights, cache, scratch = _node_needs(plan, draft)
     planned = weights + cache + scratch
     if plan.device != "cpu":
-        return Credit(device_bytes={plan.device: weights.total()})
+        return Credit(device_bytes={plan.device: weights.total() + cache.total()})
     if plan.backend == "torch":
         share = min(1.0, planned.total() / max(1, sum(resident.values())))
         return Credit({node: int(share * size) for node, size in resident.items()})
@@ -93,6 +94,7 @@ def check_fit(
     if device.free_bytes is not None:
         limited_by, base, where = "device", 0, f"on {device.label}"
         headroom = device.free_bytes + credit.device_bytes.get(device.name, 0)
+        headroom = min(headroom, device.cap_bytes or headroom)
         whole = Pool(device.label, None, *needs, headroom, device.total_bytes or headroom)
     else:
         is_host = topology.headroom_bytes == topology.available_bytes

@@ -64,7 +64,7 @@ def build_plan(
         batch=batch,
         shards=shards,
         weights=tuple(plan_weight(weight) for weight in program.weights),
-        cache=_plan_cache(program, rules.kv[0], context, threads, is_torch),
+        cache=_plan_cache(program, rules.kv[0], context, threads, device),
         scratch_bytes=_scratch_bytes(program, batch, context, threads, device),
     )
 
@@ -133,14 +133,18 @@ def _context(program: Program, settings: Settings) -> int:
 
 
 def _plan_cache(
-    program: Program, format: KvFormat, context: int, threads: tuple[int, ...], is_torch: bool
+    program: Program,
+    format: KvFormat,
+    context: int,
+    threads: tuple[int, ...],
+    device: ResolvedDevice,
 ) -> CachePlan:
     if not program.attentions:
         return CachePlan(format, context, (), (0,) * len(threads))
     attend = program.attentions[0]
     owners = cache_owners(attend.kv_heads, -(-context // footprint.CACHE_TILE), threads)
-    if is_torch:
-        size = torch_footprint.cache_bytes(program, format, context)
+    if device.backend == "torch":
+        size = torch_footprint.cache_bytes(program, format, context, device.dtype)
         return CachePlan(format, context, owners, (size,))
     size = len(program.attentions) * footprint.cache_tile_bytes(format, attend)
     owned = Counter(owners)

@@ -108,9 +108,9 @@ def weight_bytes(
     return weight.count * rows * row
 
 
-def cache_bytes(program: Program, kv: KvFormat, context: int) -> int:
-    """One sequence's KV cache, at most: 16-bit dtypes do without the gain of an fp16 entry."""
-    gain = 4 if kv == "fp16" else 0
+def cache_bytes(program: Program, kv: KvFormat, context: int, dtype: Dtype) -> int:
+    """One sequence's KV cache. 16-bit dtypes do without the gain of an fp16 entry."""
+    gain = 4 if (kv, dtype) == ("fp16", "fp32") else 0
     total = 0
     for attend in program.attentions:
         widths = [attend.key_width] + [attend.value_width] * (attend.value is not None)
