@@ -1,6 +1,8 @@
+import ctypes
 import os
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import psutil
 import pytest
@@ -11,6 +13,8 @@ from numadeck.hardware.advice import advise
 from numadeck.hardware.kernel_files import format_ids, parse_ids
 from numadeck.hardware.machine import Core, SharedCache
 from numadeck.hardware.topology import read_topology
+from numadeck.planning.shards import choose_shards
+from numadeck.settings import Settings
 from tests.planning.machines import (
     GIB,
     FakeNode,
@@ -111,6 +115,20 @@ def test_cgroup_v2_takes_the_tightest_ancestor_and_counts_cache_as_free():
     assert topology.limits.cgroup_version == 2
 
 
+def test_a_container_that_also_mounts_the_hosts_cgroups_keeps_its_limits():
+    files = {
+        "proc/self/cgroup": "0::/",
+        "proc/self/mountinfo": (
+            "7 6 0:3 / /sys/fs/cgroup ro - cgroup2 cgroup rw\n"
+            "8 6 0:3 /../.. /host/sys/fs/cgroup ro - cgroup2 cgroup2 rw"
+        ),
+        "sys/fs/cgroup/memory.max": GIB,
+        "sys/fs/cgroup/cpu.max": "200000 100000",
+    }
+    limits = two_sockets(files=files).limits
+    assert (limits.memory_limit_bytes, limits.cpu_quota) == (GIB, 2)
+
+
 def test_the_host_applies_when_it_has_less_than_the_cgroup():
     topology = two_sockets(gibibytes=1, files=cgroup_v2({"jobs/memory.max": 100 * GIB}))
     assert topology.headroom_bytes == 2 * GIB
@@ -146,6 +164,20 @@ def test_without_numa_files_the_machine_is_one_unbound_node(tmp_path, files):
     assert node.memory_bytes == psutil.virtual_memory().total
     (advice,) = advise(topology, binding_problem="not supported")
     assert "one unbound node" in advice.finding
+
+
+def test_a_macs_efficiency_cores_get_no_threads_by_default(tmp_path, monkeypatch):
+    def sysctlbyname(name, value, *_):
+        assert name == b"hw.perflevel0.physicalcpu"
+        value.contents.value = 6
+        return 0
+
+    system = SimpleNamespace(sysctlbyname=sysctlbyname)
+    monkeypatch.setattr(ctypes, "CDLL", lambda name: system)
+    monkeypatch.setattr(os, "cpu_count", lambda: 10)
+    monkeypatch.setattr(psutil, "cpu_count", lambda logical: 10)
+    (shard,) = choose_shards(Settings(), read_topology(tmp_path)).shards
+    assert len(shard.cpus) == 6
 
 
 def test_advice_names_only_what_is_observed():

@@ -80,18 +80,21 @@ def _groups(root: Path, controller: str) -> tuple[int | None, list[Path]]:
     if not legacy and not unified:
         return None, []
     own = PurePosixPath((legacy or unified)[0])
-    # A later mount hides an earlier one.
-    for line in reversed(read_text(root / "proc/self/mountinfo").splitlines()):
+    subtrees: dict[Path, str] = {}  # By mount point, where a later mount hides an earlier one.
+    for line in read_text(root / "proc/self/mountinfo").splitlines():
         mount, _, filesystem = (part.split() for part in line.partition(" - "))
         if filesystem[:1] != ["cgroup" if legacy else "cgroup2"]:
             continue
-        if legacy and controller not in filesystem[-1].split(","):
-            continue
-        subtree, point = _unescape(mount[3]), root / _unescape(mount[4]).lstrip("/")
-        # A container may see only its own group, under a name that says otherwise.
-        inside = own.relative_to(subtree) if own.is_relative_to(subtree) else PurePosixPath()
-        return 1 if legacy else 2, [point / part for part in (inside, *inside.parents)]
-    return None, []
+        if not legacy or controller in filesystem[-1].split(","):
+            subtrees[root / _unescape(mount[4]).lstrip("/")] = _unescape(mount[3])
+    if not subtrees:
+        return None, []
+    # Other trees may be mounted beside ours, such as the host's in a container.
+    ours = [point for point, subtree in subtrees.items() if own.is_relative_to(subtree)]
+    point = (ours or list(subtrees))[-1]
+    # A container may see only its own group, under a name that says otherwise.
+    inside = own.relative_to(subtrees[point]) if ours else PurePosixPath()
+    return 1 if legacy else 2, [point / part for part in (inside, *inside.parents)]
 
 
 def _unescape(field: str) -> str:

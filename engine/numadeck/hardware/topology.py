@@ -1,5 +1,6 @@
 """Discover sockets, nodes, cores and caches from sysfs."""
 
+import ctypes
 import mmap
 import os
 import platform
@@ -61,7 +62,22 @@ def _portable_cores() -> tuple[Core, ...]:
     """Without sysfs only the counts are known. Nothing is pinned there, so the ids are labels."""
     logical = os.cpu_count() or 1
     physical = min(psutil.cpu_count(logical=False) or logical, logical)
-    return tuple(Core(tuple(range(first, logical, physical))) for first in range(physical))
+    fast = _fast_core_count() or physical
+    return tuple(
+        Core(tuple(range(first, logical, physical)), efficient=first >= fast)
+        for first in range(physical)
+    )
+
+
+def _fast_core_count() -> int:
+    """The cores of macOS's best performance level, or 0 where the system does not say."""
+    ask = getattr(ctypes.CDLL(None), "sysctlbyname", None)
+    count = ctypes.c_int()
+    size = ctypes.c_size_t(ctypes.sizeof(count))
+    answer = ctypes.pointer(count), ctypes.pointer(size)
+    if ask is None or ask(b"hw.perflevel0.physicalcpu", *answer, None, ctypes.c_size_t(0)):
+        return 0
+    return count.value
 
 
 def _read_cores(root: Path, online: tuple[int, ...]) -> tuple[Core, ...]:
