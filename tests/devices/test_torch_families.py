@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose
 
+from numadeck.backends.torch.experts import RouteExperts
 from numadeck.errors import CancelledError, EngineError
 from numadeck.settings import WeightLayout
 from tests.devices.running import PROMPT, TOKENS, Recorder, load, logits_of, relative_error
@@ -37,6 +38,14 @@ def test_half_dtypes_stay_close(case, dtype, bound):
     pairs = zip(logits_of(load(model, dtype=dtype)), model.logits(TOKENS, PROMPT), strict=True)
     # The median, as rounding may send a token to another expert.
     assert np.median([relative_error(*pair) for pair in pairs]) < bound
+
+
+def test_router_logits_are_not_rounded_to_the_dtype(monkeypatch):
+    seen, route = [], RouteExperts._route
+    monkeypatch.setattr(RouteExperts, "_route", lambda *args: seen.append(args[1]) or route(*args))
+    backend = load(tiny_model("deepseek_v3"), dtype="bf16")
+    backend.forward(backend.new_sequence(), TOKENS)
+    assert (seen[0] != seen[0].bfloat16()).any()
 
 
 @pytest.mark.parametrize("task", ["classify", "reward"])

@@ -24,7 +24,7 @@ class RouteExperts(NormedOperation):
 
     def __call__(self, values: Values) -> None:
         inputs = self._input(values)
-        chosen, weights = self._route(values[self.reads[-1]].float())
+        chosen, weights = self._route(values[self.reads[-1]])
         if len(inputs) == 1:
             outputs = torch.cat([self._experts[index](inputs) for index in chosen[0].tolist()])
         else:
