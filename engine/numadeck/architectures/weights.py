@@ -20,6 +20,11 @@ class Source:
     stored_transposed: bool = False  # Undone before `runs` are taken.
     transform: Transform = "none"  # Applied after `runs` are taken.
 
+    @property
+    def is_as_stored(self) -> bool:
+        """Whether whole stored rows are copied, so that quantized blocks survive."""
+        return self.transform == "none" and not self.stored_transposed
+
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Weight:

@@ -99,7 +99,4 @@ class FormatRules:
     def _kept_blocks(self, weight: Weight) -> Format | None:
         """Blocks run along rows, so they survive only where whole rows are copied."""
         blocks = _BLOCKS.get(self.source_encoding(weight))
-        is_copied = blocks and all(
-            source.transform == "none" and not source.stored_transposed for source in weight.sources
-        )
-        return blocks if is_copied else None
+        return blocks if blocks and all(source.is_as_stored for source in weight.sources) else None

@@ -44,6 +44,7 @@ class _Loaded:
     pool: _native.Pool
     weights: _native.Weights
     by_name: dict[str, LoadedWeight]
+    matrices: dict[str, _native.Matrix]
     decoder: _native.Decoder
 
 
@@ -64,6 +65,7 @@ class NativeBackend(Backend):
     def __init__(self, request: LoadRequest, monitor: Monitor) -> None:
         super().__init__(request)
         self.isa = choose_isa(request.settings.isa)
+        self._rows = {weight.name: weight.rows for weight in self.program.weights}
         self._sequences: weakref.WeakSet[NativeSequence] = weakref.WeakSet()
         with _reserving("the weights"):
             self._state: _Loaded | None = self._load(request, monitor)
@@ -78,7 +80,8 @@ class NativeBackend(Backend):
         pool = _pool_for(self.plan.shards)
         weights = _native.Weights(pool, self.isa, shard_weight_bytes(self.plan))
         by_name = WeightLoader(weights, request, monitor).load_all()
-        return _Loaded(pool, weights, by_name, self._decoder(weights, by_name, self.plan))
+        matrices = {name: own for name, own in by_name.items() if isinstance(own, _native.Matrix)}
+        return _Loaded(pool, weights, by_name, matrices, self._decoder(weights, by_name, self.plan))
 
     def _decoder(
         self, weights: _native.Weights, by_name: dict[str, LoadedWeight], plan: LoadPlan
@@ -131,11 +134,11 @@ class NativeBackend(Backend):
         )
 
     def multiply(self, weight: str, inputs: Floats) -> Floats:
-        rows = next(each.rows for each in self.program.weights if each.name == weight)
-        outputs = np.empty((len(inputs), rows), np.float32)
+        loaded = self._loaded
+        outputs = np.empty((len(inputs), self._rows[weight]), np.float32)
         for start in range(0, len(inputs), self.plan.batch):
             batch = slice(start, start + self.plan.batch)
-            self._loaded.decoder.multiply(self._matrices()[weight], inputs[batch], outputs[batch])
+            loaded.decoder.multiply(loaded.matrices[weight], inputs[batch], outputs[batch])
         return outputs
 
     def close(self) -> None:
@@ -169,25 +172,22 @@ class NativeBackend(Backend):
 
         A q8align block ends in its fp32 scale.
         """
-        return self._loaded.weights.read_blocks(self._matrices()[weight], item, start, stop)
+        return self._loaded.weights.read_blocks(self._loaded.matrices[weight], item, start, stop)
 
     def observe_inputs(self) -> None:
         """Start measuring the inputs of every matrix, for `input_energy`."""
-        for matrix in self._matrices().values():
+        for matrix in self._loaded.matrices.values():
             matrix.observe()
 
     def input_energy(self) -> dict[str, Floats]:
         """Stop measuring. By weight name, each input's mean square; a stack's are pooled."""
-        measured = {name: matrix.take_observations() for name, matrix in self._matrices().items()}
+        matrices = self._loaded.matrices
+        measured = {name: matrix.take_observations() for name, matrix in matrices.items()}
         return {
             name: (np.array(squares) / tokens).astype(np.float32)
             for name, (squares, tokens) in measured.items()
             if tokens
         }
-
-    def _matrices(self) -> dict[str, _native.Matrix]:
-        weights = self._loaded.by_name.items()
-        return {name: weight for name, weight in weights if isinstance(weight, _native.Matrix)}
 
 
 def _pool_for(shards: tuple[Shard, ...]) -> _native.Pool:

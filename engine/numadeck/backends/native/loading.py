@@ -65,10 +65,9 @@ class WeightLoader:
     ) -> Iterator[_native.LoadResult]:
         source = weight.sources[item]
         encoding = self._checkpoint.tensors[source.tensor].encoding
-        as_stored = source.transform == "none" and not source.stored_transposed
-        keeps_blocks = as_stored and encoding == plan.format and encoding not in _PLAIN
+        keeps_blocks = source.is_as_stored and encoding == plan.format and encoding not in _PLAIN
         span = self._checkpoint.file_span(source.tensor)
-        if span and (keeps_blocks or (as_stored and encoding in _PLAIN)):
+        if span and (keeps_blocks or (source.is_as_stored and encoding in _PLAIN)):
             yield self._fill_from_file(matrix, weight, item, span)
             return
 

@@ -174,9 +174,8 @@ class Loader:
     def _keeps_blocks(self, part: Part) -> bool:
         """Whether the checkpoint's own blocks go to the device as they are."""
         source, format = part[0].sources[part[1]], self._storage[part[0]].format
-        is_as_stored = source.transform == "none" and not source.stored_transposed
         encoding = self._request.checkpoint.tensors[source.tensor].encoding
-        return is_as_stored and encoding == format and BLOCKS[format][0] > 1
+        return source.is_as_stored and encoding == format and BLOCKS[format][0] > 1
 
     def _input_order(self, part: Part) -> list[int]:
         """Empty for the natural order."""
