@@ -10,9 +10,11 @@ import pytest
 
 from numadeck.errors import SettingsError
 from numadeck.generation.options import Sampling
+from numadeck.monitor import Monitor
 from numadeck.service import commands, events
 from numadeck.service.client import EngineClient
 from numadeck.service.server_report import ServerOptions
+from numadeck.tuning.history import History
 from tests.service.waiting import only, until, until_result
 from tests.serving.clients import ENDLESS, HELLO, TIMEOUT_S, client_for, fetch
 
@@ -58,6 +60,9 @@ def test_the_server_outlives_models_and_shares_them(engine, settings):
     assert engine.call(commands.StopServer()).status is None
     with pytest.raises(ConnectionRefusedError):
         fetch(url, "/health")
+    [period] = [run for run in History().runs() if "requests" in run.metrics]
+    assert (period.metrics["requests"], period.metrics["generated_tokens"]) == (1, 9)
+    assert len(period.samples["decode_tps"]) == 1
 
 
 def test_the_command_serves_until_interrupted(settings, monkeypatch):
@@ -76,3 +81,14 @@ def test_the_command_serves_until_interrupted(settings, monkeypatch):
             assert process.returncode == 130
         finally:
             process.kill()
+
+
+def test_the_history_gets_one_run_for_all_requests_and_no_text(start_server):
+    server = start_server()
+    with client_for(server.url) as api:
+        for _ in range(2):
+            list(api.completions.create(model="", prompt="xyzzy", max_tokens=2, stream=True))
+            server.periods.save(Monitor(), now=True)
+    [run] = History().runs()
+    assert (run.kind, run.metrics["requests"], run.metrics["prompt_tokens"]) == ("generate", 2, 10)
+    assert b"xyzzy" not in History().path.read_bytes()

@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from numadeck.generation.runner import Runner
 
 _DEFAULTS = ServerOptions()
-_POLL_S = 0.2
+_POLL_S = 0.05  # Well within the time that Ctrl-C leaves for the last save.
 
 
 def serve(
@@ -54,9 +54,11 @@ def serve(
         while True:
             time.sleep(_POLL_S)
             monitor.check()
+            server.periods.save(monitor)
             for request in server.take_finished():
                 print(_describe(request), file=sys.stderr)
     finally:
+        server.periods.save(monitor, now=True)
         server.stop()
 
 

@@ -142,7 +142,7 @@ def _control_server(session: Session, job: Job, command: commands.Query) -> Resu
     if isinstance(command, commands.StartServer):
         session.hosting.start(command.options)
     elif isinstance(command, commands.StopServer):
-        session.hosting.stop()
+        session.hosting.stop(job.emit)
     return events.ServerDescribed(session.hosting.status())
 
 

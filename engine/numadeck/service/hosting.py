@@ -6,7 +6,8 @@ from typing import TYPE_CHECKING
 
 from numadeck.errors import SettingsError
 from numadeck.generation.runner import Runner
-from numadeck.service.events import Event, ServerChanged
+from numadeck.monitor import Monitor
+from numadeck.service.events import Event, RunRecorded, ServerChanged
 from numadeck.service.server_report import ServerOptions, ServerStatus
 from numadeck.service.turnstile import Turnstile
 
@@ -31,11 +32,12 @@ class Hosting:
             self._server = HttpServer(options, self._find_runner, self.turnstile)
             self._server.start()
 
-    def stop(self) -> None:
+    def stop(self, send: Callable[[Event], None]) -> None:
         with self._lock:
             server, self._server, self._reported = self._server, None, None
             if server:
                 server.stop()
+                _record(server, send, now=True)
 
     def status(self) -> ServerStatus | None:
         server = self._server
@@ -50,5 +52,10 @@ class Hosting:
                     if finished or status != self._reported:
                         self._reported = status
                         send(ServerChanged(status, finished))
+                    _record(self._server, send, now=False)
             finally:
                 self._lock.release()
+
+
+def _record(server: "HttpServer", send: Callable[[Event], None], *, now: bool) -> None:
+    server.periods.save(Monitor(), lambda run: send(RunRecorded(run)), now=now)

@@ -1,8 +1,9 @@
 """Turns results into entries of the history."""
 
+import statistics
 import time
 import uuid
-from collections.abc import Callable, Generator, Iterable, Mapping
+from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
 
 import msgspec
 
@@ -31,7 +32,7 @@ class Recorder:
         self._monitor = monitor
         self._on_saved = on_saved
         self._has_warned = False
-        self._search: Run | None = None
+        self._first: Run | None = None
 
     def bench(self, runner: Runner, report: BenchReport) -> None:
         workload = {
@@ -39,7 +40,7 @@ class Recorder:
         }
         samples = {"decode_tps": report.decode_samples, "prefill_tps": report.prefill_samples}
         metrics = msgspec.structs.asdict(report) | workload
-        self._save_planned("bench", runner.preview, runner.facts.isa, metrics, samples)
+        self._save(_planned_run("bench", runner.preview, runner.facts.isa, metrics, samples))
 
     def quality(self, preview: Preview, report: QualityReport) -> None:
         metrics: dict[str, object] = {"predicted_tokens": report.predicted_tokens}
@@ -48,7 +49,7 @@ class Recorder:
             metrics |= {key: estimate.value, f"{key}_error": estimate.error}
         kls = [token.kl for token in report.tokens if token.kl is not None]
         samples = {"kl": kls, "layer_error": report.layer_errors}
-        self._save_planned("quality", preview, None, metrics, samples)
+        self._save(_planned_run("quality", preview, None, metrics, samples))
 
     def reply(self, runner: Runner, pieces: Iterable[Piece]) -> Generator[Piece, None, None]:
         """Passes a reply through, and saves its numbers if it finishes."""
@@ -66,7 +67,15 @@ class Recorder:
     def finished_reply(self, runner: Runner, stats: ReplyStats, rates: Iterable[float]) -> None:
         metrics = msgspec.structs.asdict(stats) | {"load_s": runner.facts.load_s}
         samples = {"decode_tps": rates}
-        self._save_planned("generate", runner.preview, runner.facts.isa, metrics, samples)
+        self._save(_planned_run("generate", runner.preview, runner.facts.isa, metrics, samples))
+
+    def served(
+        self, preview: Preview, isa: str | None, totals: Mapping[str, int], rates: Sequence[float]
+    ) -> None:
+        """Call as the totals grow: each replaces the last."""
+        metrics = {**totals, "decode_tps": statistics.median(rates) if rates else None}
+        run = _planned_run("generate", preview, isa, metrics, {"decode_tps": rates})
+        self._save(self._as_update(run))
 
     def tune(self, settings: Settings, report: TuneReport) -> None:
         """Call at every step: each replaces the last, so that a killed search leaves its trials."""
@@ -79,22 +88,12 @@ class Recorder:
             metrics["peak_bytes"] = winner.peak_bytes
             samples = {"decode_tps": winner.decode_samples, "prefill_tps": winner.prefill_samples}
             run = _new_run("tune", report.model, winner.settings, winner.setup, metrics, samples)
-        first = self._search = self._search or run
-        run = msgspec.structs.replace(run, id=first.id, time_s=first.time_s, tune=report)
+        run = msgspec.structs.replace(self._as_update(run), tune=report)
         self._save(run, tells=report.outcome != "running")
 
-    def _save_planned(
-        self,
-        kind: RunKind,
-        preview: Preview,
-        isa: str | None,
-        metrics: dict[str, object],
-        samples: Mapping[str, Iterable[float]],
-    ) -> None:
-        fit = preview.review.fit
-        sizes = {"peak_bytes": fit.peak_bytes, "weight_bytes": fit.weight_bytes}
-        setup = describe_setup(preview) | ({"isa": isa} if isa else {})
-        self._save(_new_run(kind, preview.name, preview.settings, setup, metrics | sizes, samples))
+    def _as_update(self, run: Run) -> Run:
+        first = self._first = self._first or run
+        return msgspec.structs.replace(run, id=first.id, time_s=first.time_s)
 
     def _save(self, run: Run, *, tells: bool = True) -> None:
         try:
@@ -119,6 +118,19 @@ def describe_setup(preview: Preview) -> dict[str, str]:
         "placement": preview.settings.placement,
         "batch": str(preview.review.plan.batch),
     }
+
+
+def _planned_run(
+    kind: RunKind,
+    preview: Preview,
+    isa: str | None,
+    metrics: Mapping[str, object],
+    samples: Mapping[str, Iterable[float]],
+) -> Run:
+    fit = preview.review.fit
+    figures = {**metrics, "peak_bytes": fit.peak_bytes, "weight_bytes": fit.weight_bytes}
+    setup = describe_setup(preview) | ({"isa": isa} if isa else {})
+    return _new_run(kind, preview.name, preview.settings, setup, figures, samples)
 
 
 def _new_run(

@@ -18,6 +18,7 @@ from numadeck.service.http import failures
 from numadeck.service.http.answers import Json
 from numadeck.service.http.bodies import BODY_BYTES, Body, ReplyBody, parse_body
 from numadeck.service.http.failures import ApiError
+from numadeck.service.http.periods import Periods
 from numadeck.service.http.traffic import Traffic
 from numadeck.service.server_report import ServedRequest
 from numadeck.service.turnstile import Ticket, Turnstile
@@ -33,6 +34,7 @@ class Serving:
     turnstile: Turnstile
     queue: int
     traffic: Traffic = field(default_factory=Traffic)
+    periods: Periods = field(default_factory=Periods)
     exchanges: set["Exchange"] = field(default_factory=set)
     is_stopping: bool = False
 
@@ -142,6 +144,7 @@ class Exchange:
             runner = self._serving.require_runner()
             for item in self._route.answer(runner, body, self._record, monitor):
                 self.post(msgspec.json.encode(item))
+            self._serving.periods.add(runner, self._record)
             self.post(None)
         except Exception as error:
             self.post(failures.as_api_error(_cancel_or(error, monitor)))

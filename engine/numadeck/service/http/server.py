@@ -34,6 +34,7 @@ class HttpServer:
         address, port = self._socket.getsockname()[:2]
         self.url = f"http://{f'[{address}]' if ':' in address else address}:{port}/v1"
         self._serving = Serving(find_runner, turnstile, options.queue)
+        self.periods = self._serving.periods
         config = uvicorn.Config(
             build_app(self._serving, options.api_key, is_loopback),
             loop="asyncio",
