@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import closing
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import gguf
 import numpy as np
@@ -63,6 +63,7 @@ def export_model(runner: Runner, path: str, overwrite: bool, monitor: Monitor) -
     notices += widening_notices(tensors)
     rows = preview.summary.vocabulary
     description.metadata |= describe_text(inspection.checkpoint, runner.text, rows, notices.append)
+    monitor.check()
     for notice in notices:
         monitor.warn(notice)
 
@@ -155,10 +156,17 @@ def _append_data(
                 done += file.write(np.ascontiguousarray(chunk).data)
                 monitor.progress(_STAGE, min(done, total), total)
                 if done - synced >= _SYNC_BYTES:
-                    os.fsync(file.fileno())
+                    _write_out(file)
                     synced = done
         align()
-        file.flush()
-        os.fsync(file.fileno())
+        _write_out(file)
         monitor.check()
         return file.tell()
+
+
+def _write_out(file: IO[bytes]) -> None:
+    """Also drops the cached pages, all of which a cancel would otherwise wait to see freed."""
+    file.flush()
+    os.fsync(file.fileno())
+    if hasattr(os, "posix_fadvise"):
+        os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
