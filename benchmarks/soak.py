@@ -1,5 +1,8 @@
 """Whether long use makes the window or its engine grow, or slow down. Prints JSON.
 
+Memory is Linux's count of anonymous and shared pages, resident or swapped. A leak adds to it, and
+unlike resident memory it does not fall when the kernel reclaims a file's pages or swaps.
+
 Run it on a desktop, or under `xvfb-run -s "-screen 0 1920x1080x24"`.
 """
 
@@ -11,6 +14,7 @@ import statistics
 import tempfile
 import time
 from collections.abc import Callable
+from pathlib import Path
 
 import psutil
 from msgspec.structs import replace
@@ -92,17 +96,23 @@ class Operator:
         self.window.repaint()
 
     def megabytes(self) -> Figures:
-        """Resident now. The engine's figure includes its helper processes."""
+        """The engine's figure includes its helper processes."""
         loop = QEventLoop()
         QTimer.singleShot(1200, loop.quit)  # Lets the charts catch up, and helpers end.
         loop.exec()
         own = psutil.Process()
-        engine = sum(child.memory_info().rss for child in own.children(recursive=True))
-        return {"window": own.memory_info().rss / 1e6, "engine": engine / 1e6}
+        engine = sum(anonymous_bytes(child.pid) for child in own.children(recursive=True))
+        return {"window": anonymous_bytes(own.pid) / 1e6, "engine": engine / 1e6}
 
     def _overhear(self, _: Worker, events: list[Event]) -> None:
         if isinstance(events[-1], Replied):
             self._stats = events[-1].stats
+
+
+def anonymous_bytes(pid: int) -> int:
+    lines = Path(f"/proc/{pid}/status").read_text().splitlines()
+    counted = ("RssAnon:", "RssShmem:", "VmSwap:")
+    return sum(1024 * int(line.split()[1]) for line in lines if line.startswith(counted))
 
 
 def growth(before: Figures, after: Figures) -> Figures:
@@ -137,6 +147,7 @@ def soak(operator: Operator, cycles: int, minutes: float) -> dict[str, object]:
     return {
         "warm_up": f"one load and unload for each of the {tabs} tabs, then one chat; "
         "the KV cache is filled once before generation",
+        "counted": "anonymous and shared memory, resident or swapped",
         "cycles": cycles,
         "minutes": minutes,
         "generated_tokens": operator.tokens,
