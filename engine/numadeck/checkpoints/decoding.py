@@ -8,6 +8,7 @@ from numadeck.checkpoints import limits
 from numadeck.errors import CheckpointError
 
 _LFS_POINTER = b"version https://git-lfs"
+_TRAILING_COMMA = re.compile(r",\s*[}\]]")
 _SURROGATE = re.compile(r"\\u[dD][89a-fA-F]")
 
 
@@ -44,7 +45,7 @@ def decode_object(data: bytes, label: str) -> dict[str, Any]:
         raise _too_deep(label) from None
     except ValueError as error:
         raise CheckpointError(
-            f"{label} is not valid JSON: {error}.", "Correct it, or download it again."
+            f"{label} is not valid JSON: {_explain(error)}.", "Correct it, or download it again."
         ) from None
     if not isinstance(value, dict):
         raise CheckpointError(f"{label} does not hold a JSON object.", limits.DAMAGED)
@@ -59,6 +60,23 @@ def decode_object(data: bytes, label: str) -> dict[str, Any]:
     if level:
         raise _too_deep(label)
     return value
+
+
+def _explain(error: ValueError) -> str:
+    """Names the slips of editing by hand, which the parser reports as what it expected."""
+    if not isinstance(error, json.JSONDecodeError):
+        return str(error)
+    before, rest = error.doc[: error.pos].rstrip(), error.doc[error.pos :]
+    if not (before or rest):
+        return "it is empty"
+    if rest.startswith(("//", "/*", "#")):
+        return f"line {error.lineno} has a comment"
+    # Some versions of Python point at such a comma, and others after it.
+    comma = len(before) - 1 if before.endswith(",") else error.pos
+    if _TRAILING_COMMA.match(error.doc, comma):
+        line = error.doc.count("\n", 0, comma) + 1
+        return f"line {line} has a comma with nothing after it"
+    return f"{error.msg.removesuffix(' at')} at {rest[:20]!r}, in line {error.lineno}"
 
 
 def _too_deep(label: str) -> CheckpointError:
