@@ -115,12 +115,13 @@ def test_run_shows_each_task(cli, report):
     assert "no effect" in cli("run", judge, "-p", "Hi", "--top-k", 3).err
 
 
-def test_bench_needs_no_tokenizer(cli, report):
+def test_bench_needs_no_tokenizer_and_loads_none(cli, report, tiny, monkeypatch):
+    monkeypatch.delattr("numadeck.checkpoints.text.loading.load_text")
     sizes = ["--prefill", 16, "--decode", 4, "--depth", 8, "--repeats", 2]
     found = report("bench", tiny_model().path, *sizes)
     assert min(found[key] for key in ("prefill_tps", "decode_tps", "load_s", "read_gbps")) > 0
     assert len(found["decode_samples"]) == 2
-    assert "tok/s" in cli("bench", tiny_model().path, *sizes).out
+    assert "tok/s" in cli("bench", tiny, *sizes).out
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,4 @@
-"""Whatever is public is promised for ever, so the manual must name all of it."""
+"""Whatever is public is promised for ever. Add to this table and the manual; never take away."""
 
 import re
 from pathlib import Path
@@ -6,17 +6,34 @@ from pathlib import Path
 import pytest
 
 import numadeck
+from numadeck.generation.options import SamplingKeywords
 from numadeck.generation.results import LabelScore, Piece, ReplyStats, Reward, TokenLogprob
 
+PROMISED = {
+    "package": """load Model Piece accelerator NumadeckError CancelledError CheckpointError
+        DeviceError EngineError FitError NumericError PromptError SettingsError StorageError
+        UnsupportedModelError""",
+    "Model": "task context chat generate tokenize logits embed classify reward close",
+    "sampling": """max_tokens temperature top_k top_p min_p repetition_penalty seed stop
+        logprobs""",
+    "Piece": "text tokens logprobs stats",
+    "ReplyStats": """finish_reason prompt_tokens cached_tokens generated_tokens first_token_s
+        prefill_tps decode_tps drafted_tokens accepted_tokens""",
+    "TokenLogprob": "token text logprob alternatives",
+    "LabelScore": "label logit probability",
+    "Reward": "tokens scores score outputs",
+}
 RECORDS = (Piece, ReplyStats, TokenLogprob, LabelScore, Reward)
 NAMES = {
     "package": numadeck.__all__,
     "Model": [name for name in vars(numadeck.Model) if not name.startswith("_")],
+    "sampling": SamplingKeywords.__annotations__,
     **{record.__name__: record.__struct_fields__ for record in RECORDS},
 }
 
 
 @pytest.mark.parametrize("owner", NAMES)
-def test_the_manual_names_everything_public(owner):
+def test_the_public_names_are_those_promised_and_documented(owner):
     page = (Path(__file__).parents[2] / "docs" / "python.md").read_text(encoding="utf-8")
+    assert set(NAMES[owner]) == set(PROMISED[owner].split())
     assert set(NAMES[owner]) <= set(re.findall(r"`(?:numadeck\.)?(\w+)[`(]", page))

@@ -65,7 +65,17 @@ def _list(as_json: bool) -> None:
 
     entries = list_profiles()
     if as_json:
-        print_json({"profiles": entries})
+        listed = [
+            {
+                "name": entry.name,
+                "path": entry.path,
+                "machine": entry.profile and entry.profile.machine,
+                "settings": entry.profile and spell_settings(entry.profile.settings),
+                "problem": entry.problem or None,
+            }
+            for entry in entries
+        ]
+        print_json({"profiles": listed})
         return
     if not entries:
         print("No profiles are saved. `numadeck profiles save NAME MODEL` saves one.")
