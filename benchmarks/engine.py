@@ -1,20 +1,25 @@
 """What the engine process and sampling cost, and how promptly work stops.
 
-Prints one JSON object. Takes about two minutes, on an otherwise idle machine.
+Prints one JSON object. Takes about four minutes, on an otherwise idle machine.
 """
 
 import argparse
 import json
+import os
+import signal
 import statistics
 import subprocess
 import sys
+import tempfile
 import time
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any, TypeVar
 
 import numpy as np
 import psutil
 
+from numadeck.cli.exits import INTERRUPTED
 from numadeck.generation.options import Sampling
 from numadeck.generation.sampling import Sampler
 from numadeck.service import commands, events
@@ -24,6 +29,16 @@ from numadeck.tuning.bench_report import Workload
 
 Kind = TypeVar("Kind", bound=events.Event)
 STORY = "Here is a long story about a lighthouse keeper.\n\nChapter 1\n\n"
+# For each stage of the command line: what it prints once under way, and the command.
+CLI_STAGES = {
+    "load": ("Loading weights", ["run", "--prompt", "word " * 3000]),
+    "prefill": ("Reading the prompt", ["run", "--prompt", "word " * 3000]),
+    "decode": ("4,", ["run", "--raw", "--temperature", "0", "--prompt", "1, 2, 3,"]),
+    "export": ("Exporting", ["export", "--output", "model.gguf", "--overwrite"]),
+    "quality": ("Comparing layers", ["quality"]),
+    "tune": ("Tuning", ["tune", "--budget", "600"]),
+}
+CLI_DELAYS_S = (0.0, 0.3, 1.0, 2.0)  # Into the stage, which may do other things at each.
 ORPHANER = """
 import sys
 from numadeck.service import client, commands, events
@@ -77,6 +92,46 @@ def cancel_seconds(
     return seconds_of(lambda: wait_for(engine, events.Result, command_id))
 
 
+def interrupt_seconds(arguments: list[str], sign: str, delay: float) -> float | None:
+    """From Ctrl-C, sent `delay` after the command prints `sign`, until its process is gone.
+
+    None if it had finished by then.
+    """
+    with (
+        tempfile.TemporaryDirectory(dir=Path.cwd()) as folder,  # An export should meet a disk.
+        subprocess.Popen(
+            [sys.executable, "-m", "numadeck", *arguments],
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            cwd=folder,
+            env=os.environ | {"NUMADECK_HOME": folder},
+        ) as process,
+    ):
+        assert process.stdout is not None
+        printed = b""
+        while sign.encode() not in printed:
+            if not (more := os.read(process.stdout.fileno(), 4096)):
+                raise RuntimeError(f"{arguments[0]} never printed {sign!r}: {printed.decode()}")
+            printed += more
+        time.sleep(delay)
+        process.send_signal(signal.SIGINT)
+        seconds = seconds_of(process.wait)
+        return seconds if process.returncode == INTERRUPTED else None
+
+
+def cli_cancel_seconds(model: str) -> dict[str, float]:
+    """The slowest answer to Ctrl-C in each stage."""
+    # A shell's background jobs ignore SIGINT, and their children would too.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    address = str(Path(model).resolve()) if Path(model).exists() else model
+    slowest = {}
+    for stage, (sign, command) in CLI_STAGES.items():
+        arguments = [*command, address, "--device", "cpu", "--quant", "q4_0"]
+        samples = (interrupt_seconds(arguments, sign, delay) for delay in CLI_DELAYS_S)
+        slowest[stage] = max(seconds for seconds in samples if seconds is not None)
+    return slowest
+
+
 def orphan_seconds(model: str) -> float:
     """How long a loading engine outlives its killed parent."""
     command = [sys.executable, "-c", ORPHANER, model]
@@ -122,6 +177,7 @@ def main() -> None:
         "streaming": streaming,
         "preview_s": preview_s,
         "cancel_s": {**cancels, "most": 0.5},
+        "cli_cancel_s": {**cli_cancel_seconds(arguments.model), "most": 0.5},
         "orphan_s": {"load": orphan_seconds(arguments.model), "most": 2},
         "top_p_ms": {size: top_p_milliseconds(size) for size in (49_152, 151_936)},
     }
