@@ -48,7 +48,9 @@ def test_several_files_are_offered_with_fit_and_a_conversion_shows_its_cost(laun
     dialog = panel.file_choice
     app.until(lambda: len(dialog.fits) == 4)
     junk, q4, q5, q8 = rows(dialog.table)
-    assert "junk.gguf" in junk[-1]
+    assert junk[-1] == "cannot load"
+    assert "junk.gguf" in dialog.note.text()
+    assert not dialog.use.isEnabled()
     assert q4[:3] == ["q4_0.gguf", format_bytes((quants / "q4_0.gguf").stat().st_size), "no"]
     assert q4[3] != q5[3] == q8[3]  # In memory, q5_0 is widened.
     assert {row[-1] for row in (q4, q5, q8)} == {"fits"}

@@ -50,8 +50,11 @@ def test_the_snippets_work_and_their_traffic_is_counted_and_charted(app):
 
     run_copied(app, sys.executable)
     view.language.setCurrentIndex(1)
+    app.until(lambda: view.traffic.table.model().rowCount() == 1)
+    view.traffic.table.selectRow(0)
     assert json.loads(run_copied(app, "sh"))["usage"]["completion_tokens"] > 0
     app.until(lambda: view.traffic.table.model().rowCount() == 2)
+    assert view.traffic.table.selected() == 1  # The newer request came in above it.
     assert view.traffic.served.figure.text() == "2"
     assert view.traffic.table.model().index(0, 0).data().startswith("200")
     app.until(lambda: app.window.dashboard.throughput_chart.curve.xData is not None)

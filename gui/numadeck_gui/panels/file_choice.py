@@ -9,13 +9,14 @@ from numadeck.service.commands import FitChoices
 from numadeck.service.events import ChoiceFitted, Event, Failed
 from numadeck_gui.requests import was_cancelled
 from numadeck_gui.session import Session
-from numadeck_gui.widgets.controls import Button
+from numadeck_gui.widgets.controls import Button, set_available
 from numadeck_gui.widgets.dialog import Dialog
 from numadeck_gui.widgets.layout import STRETCH, column
 from numadeck_gui.widgets.table import Figure, Row, Table
 from numadeck_gui.widgets.text import Label
 
 _HEADERS = ("File", "Size", "Downloaded", "In memory", "Peak", "Fit")
+_NOTE = "Fit is for the present settings with a full context. Nothing is downloaded before Load."
 
 
 class FileChoiceDialog(Dialog):
@@ -30,8 +31,9 @@ class FileChoiceDialog(Dialog):
         self.table = Table("Files")
         self.table.activated.connect(self._use)
         self.use = Button("Use", self._use, kind="primary")
-        note = "Fit is for the present settings with a full context. Weights download on Load."
-        self.arrange(column(self.table, Label(note, "small", "muted")), STRETCH, self.use)
+        self.note = Label(style="small", wrap=True)
+        self.table.selectionModel().selectionChanged.connect(self._show_selected)
+        self.arrange(column((self.table, 1), self.note), STRETCH, self.use)
         self.resize(860, 460)
         self.finished.connect(self._stop)
         session.moved.connect(self.reject)
@@ -66,22 +68,36 @@ class FileChoiceDialog(Dialog):
             self.subtitle.show_text(f"{failure.cause} {failure.remedy}", "bad")
 
     def _show_rows(self) -> None:
-        at = self.table.currentIndex().row()
+        at = self.table.selected()
         self.table.show_rows(_HEADERS, [_row(c, self.fits.get(c.model)) for c in self._choices])
-        self.table.selectRow(at)
+        if at is not None and at < len(self._choices):
+            self.table.select(at)
+
+    def _problem(self) -> str:
+        at = self.table.selected()
+        fit = None if at is None else self.fits.get(self._choices[at].model)
+        return fit.problem if fit else ""
+
+    def _show_selected(self) -> None:
+        problem = self._problem()
+        self.note.setText(problem or _NOTE)
+        self.note.set_tone("bad" if problem else "muted")
+        set_available(self.use, problem)
 
     def _use(self) -> None:
-        if (at := self.table.selected()) is not None:
+        if (at := self.table.selected()) is not None and not self._problem():
             self._session.edit(model=self._choices[at].model)
             self.accept()
 
 
 def _row(choice: ModelChoice, fit: ChoiceFit | None) -> Row:
     needs = (fit.weight_bytes, fit.peak_bytes) if fit else (0, 0)
+    # A problem's whole sentence would squeeze the names, so it goes under the table.
+    verdict = "reading…" if fit is None else "cannot load" if fit.problem else fit.verdict
     return (
         choice.name,
         Figure(choice.size_bytes, format_bytes(choice.size_bytes)),
         "yes" if choice.downloaded else "no",
         *(Figure(size, format_bytes(size) if size else "") for size in needs),
-        fit.verdict if fit else "reading…",
+        verdict,
     )

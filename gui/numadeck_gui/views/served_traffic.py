@@ -4,6 +4,7 @@ import time
 from collections import deque
 from collections.abc import Iterable
 
+from PySide6.QtCore import Qt
 from PySide6.QtGui import QShowEvent
 from PySide6.QtWidgets import QStackedLayout, QWidget
 
@@ -39,6 +40,7 @@ class ServedTraffic(QWidget):
     def __init__(self) -> None:
         super().__init__()
         self._requests: deque[ServedRequest] = deque(maxlen=_MOST_REQUESTS)
+        self._shown: list[ServedRequest] = []
         self._redraw = single_shot(self, _REDRAW_MS, self._show_requests)
         self.served = _Count("Served", "Answered in full.")
         self.failed = _Count("Failed", "Invalid, broken off, or left by their client.", "warning")
@@ -48,6 +50,7 @@ class ServedTraffic(QWidget):
         self.tokens = _Count("Tokens", "Generated for clients.")
         cells = self.served, self.failed, self.rejected, self.running, self.waiting, self.tokens
         self.table = Table("Served requests")
+        self.table.setTextElideMode(Qt.TextElideMode.ElideRight)
         self._pages = QStackedLayout()
         hint = "They are listed without their text. The charts show their speed."
         self._pages.addWidget(EmptyState("No requests yet", hint))
@@ -76,8 +79,13 @@ class ServedTraffic(QWidget):
         self._show_requests()
 
     def _show_requests(self) -> None:
-        self._pages.setCurrentIndex(int(bool(self._requests)))
-        self.table.show_rows(_HEADERS, [_row(request) for request in self._requests])
+        at = self.table.selected()
+        selected = None if at is None else self._shown[at]
+        self._shown = list(self._requests)
+        self._pages.setCurrentIndex(int(bool(self._shown)))
+        self.table.show_rows(_HEADERS, [_row(request) for request in self._shown])
+        if selected and selected in self._shown:
+            self.table.select(self._shown.index(selected))
 
 
 def _row(request: ServedRequest) -> Row:

@@ -114,6 +114,12 @@ class Table(QTableView):
         self._rows.renew()
         self.selectRow(0)
 
+    def select(self, at: int) -> None:
+        """Select a row by its place in the rows that were given, without scrolling to it."""
+        self.setAutoScroll(False)
+        self.selectRow(self._rows.shown.index(at))
+        self.setAutoScroll(True)
+
     def selected(self) -> int | None:
         """The selected row's place in the rows that were given."""
         index = self.currentIndex()
