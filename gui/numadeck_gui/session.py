@@ -64,6 +64,10 @@ class Session(QObject):
             return self.state.rejected_edit.cause
         return f"{work.title} is not finished yet." if (work := self.requests.work) else ""
 
+    @property
+    def obstacle_to_probe(self) -> str:
+        return "Other work would disturb the measurement." if self.requests.work else ""
+
     def send(
         self,
         command: commands.Command,
@@ -161,7 +165,7 @@ class Session(QObject):
         self.changed.emit()
 
     def load_tuned(self, settings: Settings) -> None:
-        self.state.telemetry.work.clear()  # The trials' speeds would bury this model's.
+        self.state.telemetry.clear_work()  # The trials' speeds would bury this model's.
         self.use_settings(settings)
         self.load()
 
@@ -238,6 +242,9 @@ class Session(QObject):
     def _loaded(self, settings: Settings, event: events.Loaded) -> None:
         state, facts, review = self.state, event.facts, event.preview.review
         state.is_loading, state.incoming = False, None
+        if state.model_settings and state.model_settings.model != settings.model:
+            state.telemetry.clear_work()  # Another model's speeds would set the chart's scale.
+        state.telemetry.begin_model()
         state.model, state.model_settings = event, settings
         state.loaded_weights = {weight.name for weight in review.plan.weights}
         compiled = f", then compiled for {duration(facts.compile_s)}" if facts.compile_s else ""
@@ -292,7 +299,8 @@ class Session(QObject):
 
     def _sampled(self, sample: events.Sample) -> None:
         state = self.state
-        if self.requests.work or not self._speeds_are_final:
+        # Without a model, the speeds are those of a search's trials.
+        if state.model and (self.requests.work or not self._speeds_are_final):
             state.decode_tps = sample.decode_tps or state.decode_tps
             state.prefill_tps = sample.prefill_tps or state.prefill_tps
         if state.telemetry.add(sample) and not self._measure_timer.isActive():

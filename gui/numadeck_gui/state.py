@@ -77,9 +77,23 @@ class State:
     def ceiling(self) -> Ceiling | None:
         return self.ceiling_of(self.model.preview if self.model else None)
 
+    @property
+    def is_drafting(self) -> bool:
+        return bool(self.model and self.model.preview.settings.draft)
+
+    @property
+    def ceiling_share(self) -> float | None:
+        if (ceiling := self.ceiling) and self.decode_tps:
+            return self.decode_tps / ceiling.tokens_per_second
+        return None
+
+    @property
+    def is_above_ceiling(self) -> bool:
+        return round(self.ceiling_share or 0, 2) > 1  # In whole percent, as it is shown.
+
     def ceiling_of(self, preview: Preview | None) -> Ceiling | None:
         """Derived here, because the measured bandwidth outlives a restarted engine."""
-        if preview is None or self.bandwidth is None:
+        if preview is None or self.bandwidth is None or preview.summary.task != "generate":
             return None
         return decode_ceiling(preview.review.plan, preview.review.traffic, self.bandwidth)
 

@@ -43,6 +43,7 @@ class Telemetry:
         self._origin: float | None = None
         self._run = 0
         self._latest_at = 0.0
+        self.model_start_s = 0.0  # Where the loaded model's work begins, on the work clock.
         self.latest: Sample | None = None
         self.memory: deque[MemoryPoint] = deque(maxlen=_MOST_POINTS)
         self.work: deque[WorkPoint] = deque(maxlen=_MOST_POINTS)
@@ -56,12 +57,19 @@ class Telemetry:
         self._run += 1
         self.marks.append(Mark(self._now() - self._origin, label))
 
+    def begin_model(self) -> None:
+        self.model_start_s = self._worked_s()
+
+    def clear_work(self) -> None:
+        self.work.clear()
+        self.model_start_s = 0.0
+
     def add(self, sample: Sample) -> bool:
         """Keep a sample, and say whether it shows anything new."""
         previous, self.latest, self._latest_at = self.latest, sample, self._now()
         worked = bool(sample.decode_tps or sample.prefill_tps)
         if worked:
-            start = self.work[-1].end_s if self.work else 0.0
+            start = self._worked_s()
             interval = abs(sample.time_s - previous.time_s) if previous else _LONGEST_INTERVAL_S
             rates = sample.decode_tps, sample.prefill_tps, sample.acceptance
             end = start + min(interval, _LONGEST_INTERVAL_S)
@@ -69,6 +77,9 @@ class Telemetry:
         if self._origin is None:
             return previous is None or not _is_close(previous.resident_bytes, sample.resident_bytes)
         return self._add_memory(sample, self._now() - self._origin) or worked
+
+    def _worked_s(self) -> float:
+        return self.work[-1].end_s if self.work else 0.0
 
     def _add_memory(self, sample: Sample, time_s: float) -> bool:
         device = sample.device

@@ -72,13 +72,16 @@ class Window(QMainWindow):
             (self.log, "Log"),
         ):
             self.tabs.addTab(view, title)
-        self.tasks.retitled.connect(partial(self.tabs.setTabText, 0))
+        self.tasks.retitled.connect(self._offer_task)
         conversions = self.quantization.all_conversions
         conversions.clicked.connect(lambda: self.model.tensors_dialog.present_conversions())
         self.toolbar.switch_theme.clicked.connect(self.switch_theme)
         self._arrange()
         self._add_shortcuts()
         self.tabs.currentChanged.connect(self._share_room)
+        self.placement.crowding_changed.connect(
+            self._share_room, Qt.ConnectionType.QueuedConnection
+        )
         self._restore()
         self._save_timer = single_shot(self, _SAVE_DELAY_MS, self._save)
         self._saved_settings = session.state.settings
@@ -145,8 +148,17 @@ class Window(QMainWindow):
             QShortcut(QKeySequence(keys), self).activated.connect(action)
 
     def _share_room(self) -> None:
-        """The workbench's tabs bring their own charts, and need the dashboard's room for them."""
-        self.dashboard.setHidden(self.tabs.currentWidget() in self.workbench.pages.values())
+        """The workbench's charts need the dashboard's room, and so do several rows of nodes."""
+        tab = self.tabs.currentWidget()
+        is_crowded = tab is self.placement and self.placement.is_crowded
+        self.dashboard.setHidden(is_crowded or tab in self.workbench.pages.values())
+
+    def _offer_task(self, title: str) -> None:
+        """A model has loaded, so typing goes to its prompt unless a setting is being edited."""
+        self.tabs.setTabText(0, title)
+        focused = self.focusWidget()
+        if self.tasks.isVisible() and not (focused and self.sidebar.isAncestorOf(focused)):
+            self.tasks.view.composer.setFocus()
 
     def _show_tab(self, at: int) -> None:
         self.tabs.setCurrentIndex(at)

@@ -16,7 +16,7 @@ from numadeck_gui import theme
 from numadeck_gui.preferences import preferences_path, read_preferences
 from numadeck_gui.widgets.chips import Chip
 from numadeck_gui.widgets.controls import Button, Entry
-from tests.planning.machines import two_sockets
+from tests.planning.machines import FakeNode, cores, machine, two_sockets
 
 
 def test_fit_follows_the_controls_and_changes_are_marked(launch, tiny):
@@ -159,13 +159,13 @@ def test_a_machine_with_gpus_gets_cards_peers_and_curves(launch, tiny):
     app = launch(tiny.path)
     app.close()  # The hardware is absent, so the reports are the test's own.
     app.window.show()
-    machine, gib = app.state.machine, 1 << 30
-    cpu = machine.devices.cards[-1]
+    report, gib = app.state.machine, 1 << 30
+    cpu = report.devices.cards[-1]
     gpus = [replace(cpu, name=f"cuda:{at}", kind="cuda", lacks={}) for at in range(2)]
     peers = {"peer_names": ("cuda:0", "cuda:1"), "peer_access": ((True, True), (False, True))}
-    devices = replace(machine.devices, cards=(*gpus, cpu), absent={}, **peers)
+    devices = replace(report.devices, cards=(*gpus, cpu), absent={}, **peers)
     resolved = ResolvedDevice("cuda:0", "cuda", backend="torch")
-    app.state.machine = replace(machine, devices=devices, resolved=resolved, topology=two_sockets())
+    app.state.machine = replace(report, devices=devices, resolved=resolved, topology=two_sockets())
     app.session.changed.emit()
     app.window.device.more.click()
     page = app.window.device.dialog.accelerators
@@ -183,3 +183,17 @@ def test_a_machine_with_gpus_gets_cards_peers_and_curves(launch, tiny):
     assert chart.device_curve.yData[-1] == 8
     assert chart.utilization_curve.isVisible()
     assert app.window.dashboard.memory.figure == "8 GiB"
+
+
+def test_four_nodes_get_the_charts_room_in_a_small_window(launch, tiny):
+    app = launch(tiny.path)
+    app.close()  # As above.
+    window = app.window
+    window.show()
+    topology = machine({node: FakeNode(cores(16 * node, 16), 64) for node in range(4)})
+    app.state.machine = replace(app.state.machine, topology=topology)
+    window.tabs.setCurrentWidget(window.placement)
+    app.until(window.dashboard.isHidden)
+    app.until(lambda: window.placement.page.verticalScrollBar().maximum() == 0)
+    window.resize(1920, 1080)
+    app.until(window.dashboard.isVisible)

@@ -5,6 +5,7 @@ import signal
 
 import numpy as np
 import pytest
+from msgspec.structs import replace
 from PySide6.QtGui import QColor
 
 from numadeck.settings import DEFAULT_MODEL
@@ -39,6 +40,18 @@ def test_the_real_model_goes_from_load_to_a_reply_with_curves(launch):
     assert "bandwidth" in board.throughput_chart.note.text()
     assert [mark.label for mark in app.state.telemetry.marks] == ["load q8_0", "run"]
     assert app.messages() == []
+
+    assert window.focusWidget() is chat.composer
+    chart, share = board.throughput_chart, app.state.ceiling_share
+    measured = app.state.bandwidth.total_bytes_per_second
+    for wanted, is_doubted in ((0.5, False), (1.5, True)):
+        pretended = measured * share / wanted
+        app.state.bandwidth = replace(app.state.bandwidth, total_bytes_per_second=pretended)
+        board.refresh()
+        assert board.share.figure.startswith(f"{wanted:.0%} of")
+        assert chart.measure.isVisible() == ("was faster" in board.share.toolTip()) == is_doubted
+    app.click(chart.measure)
+    assert app.state.bandwidth.total_bytes_per_second != pretended
 
 
 def missing(tiny, folder):
@@ -117,6 +130,10 @@ def test_each_task_has_its_display(launch, tiny):
     app.say("<b>text</b>")
     assert "<b>text</b>" in tab.view.display.tokens.toPlainText()
     assert float(tab.view.display.score.text()) == round(tab.view.display.reward.score, 3)
+    assert app.window.focusWidget() is tab.view.composer
+    for wanted in ("Copy as JSON", "Reward by token"):
+        app.window.focusPreviousChild()
+        assert app.window.focusWidget().accessibleName() == wanted
 
 
 def test_shards_are_shown_as_shards_and_drafts_are_charted(launch, tiny):

@@ -127,8 +127,9 @@ class Chart(QFrame):
         self._pages.addWidget(self.view)
         self.x_caption = Label(x_caption, "small", "muted")
         heading = row(Label(title, "strong"), self.unit, (self.legend, 1), spacing=6)
-        footer = row(self.x_caption, (self.note, 1), spacing=12)
-        self.setLayout(column(heading, (self._pages, 1), footer, spacing=2, margins=(12, 9, 12, 7)))
+        self.footer = row(self.x_caption, (self.note, 1), spacing=12)
+        parts = heading, (self._pages, 1), self.footer
+        self.setLayout(column(*parts, spacing=2, margins=(12, 9, 12, 7)))
         self.setMinimumSize(200, 150)
         self._restyle()
 

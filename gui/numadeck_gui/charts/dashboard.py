@@ -5,11 +5,12 @@ from PySide6.QtWidgets import QWidget
 
 from numadeck.planning.fit import format_bytes
 from numadeck_gui.charts.memory import MemoryChart
-from numadeck_gui.charts.throughput import AcceptanceChart, ThroughputChart
+from numadeck_gui.charts.throughput import AcceptanceChart, ThroughputChart, explain_ceiling
 from numadeck_gui.charts.tiles import Tile
 from numadeck_gui.formatting import duration, rate
 from numadeck_gui.session import Session
 from numadeck_gui.widgets.layout import column, row
+from numadeck_gui.widgets.text import tip
 
 
 class Dashboard(QWidget):
@@ -22,8 +23,8 @@ class Dashboard(QWidget):
             "First token", "From sending a prompt to the first token of its reply."
         )
         self.memory = Tile("Memory", "The engine's resident memory, or its share of the GPU's.")
-        self.share = Tile("Of the ceiling", "Decode speed against what memory bandwidth allows.")
-        self.memory_chart, self.throughput_chart = MemoryChart(state), ThroughputChart(state)
+        self.share = Tile("Of the ceiling", explain_ceiling(state))
+        self.memory_chart, self.throughput_chart = MemoryChart(state), ThroughputChart(session)
         self.acceptance_chart = AcceptanceChart(state)
         self.acceptance_chart.hide()
         tiles = self.decode, self.prefill, self.first_token, self.memory, self.share
@@ -37,20 +38,22 @@ class Dashboard(QWidget):
 
     def refresh(self) -> None:
         state = self._state
-        is_drafting = bool(state.model and state.model.preview.settings.draft)
         self.decode.show_figure(rate(state.decode_tps))
         self.prefill.show_figure(rate(state.prefill_tps))
         self.first_token.show_figure(duration(state.first_token_s) if state.first_token_s else "")
         self.memory.show_figure(*self._memory())
-        if state.ceiling and state.decode_tps:
-            limit = state.ceiling.tokens_per_second
-            note = "with drafts" if is_drafting else ""
-            self.share.show_figure(f"{state.decode_tps / limit:.0%} of {rate(limit)}", note)
-        else:
-            self.share.show_figure("")
-        self.acceptance_chart.setVisible(is_drafting)
+        self.share.show_figure(*self._share())
+        self.share.setToolTip(tip(explain_ceiling(state)))
+        self.acceptance_chart.setVisible(state.is_drafting)
         for chart in (self.memory_chart, self.throughput_chart, self.acceptance_chart):
             chart.refresh()
+
+    def _share(self) -> tuple[str, str]:
+        state = self._state
+        if (ceiling := state.ceiling) is None or (share := state.ceiling_share) is None:
+            return "", ""
+        note = "with drafts" if state.is_drafting else "exceeded" if state.is_above_ceiling else ""
+        return f"{share:.0%} of {rate(ceiling.tokens_per_second)}", note
 
     def _memory(self) -> tuple[str, str]:
         if (sample := self._state.telemetry.latest) is None:
@@ -59,4 +62,5 @@ class Dashboard(QWidget):
             peak = f"peak {format_bytes(device.peak_bytes)}" if device.peak_bytes else device.name
             return format_bytes(device.allocated_bytes), peak
         share = sample.resident_bytes / sample.limit_bytes
-        return format_bytes(sample.resident_bytes), f"{share:.{int(share < 0.01)}%} of the limit"
+        used = "<1%" if share < 0.01 else f"{share:.0%}"
+        return format_bytes(sample.resident_bytes), f"{used} of the limit"

@@ -9,8 +9,10 @@ from PySide6.QtGui import QColor
 from numadeck_gui import theme
 from numadeck_gui.charts.chart import Chart, Key, pen, quarters, round_limit, time_axis
 from numadeck_gui.formatting import rate
+from numadeck_gui.session import Session
 from numadeck_gui.state import State
 from numadeck_gui.telemetry import WorkPoint
+from numadeck_gui.widgets.controls import Button, set_available
 
 
 class _WorkChart(Chart):
@@ -48,9 +50,32 @@ class _WorkChart(Chart):
         )
 
 
+def explain_ceiling(state: State) -> str:
+    meaning = (
+        "The ceiling is the decode speed that memory would allow at the bandwidth last measured, "
+        "if each token read its weights once."
+    )
+    if not state.is_above_ceiling:
+        return meaning
+    if state.is_drafting:
+        return f"{meaning} Drafting passes it, because one reading serves several tokens."
+    return (
+        f"{meaning} Decode was faster: either the machine was busy during that measurement, "
+        "or the CPU's caches hold part of the model."
+    )
+
+
 class ThroughputChart(_WorkChart):
-    def __init__(self, state: State) -> None:
-        super().__init__(state, "Throughput", "Send a message to measure prefill and decode.")
+    def __init__(self, session: Session) -> None:
+        empty_text = "Send a message to measure prefill and decode."
+        super().__init__(session.state, "Throughput", empty_text)
+        self._session = session
+        self.measure = Button("Measure again", session.measure_bandwidth, kind="link")
+        self.measure.setFont(theme.font("small"))
+        self.measure.setObjectName("slim")
+        self.measure.hide()
+        self.footer.addWidget(self.measure)
+        session.requests.work_changed.connect(self._show_note)
         self.prefill_dots = self.add(pg.ScatterPlotItem(size=7, pen=None), 2)
         self.ceiling_line = self.add(pg.PlotCurveItem())
         self.unit.setText("tok/s")
@@ -58,7 +83,7 @@ class ThroughputChart(_WorkChart):
     def draw(self) -> bool:
         colours, ceiling = theme.current(), self._state.ceiling
         limit = ceiling.tokens_per_second if ceiling else 0
-        self.note.show_text(f"Ceiling {rate(limit)}: {ceiling.bottleneck}" if ceiling else "")
+        self._show_note()
         if not self._state.telemetry.work:
             return False
         left, right, points = self._scroll()
@@ -76,11 +101,23 @@ class ThroughputChart(_WorkChart):
         self.set_ticks("right", quarters(top, scale) if prefills else [])
 
         self.ceiling_line.setVisible(ceiling is not None)
-        self.ceiling_line.setData([left, right], [limit] * 2, pen=pen(colours.muted, dashed=True))
-        keys = [Key("Decode", colours.tone("accent"), "line")]
+        # Earlier loads had ceilings of their own.
+        span = [max(left, self._state.telemetry.model_start_s), right]
+        self.ceiling_line.setData(span, [limit] * 2, pen=pen(colours.muted, dashed=True))
+        keys = [Key("Decode", colours.tone("accent"), "line")] if fastest else []
         keys += [Key("Ceiling", colours.tone("muted"), "dashes")] if ceiling else []
         self.legend.show_keys([*keys, Key("Prefill (right)", colours.tone("text"), "dot")])
         return True
+
+    def _show_note(self) -> None:
+        state, ceiling = self._state, self._state.ceiling
+        is_doubtful = state.is_above_ceiling and not state.is_drafting
+        text = f"Ceiling {rate(ceiling.tokens_per_second)}: {ceiling.bottleneck}" if ceiling else ""
+        if is_doubtful:
+            text = "Faster than the measured bandwidth"
+        self.note.show_text(text, detail=f"{text}. {explain_ceiling(state)}" if text else "")
+        self.measure.setVisible(is_doubtful)
+        set_available(self.measure, self._session.obstacle_to_probe, "Measure memory bandwidth")
 
 
 class AcceptanceChart(_WorkChart):

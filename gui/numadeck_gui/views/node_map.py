@@ -21,6 +21,10 @@ _PAD = 11
 _NARROWEST = 196
 
 
+def cards_in_a_row(width: int) -> int:
+    return max((width + _GAP) // (_NARROWEST + _GAP), 1)
+
+
 class NodeMap(QWidget):
     def __init__(self) -> None:
         super().__init__()
@@ -71,8 +75,8 @@ class NodeMap(QWidget):
         if self._topology is None:
             return []
         nodes = self._topology.nodes
-        most = max((self.width() + _GAP) // (_NARROWEST + _GAP), 1)
-        columns = math.ceil(len(nodes) / math.ceil(len(nodes) / most))
+        rows = math.ceil(len(nodes) / cards_in_a_row(self.width()))
+        columns = math.ceil(len(nodes) / rows)
         width = (self.width() + _GAP) / columns - _GAP
         per_line = int((width - 2 * _PAD) // self._pitch())
         lines = max(math.ceil(len(node.cores) / per_line) for node in nodes)
@@ -109,7 +113,7 @@ class NodeMap(QWidget):
             painter.setPen(theme.blend(colour, 0.55) if shade is None else shade)
             painter.setBrush(Qt.BrushStyle.NoBrush if shade is None else shade)
             square = QRectF(box.left() + x * pitch, box.top() + y * pitch, pitch - 4, pitch - 4)
-            radius = pitch if core.efficient else 2
+            radius = pitch if core.efficient else pitch // 7
             painter.drawRoundedRect(square.translated(0.5, 0.5), radius, radius)
 
     def _draw_bytes(self, painter: QPainter, node: Node, plan: LoadPlan, box: QRectF) -> None:

@@ -1,6 +1,7 @@
 """Where the model lies: planned, loading, and as the kernel finds it."""
 
-from PySide6.QtGui import QShowEvent
+from PySide6.QtCore import Signal
+from PySide6.QtGui import QResizeEvent, QShowEvent
 from PySide6.QtWidgets import QCheckBox, QWidget
 
 from numadeck.planning.fit import format_bytes
@@ -11,7 +12,7 @@ from numadeck_gui.session import Session
 from numadeck_gui.state import State
 from numadeck_gui.theme import Tone
 from numadeck_gui.views.heat_map import HeatMap
-from numadeck_gui.views.node_map import NodeMap
+from numadeck_gui.views.node_map import NodeMap, cards_in_a_row
 from numadeck_gui.views.tensor_map import TensorMap
 from numadeck_gui.widgets.advice import AdviceList
 from numadeck_gui.widgets.controls import Button, set_available
@@ -19,12 +20,16 @@ from numadeck_gui.widgets.layout import STRETCH, column, row, scrolled
 from numadeck_gui.widgets.text import Label
 
 _SIDE_WIDTH = 264
+_GAPS_WIDTH = 60  # Margins, the gap between the columns, and a scroll bar.
 
 
 class PlacementView(QWidget):
+    crowding_changed = Signal()
+
     def __init__(self, session: Session) -> None:
         super().__init__()
         self._session = session
+        self.is_crowded = False  # The node cards need more than one row.
         self.verdict = Label(wrap=True)
         self.check = Button("Check again", session.prove_placement, kind="link")
         self.nodes, self.tensors, self._legend = NodeMap(), TensorMap(), Legend()
@@ -49,7 +54,8 @@ class PlacementView(QWidget):
         side = column(heading, self.heat, self.ceiling, at_start, *advice, STRETCH, spacing=6)
         side.addStrut(_SIDE_WIDTH)  # A command's longest word may widen it further.
         page = row((main, 7), (side, 2), spacing=22, margins=(14, 9, 14, 6))
-        self.setLayout(column(scrolled(page)))
+        self.page = scrolled(page)
+        self.setLayout(column(self.page))
         for signal in (session.changed, session.placement_changed, session.requests.work_changed):
             signal.connect(self.refresh)
 
@@ -57,9 +63,13 @@ class PlacementView(QWidget):
         self.refresh()
         self._session.prove_placement()  # The KV cache has filled since the last look.
 
+    def resizeEvent(self, event: QResizeEvent) -> None:
+        self._note_crowding()
+
     def refresh(self) -> None:
         if not self.isVisible():
             return
+        self._note_crowding()
         state = self._session.state
         real = state.model.preview if state.model else state.incoming
         preview = real or state.preview
@@ -76,8 +86,16 @@ class PlacementView(QWidget):
         self.heat.show_links(state.bandwidth.links if state.bandwidth else (), state.topology)
         self.ceiling.setText(_ceiling(state))
         self.advice.show_advice(state.advice)
-        is_busy = self._session.requests.work is not None
-        set_available(self.measure, "Other work would disturb the measurement." * is_busy)
+        set_available(self.measure, self._session.obstacle_to_probe)
+
+    def _note_crowding(self) -> None:
+        # Not by the cards' own width: that changes with the scroll bar, which this decides.
+        width = min(self.width() - _SIDE_WIDTH, self.width() * 7 // 9) - _GAPS_WIDTH
+        topology = self._session.state.topology
+        is_crowded = topology is not None and len(topology.nodes) > cards_in_a_row(width)
+        if is_crowded != self.is_crowded:
+            self.is_crowded = is_crowded
+            self.crowding_changed.emit()
 
 
 def _verdict(state: State) -> tuple[str, Tone]:

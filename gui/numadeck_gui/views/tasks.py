@@ -36,10 +36,12 @@ class HeadView(PromptView):
         self.display = _DISPLAYS[task]()
         self.composer.setPlaceholderText(_INVITATIONS[task][1])
         copy = copy_button(self.display.as_text, "Copy as JSON")
-        result = scrolled(column(self.display, margins=(8, 6, 8, 0)))
+        result = column(self.display, margins=(8, 6, 8, 0))
+        # A reward's text scrolls by itself.
+        area = frame(result) if task == "reward" else scrolled(result, "Result")
         self._pages = QStackedLayout()
         self._pages.addWidget(EmptyState(_INVITATIONS[task][0], "Type below and press Enter."))
-        self._pages.addWidget(frame(column((result, 1), row(STRETCH, copy))))
+        self._pages.addWidget(frame(column((area, 1), row(STRETCH, copy))))
         self.arrange((self._pages, 1))
 
     def start(self, text: str) -> int:

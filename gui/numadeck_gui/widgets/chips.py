@@ -119,6 +119,7 @@ class ChipGrid(QWidget):
         place = 0
         for chip in self.chips.values():
             self._grid.addWidget(chip, *divmod(place, columns), 1, chip.face.span)
+            chip.show()  # The layout would wait for the event loop, and Tab would skip it.
             chip.clicked.connect(lambda _=False, value=chip.face.value: self.chosen.emit(value))
             place += chip.face.span
         tab_in_reading_order(self)
