@@ -24,7 +24,7 @@ _LAYOUT = {
     "pad_4bit": "Pad 4-bit weights",
 }
 _COMPILE_HINT = (
-    "on checks what torch.compile needs; force skips the checks; script uses TorchScript."
+    "“on” checks what torch.compile needs, “force” skips the checks, and “script” uses TorchScript."
 )
 
 
@@ -46,9 +46,8 @@ class BackendPage(QWidget):
         clear_cache = Button("Clear the compile cache", self._clear_cache)
         self._outcome = Line()
         self._checks = column(spacing=2)
-        compiling = row(
-            (form.add("compile", "Mode", self.compile), 1), (self._checks, 3), spacing=16
-        )
+        mode = column(form.add("compile", "Mode", self.compile), STRETCH)
+        compiling = row((mode, 1), (self._checks, 3), spacing=16)
         self.switches = {name: Choice() for name in _LAYOUT}
         self._fields = {name: Field(title, self.switches[name]) for name, title in _LAYOUT.items()}
         for name, choice in self.switches.items():

@@ -17,8 +17,8 @@ from numadeck_gui.widgets.table import Figure, Table
 from numadeck_gui.widgets.text import Label
 
 STORE_HINT = (
-    "split divides each matrix's rows among the nodes; mirror copies it to every node; "
-    "first keeps one copy on the first node."
+    "“split” divides each matrix's rows among the nodes, “mirror” copies it to every node, and "
+    "“first” keeps one copy on the first node."
 )
 _ROLES: tuple[Role, ...] = tuple(role for role in get_args(Role) if role not in ("norm", "bias"))
 _HEADERS = ("Node", "CPUs", "Cores", "Memory", "Free", "Distances")

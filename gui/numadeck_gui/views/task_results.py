@@ -84,6 +84,7 @@ class EmbeddingRows(QWidget):
         compared = min(len(self.texts), _MOST_COMPARED) if len(self.texts) > 1 else 0
         names, cosines_at = self.width() * 0.3, self.width() - 48 * compared
         strip_width = cosines_at - names - 24
+        indent = text_width("0" * len(str(len(self.texts))), "body") + 8
         with QPainter(self) as painter:
             draw_text(painter, QRectF(0, 0, names, _ROW), "Text")
             heading = QRectF(names + 12, 0, strip_width, _ROW)
@@ -94,12 +95,14 @@ class EmbeddingRows(QWidget):
                 draw_text(painter, box, str(other + 1), align=CENTRE)
             first = max(event.rect().top() // _ROW - 1, 0)
             for at in range(first, min(event.rect().bottom() // _ROW + 1, len(self.texts))):
-                y, name = (at + 1) * _ROW, f"{at + 1}   {self.texts[at][:200]}"
-                draw_text(painter, QRectF(0, y, names, _ROW), name, "body", "text")
+                y, name = (at + 1) * _ROW, self.texts[at][:200]
+                draw_text(painter, QRectF(0, y, indent, _ROW), str(at + 1), "body")
+                draw_text(painter, QRectF(indent, y, names - indent, _ROW), name, "body", "text")
                 painter.drawImage(QRectF(names + 12, y + 4, strip_width, 22), self._strip(at))
                 for other, cosine in enumerate(self.vectors[:compared] @ self.vectors[at]):
                     box = QRectF(cosines_at + 48 * other, y + 1, 46, _ROW - 2)
-                    painter.fillRect(box, signed_colour(float(cosine), 0.45))
+                    # Cubed, because the cosines of texts crowd near 1.
+                    painter.fillRect(box, signed_colour(float(cosine) ** 3, 0.5))
                     draw_text(painter, box, f"{cosine:.2f}", "small", "text", CENTRE)
 
     def _strip(self, at: int) -> QImage:
