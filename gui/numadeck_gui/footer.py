@@ -2,7 +2,7 @@
 
 from PySide6.QtWidgets import QFrame, QProgressBar
 
-from numadeck.planning.fit import format_bytes
+from numadeck.units import format_bytes
 from numadeck_gui.formatting import duration, joined
 from numadeck_gui.requests import Request
 from numadeck_gui.session import Session

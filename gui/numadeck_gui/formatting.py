@@ -3,7 +3,7 @@
 from pathlib import PurePosixPath
 
 from numadeck.generation.shapes import random_source
-from numadeck.planning.fit import format_bytes
+from numadeck.units import format_bytes
 
 
 def rate(tokens_per_second: float | None) -> str:

@@ -11,13 +11,13 @@ from PySide6.QtCore import QObject, Signal
 
 from numadeck.errors import NumadeckError, SettingsError, StorageError
 from numadeck.generation.results import ReplyStats
-from numadeck.planning.fit import format_bytes
 from numadeck.service import commands, events
 from numadeck.service.events import Event, Failed
 from numadeck.service.remote import Remote
 from numadeck.settings import Settings
 from numadeck.settings_parser import parse_settings
 from numadeck.tuning.bench_report import BenchReport
+from numadeck.units import format_bytes
 from numadeck_gui.formatting import duration, short_name
 from numadeck_gui.preferences import Preferences, write_preferences
 from numadeck_gui.requests import Request, Requests, was_cancelled

@@ -12,8 +12,8 @@ from PySide6.QtCore import Qt
 from numadeck.checkpoints.choices import ModelChoice
 from numadeck.generation.choosing import fit_choices
 from numadeck.monitor import Monitor
-from numadeck.planning.fit import format_bytes
 from numadeck.settings import Settings
+from numadeck.units import format_bytes
 from tests.checkpoints.gguf_files import small_gguf, write_gguf
 from tests.checkpoints.samples import write_json
 from tests.planning.machines import two_sockets

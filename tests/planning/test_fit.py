@@ -3,10 +3,11 @@ from msgspec.structs import replace
 
 from numadeck.errors import FitError
 from numadeck.hardware.devices import ResolvedDevice, resolve_device
-from numadeck.planning.fit import credit_for, format_bytes
+from numadeck.planning.fit import credit_for
 from numadeck.planning.review import require_fit
 from numadeck.settings import Settings
 from numadeck.settings_parser import parse_settings
+from numadeck.units import format_bytes
 from tests.devices.hardware import AMPERE, FakeProbe
 from tests.planning.machines import GIB, FakeNode, cgroup_v2, cores, machine, two_sockets
 from tests.planning.shapes import eight_billion

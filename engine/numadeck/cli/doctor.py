@@ -73,8 +73,8 @@ def _check_kernels() -> str:
 
 def _check_machine() -> str:
     from numadeck.errors import DeviceError
-    from numadeck.planning.fit import format_bytes
     from numadeck.service.machine import describe_machine
+    from numadeck.units import format_bytes
 
     machine = describe_machine(Settings())
     if machine.problem or machine.resolved is None:

@@ -21,7 +21,7 @@ def export(
 ) -> None:
     """Write the model, in the formats that it loads in, as a GGUF file for llama.cpp."""
     from numadeck.export.writing import load_and_export
-    from numadeck.planning.fit import format_bytes
+    from numadeck.units import format_bytes
 
     report = load_and_export(settings, output, overwrite, monitor)
     if as_json:

@@ -65,7 +65,7 @@ def _when(run: "Run") -> str:
 
 
 def _figure(run: "Run", key: str) -> str:
-    from numadeck.planning.fit import format_bytes
+    from numadeck.units import format_bytes
 
     if (value := run.metrics.get(key)) is None:
         return ""

@@ -11,8 +11,8 @@ from numadeck.hardware.devices import ResolvedDevice
 from numadeck.hardware.kernel_files import format_ids
 from numadeck.hardware.machine import Topology
 from numadeck.planning.ceiling import Bandwidth
-from numadeck.planning.fit import format_bytes
 from numadeck.service.machine_report import MachineReport
+from numadeck.units import format_bytes
 
 
 def print_machine(machine: MachineReport, device: ResolvedDevice) -> None:

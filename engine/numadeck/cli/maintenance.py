@@ -9,7 +9,7 @@ from numadeck.storage import write_atomically
 def clear_compile_cache() -> None:
     """Delete what torch.compile has cached for numadeck."""
     from numadeck.hardware import compiling
-    from numadeck.planning.fit import format_bytes
+    from numadeck.units import format_bytes
 
     print(f"Freed {format_bytes(compiling.clear_compile_cache())}.")
 

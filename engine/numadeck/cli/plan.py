@@ -43,7 +43,7 @@ def _show_choices(
     choices: Sequence[ModelChoice], settings: Settings, monitor: Monitor, as_json: bool
 ) -> None:
     from numadeck.generation.choosing import fit_choices
-    from numadeck.planning.fit import format_bytes
+    from numadeck.units import format_bytes
 
     fits = list(fit_choices(sorted(choices, key=lambda each: each.size_bytes), settings, monitor))
     if as_json:

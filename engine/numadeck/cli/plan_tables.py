@@ -9,10 +9,11 @@ from numadeck.cli.output import print_facts, print_table
 from numadeck.generation.preview import Preview
 from numadeck.hardware.kernel_files import format_ids
 from numadeck.planning.ceiling import Ceiling
-from numadeck.planning.fit import format_bytes, shard_weight_bytes
+from numadeck.planning.fit import shard_weight_bytes
 from numadeck.planning.placement import Placement
 from numadeck.planning.plan import LoadPlan
 from numadeck.planning.review import PlanReview
+from numadeck.units import format_bytes
 
 
 def print_preview(preview: Preview, ceiling: Ceiling | None, *, folded: bool) -> None:

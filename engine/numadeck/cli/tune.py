@@ -81,7 +81,7 @@ def tune(
 
 
 def print_search(report: TuneReport) -> None:
-    from numadeck.planning.fit import format_bytes
+    from numadeck.units import format_bytes
 
     def verdict(trial: Trial) -> str:
         marks = {

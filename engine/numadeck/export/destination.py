@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from numadeck.errors import StorageError
-from numadeck.planning.fit import format_bytes
+from numadeck.units import format_bytes
 
 _ELSEWHERE = "Choose another place, or make room there."
 

@@ -10,6 +10,7 @@ from numadeck.architectures.program import Program
 from numadeck.hardware.devices import ResolvedDevice
 from numadeck.hardware.machine import Topology
 from numadeck.planning.plan import LoadPlan
+from numadeck.units import format_bytes
 
 # The process without a model, and what the tokenizer, logits and sampler add for each token of
 # the vocabulary. benchmarks/numa.py holds these against a measured peak.
@@ -131,14 +132,6 @@ def by_memory_node(plan: LoadPlan, shard_bytes: Iterable[int]) -> Counter[int]:
     for shard, size in zip(plan.shards, shard_bytes, strict=True):
         totals[shard.memory_node] += size
     return totals
-
-
-def format_bytes(count: float) -> str:
-    for unit in ("B", "KiB", "MiB", "GiB"):
-        if abs(count) < 999.5:
-            return f"{count:.3g} {unit}"
-        count /= 1024
-    return f"{count:,.2f} TiB"
 
 
 def _node_needs(plan: LoadPlan, draft: LoadPlan | None) -> _Needs:

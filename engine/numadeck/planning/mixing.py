@@ -7,10 +7,11 @@ from numadeck.checkpoints.checkpoint import Checkpoint
 from numadeck.errors import FitError
 from numadeck.hardware.devices import ResolvedDevice
 from numadeck.hardware.machine import Topology
-from numadeck.planning.fit import format_bytes, shard_weight_bytes
+from numadeck.planning.fit import shard_weight_bytes
 from numadeck.planning.plan import LoadPlan, WeightPlan
 from numadeck.planning.planner import build_plan
 from numadeck.settings import Format, Settings
+from numadeck.units import format_bytes
 
 
 def rounded_to_4_bits(plan: LoadPlan) -> list[WeightPlan]:

@@ -12,12 +12,12 @@ from numadeck.generation.choosing import fit_choices
 from numadeck.generation.results import Piece, TokenLogprob
 from numadeck.hardware import compiling, device_report
 from numadeck.hardware.topology import read_topology
-from numadeck.planning.fit import format_bytes
 from numadeck.service import commands, events, workbench
 from numadeck.service.events import Result
 from numadeck.service.job import Job
 from numadeck.service.session import Session
 from numadeck.tuning.bench import run_bench
+from numadeck.units import format_bytes
 
 _BESIDE_SERVING = (commands.Query, commands.Load, commands.Unload, commands.Export)
 

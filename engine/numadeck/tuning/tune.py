@@ -20,7 +20,6 @@ from numadeck.generation.meter import Meter
 from numadeck.generation.preview import Preview
 from numadeck.hardware.topology import read_topology
 from numadeck.monitor import Monitor, Quiet
-from numadeck.planning.fit import format_bytes
 from numadeck.planning.mixing import rounded_to_4_bits
 from numadeck.planning.plan import LoadPlan
 from numadeck.settings import Settings
@@ -31,6 +30,7 @@ from numadeck.tuning.recording import describe_setup
 from numadeck.tuning.rig import Rig
 from numadeck.tuning.space import Dimension, Space
 from numadeck.tuning.tune_report import Outcome, Trial, TuneReport, TuneRequest
+from numadeck.units import format_bytes
 
 _SEARCH_SHARE = 0.8  # Of the budget. The rest is kept for measuring the leaders again.
 _REPEAT_SHARE = 1 / 200  # Of the budget, for one repeat of the goal's half of the workload.

@@ -3,7 +3,7 @@
 from PySide6.QtGui import QShowEvent
 from PySide6.QtWidgets import QWidget
 
-from numadeck.planning.fit import format_bytes
+from numadeck.units import format_bytes
 from numadeck_gui.charts.memory import MemoryChart
 from numadeck_gui.charts.throughput import AcceptanceChart, ThroughputChart, explain_ceiling
 from numadeck_gui.charts.tiles import Tile

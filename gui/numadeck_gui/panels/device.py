@@ -4,10 +4,10 @@ from functools import cached_property
 from typing import get_args
 
 from numadeck.hardware.machine import Node, Topology
-from numadeck.planning.fit import format_bytes
 from numadeck.planning.shards import MAX_THREADS, describe_shards
 from numadeck.service.machine_report import MachineReport
 from numadeck.settings import Store
+from numadeck.units import format_bytes
 from numadeck_gui.formatting import counted, joined
 from numadeck_gui.node_colours import node_colour
 from numadeck_gui.panels.device_dialog import DeviceDialog

@@ -3,9 +3,9 @@
 from PySide6.QtWidgets import QCheckBox, QFileDialog, QLayout, QWidget
 
 from numadeck.export.report import export_obstacle
-from numadeck.planning.fit import format_bytes
 from numadeck.service.commands import Export
 from numadeck.service.events import Exported, Failed
+from numadeck.units import format_bytes
 from numadeck_gui.footer import Footer
 from numadeck_gui.formatting import counted, joined
 from numadeck_gui.requests import was_cancelled

@@ -4,9 +4,9 @@ from PySide6.QtWidgets import QWidget
 
 from numadeck.checkpoints.choices import ModelChoice
 from numadeck.generation.preview import ChoiceFit
-from numadeck.planning.fit import format_bytes
 from numadeck.service.commands import FitChoices
 from numadeck.service.events import ChoiceFitted, Event, Failed
+from numadeck.units import format_bytes
 from numadeck_gui.requests import was_cancelled
 from numadeck_gui.session import Session
 from numadeck_gui.widgets.controls import Button, set_available

@@ -8,9 +8,9 @@ from PySide6.QtGui import QKeyEvent
 from PySide6.QtWidgets import QApplication, QFileDialog, QLineEdit, QStackedLayout, QWidget
 
 from numadeck.generation.shapes import PREFIX, bundled_shapes
-from numadeck.planning.fit import format_bytes
 from numadeck.service.commands import ListLibrary
 from numadeck.service.events import Failed, LibraryListed
+from numadeck.units import format_bytes
 from numadeck_gui.formatting import counted, short_name
 from numadeck_gui.panels.paths import ask_engine_path
 from numadeck_gui.session import Session

@@ -6,9 +6,9 @@ from typing import get_args
 from PySide6.QtWidgets import QFileDialog, QMenu
 
 from numadeck.architectures.summary import ModelSummary
-from numadeck.planning.fit import format_bytes
 from numadeck.service.events import Failed
 from numadeck.settings import Task
+from numadeck.units import format_bytes
 from numadeck_gui.formatting import counted, joined, large_count, short_name
 from numadeck_gui.panels.file_choice import FileChoiceDialog
 from numadeck_gui.panels.form import Panel, model_failure, show_failure, with_auto

@@ -5,9 +5,9 @@ from typing import get_args
 
 from PySide6.QtWidgets import QCheckBox
 
-from numadeck.planning.fit import format_bytes
 from numadeck.planning.review import PlanReview
 from numadeck.settings import KvFormat, Quant
+from numadeck.units import format_bytes
 from numadeck_gui.formatting import byte_change, joined
 from numadeck_gui.panels.fit_bars import FitBars
 from numadeck_gui.panels.form import (

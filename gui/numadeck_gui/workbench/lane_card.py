@@ -14,8 +14,8 @@ from PySide6.QtGui import (
 )
 from PySide6.QtWidgets import QFrame, QPlainTextEdit, QSizePolicy, QWidget
 
-from numadeck.planning.fit import format_bytes
 from numadeck.tuning.race_report import Lane
+from numadeck.units import format_bytes
 from numadeck_gui import theme
 from numadeck_gui.formatting import duration
 from numadeck_gui.theme import TextStyle

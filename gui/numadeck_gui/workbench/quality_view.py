@@ -9,12 +9,12 @@ from PySide6.QtWidgets import QFileDialog, QStackedLayout, QWidget
 
 from numadeck.errors import NumadeckError
 from numadeck.generation.shapes import random_source
-from numadeck.planning.fit import format_bytes
 from numadeck.service import commands, events
 from numadeck.service.events import Event, Failed
 from numadeck.settings import Settings
 from numadeck.tuning.quality_report import DEFAULT_TOKENS, MOST_TOKENS, Estimate, QualityReport
 from numadeck.tuning.text_files import read_text_file
+from numadeck.units import format_bytes
 from numadeck_gui import theme
 from numadeck_gui.charts.tiles import Tile
 from numadeck_gui.formatting import counted, joined, short_name

@@ -6,11 +6,11 @@ from msgspec.structs import replace
 from PySide6.QtGui import QShowEvent
 from PySide6.QtWidgets import QStackedLayout, QWidget
 
-from numadeck.planning.fit import format_bytes
 from numadeck.service import commands, events
 from numadeck.service.events import Event, Failed
 from numadeck.settings import Settings
 from numadeck.tuning.tune_report import Trial, TuneReport, TuneRequest
+from numadeck.units import format_bytes
 from numadeck_gui.formatting import counted, duration, joined, rate, short_name
 from numadeck_gui.requests import was_cancelled
 from numadeck_gui.session import Session

@@ -5,10 +5,10 @@ from numadeck.errors import FitError
 from numadeck.hardware.machine import Topology
 from numadeck.monitor import Monitor
 from numadeck.planning.ceiling import Bandwidth, Link
-from numadeck.planning.fit import format_bytes
 from numadeck.planning.plan import Shard
 from numadeck.planning.shards import choose_shards
 from numadeck.settings import Settings
+from numadeck.units import format_bytes
 
 _STAGE = "Measuring memory bandwidth"
 _LEAST_BYTES = 32 << 20

@@ -6,7 +6,6 @@ from collections.abc import Iterable
 from numadeck import _native
 from numadeck.backends.backend import KvSequence
 from numadeck.backends.native.backend import NativeBackend
-from numadeck.planning.fit import format_bytes
 from numadeck.planning.footprint import CACHE_TILE, round_up
 from numadeck.planning.placement import (
     PROVEN_SHARE,
@@ -16,6 +15,7 @@ from numadeck.planning.placement import (
     WorkerPlacement,
 )
 from numadeck.planning.shards import describe_shards
+from numadeck.units import format_bytes
 
 _ABSENT = -1
 
