@@ -47,10 +47,70 @@ NUMADECK_INLINE void soften(const TileAttention& attention, const TileQuery& que
   query.partial[layout.value_stride + kWeightSum] = sum_of(sum);
 }
 
+// Up to kFloatTokens queries, and the part of the tile that any of them sees.
+struct QueryRows {
+  int count, first, last;
+  const float* queries[kFloatTokens];
+  float *scores[kFloatTokens], *partials[kFloatTokens];
+
+  int first_vector() const { return first / kLanes; }
+  int last_vector() const { return (last + kLanes - 1) / kLanes; }
+};
+
+// q8_0 levels are multiplied as they are, a block at a time, so their scales cost one operation
+// for each score instead of one for each level.
+struct BlockScores {
+  alignas(64) float values[kFloatTokens][kCacheTile];
+  float* rows[kFloatTokens];
+
+  BlockScores() {
+    for (int r = 0; r < kFloatTokens; ++r) rows[r] = values[r];
+  }
+};
+
+template <Format kFormat>
+void score_keys(const VectorGrid& keys, int width, const QueryRows& rows) {
+  const auto multiply = [&](int first, int last, float* const* out) {
+    float_product<kFormat>(keys, rows.first_vector(), rows.last_vector(), rows.queries, rows.count,
+                           first, last, out);
+  };
+  if constexpr (kFormat != Format::q8_0) return multiply(0, width, rows.scores);
+  BlockScores unscaled;
+  for (int first = 0; first < width; first += kBlock) {
+    multiply(first, smaller(first + kBlock, width), unscaled.rows);
+    for (int at = rows.first_vector() * kLanes; at < rows.last; at += kLanes) {
+      const Floats scale = load_fp16(keys.data + scale_at(width, first / kBlock, at));
+      for (int r = 0; r < rows.count; ++r) {
+        const Floats so_far = first > 0 ? load(rows.scores[r] + at) : Floats{};
+        store(rows.scores[r] + at, multiply_add(load(unscaled.values[r] + at), scale, so_far));
+      }
+    }
+  }
+}
+
+template <Format kFormat>
+void weigh_values(const VectorGrid& values, int width, const QueryRows& rows) {
+  const auto multiply = [&](int first, int last, float* const* weights) {
+    float_product<kFormat>(values, first / kLanes, last / kLanes, weights, rows.count, rows.first,
+                           rows.last, rows.partials);
+  };
+  if constexpr (kFormat != Format::q8_0) return multiply(0, width, rows.scores);
+  BlockScores scaled;
+  for (int first = 0; first < width; first += kBlock) {
+    for (int at = rows.first_vector() * kLanes; at < rows.last; at += kLanes) {
+      const Floats scale = load_fp16(values.data + scale_at(width, first / kBlock, at));
+      for (int r = 0; r < rows.count; ++r) {
+        store(scaled.values[r] + at, load(rows.scores[r] + at) * scale);
+      }
+    }
+    multiply(first, smaller(first + kBlock, width), scaled.rows);
+  }
+}
+
 template <Format kFormat>
 void attend_stored(const TileAttention& attention, const uint8_t* keys, const uint8_t* values,
                    const TileQuery* queries, int count) {
-  constexpr size_t kBytes = row_bytes(kFormat, 1);
+  constexpr size_t kBytes = element_bytes(kFormat);
   const TileLayout& layout = *attention.layout;
   // Reading the keys prefetches the values, and reading those the next tile's keys.
   const VectorGrid key_grid{keys, kCacheTile * kBytes, kLanes * kBytes, values - keys};
@@ -59,42 +119,37 @@ void attend_stored(const TileAttention& attention, const uint8_t* keys, const ui
       reinterpret_cast<intptr_t>(attention.next_tile) - reinterpret_cast<intptr_t>(values)};
   alignas(64) float scores[kFloatTokens][kCacheTile];
   for (; count > 0; count -= kFloatTokens, queries += kFloatTokens) {
-    const int rows = smaller(kFloatTokens, count);
-    const float* query_rows[kFloatTokens];
-    float *score_rows[kFloatTokens], *partials[kFloatTokens];
-    int first = kCacheTile, last = 0;
-    for (int r = 0; r < rows; ++r) {
-      query_rows[r] = queries[r].query;
-      score_rows[r] = scores[r];
-      partials[r] = queries[r].partial;
-      first = smaller(first, queries[r].first);
-      last = larger(last, queries[r].last);
+    QueryRows rows{smaller(kFloatTokens, count), kCacheTile, 0, {}, {}, {}};
+    for (int r = 0; r < rows.count; ++r) {
+      rows.queries[r] = queries[r].query;
+      rows.scores[r] = scores[r];
+      rows.partials[r] = queries[r].partial;
+      rows.first = smaller(rows.first, queries[r].first);
+      rows.last = larger(rows.last, queries[r].last);
     }
-    const int first_vector = first / kLanes, last_vector = (last + kLanes - 1) / kLanes;
-    float_product<kFormat>(key_grid, first_vector, last_vector, query_rows, rows, 0,
-                           layout.key_width, score_rows);
-    for (int r = 0; r < rows; ++r) {
-      soften(attention, queries[r], first_vector * kLanes, last_vector * kLanes, scores[r]);
+    score_keys<kFormat>(key_grid, layout.key_width, rows);
+    for (int r = 0; r < rows.count; ++r) {
+      soften(attention, queries[r], rows.first_vector() * kLanes, rows.last_vector() * kLanes,
+             scores[r]);
     }
-    float_product<kFormat>(value_grid, 0, layout.value_stride / kLanes, score_rows, rows, first,
-                           last, partials);
+    weigh_values<kFormat>(value_grid, layout.value_stride, rows);
   }
 }
 
 void attend_tile(const TileAttention& attention, const TileQuery* queries, int count) {
   const TileLayout& layout = *attention.layout;
   const uint8_t* tile = attention.tile;
-  if (layout.format == Format::fp16 && !layout.latent) {
-    return attend_stored<Format::fp16>(attention, tile, tile + layout.values_at, queries, count);
-  }
-  if (layout.format == Format::fp32 && !layout.latent) {
-    return attend_stored<Format::fp32>(attention, tile, tile + layout.values_at, queries, count);
+  if (!layout.latent) {
+    const auto attend = layout.format == Format::fp16   ? attend_stored<Format::fp16>
+                        : layout.format == Format::q8_0 ? attend_stored<Format::q8_0>
+                                                        : attend_stored<Format::fp32>;
+    return attend(attention, tile, tile + layout.values_at, queries, count);
   }
   int last = 0;
   for (int i = 0; i < count; ++i) last = larger(last, queries[i].last);
   float *keys = attention.unpacked, *values = keys + kCacheTile * layout.key_width;
   unpack_keys(layout, tile, last, keys);
-  unpack_values(layout, tile, keys, last, values);
+  values_from_keys(layout, keys, last, values);
   attend_stored<Format::fp32>(attention, reinterpret_cast<uint8_t*>(keys),
                               reinterpret_cast<uint8_t*>(values), queries, count);
 }

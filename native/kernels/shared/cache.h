@@ -1,6 +1,6 @@
-// Writing positions into a cache tile, and unpacking tiles that attention cannot read directly.
+// Writing positions into a cache tile, and unpacking the latent tiles, whose values are not stored.
 //
-// In q8_0, keys and values each keep all their int8 first and their fp16 scales after them.
+// In q8_0, keys and values each keep all their int8 first, then fp16 scales as [block][position].
 #pragma once
 
 #include "kernels/shared/encode.h"
@@ -8,8 +8,18 @@
 namespace numadeck {
 namespace {
 
-// Value i goes to element i * step of `elements`, and block b's scale to element b * step of
-// `scales`. Returns the gain that was divided out.
+constexpr size_t element_bytes(Format format) {
+  return format == Format::q8_0 ? 1 : row_bytes(format, 1);
+}
+
+// From the first level of a tile's keys or values, `width` wide, to the scale of a block.
+constexpr size_t scale_at(int width, int block, int position) {
+  return row_blocks(Format::q8_0, width) * kBlock * kCacheTile +
+         2 * (block * kCacheTile + position);
+}
+
+// Value i goes to element i * step of `elements`; `scales` is where the first block's scale goes.
+// Returns the gain that was divided out.
 float store_strided(Format format, const float* values, int count, uint8_t* elements,
                     uint8_t* scales, size_t step) {
   float gain = 1;
@@ -36,40 +46,35 @@ float store_strided(Format format, const float* values, int count, uint8_t* elem
       int8_t levels[kBlock];
       const float scale = largest_magnitude(block, kBlock) / 127.0f;
       round_to_int8(block, reciprocal(scale), levels);
-      store(scales + 2 * (first / kBlock) * step, to_fp16(scale));
+      store(scales + 2 * (first / kBlock) * kCacheTile, to_fp16(scale));
       scatter(levels);
     }
   }
   return gain;
 }
 
-NUMADECK_INLINE size_t q8_blocks(int width) { return row_blocks(Format::q8_0, width); }
-
 void store_position(const TileLayout& layout, uint8_t* tile, int position, const float* key,
                     const float* value) {
-  const size_t element = layout.format == Format::q8_0 ? 1 : row_bytes(layout.format, 1);
+  const size_t element = element_bytes(layout.format);
   float* gains = reinterpret_cast<float*>(tile + layout.gains_at);
-  uint8_t* key_scales = tile + q8_blocks(layout.key_width) * kBlock * kCacheTile;
   gains[position] = store_strided(layout.format, key, layout.key_width, tile + position * element,
-                                  key_scales + 2 * position, kCacheTile);
+                                  tile + scale_at(layout.key_width, 0, position), kCacheTile);
   gains[kCacheTile + position] = gains[position];
   if (layout.latent) return;
   uint8_t* values = tile + layout.values_at;
-  const size_t blocks = q8_blocks(layout.value_stride);
   gains[kCacheTile + position] = store_strided(
       layout.format, value, layout.value_width, values + position * layout.value_stride * element,
-      values + blocks * (kBlock * kCacheTile + 2 * position), 1);
+      values + scale_at(layout.value_stride, 0, position), 1);
 }
 
 // Positions up to `last`, as floats in the same arrangement.
 void unpack_keys(const TileLayout& layout, const uint8_t* tile, int last, float* keys) {
-  const uint8_t* scales = tile + q8_blocks(layout.key_width) * kBlock * kCacheTile;
   for (int i = 0; i < layout.key_width; ++i) {
     for (int position = 0; position < last; position += kLanes) {
       const int at = i * kCacheTile + position;
       if (layout.format == Format::q8_0) {
         store(keys + at, to_floats(load_int8(tile + at)) *
-                             load_fp16(scales + 2 * (i / kBlock * kCacheTile + position)));
+                             load_fp16(tile + scale_at(layout.key_width, i / kBlock, position)));
       } else {
         store(keys + at,
               layout.format == Format::fp16 ? load_fp16(tile + 2 * at) : load(tile + 4 * at));
@@ -78,23 +83,11 @@ void unpack_keys(const TileLayout& layout, const uint8_t* tile, int last, float*
   }
 }
 
-void unpack_values(const TileLayout& layout, const uint8_t* tile, const float* keys, int last,
-                   float* values) {
-  const uint8_t* levels = tile + layout.values_at;
-  const size_t blocks = q8_blocks(layout.value_stride);
+void values_from_keys(const TileLayout& layout, const float* keys, int last, float* values) {
   for (int position = 0; position < last; ++position) {
     float* row = values + position * layout.value_stride;
-    if (layout.latent) {
-      for (int i = 0; i < layout.value_stride; ++i) {
-        row[i] = i < layout.value_width ? keys[i * kCacheTile + position] : 0;
-      }
-      continue;
-    }
-    // Loading a whole vector of scales is safe, because the gains follow them.
-    const uint8_t* scales = levels + blocks * (kBlock * kCacheTile + 2 * position);
-    for (int i = 0; i < layout.value_stride; i += kLanes) {
-      store(row + i, to_floats(load_int8(levels + position * layout.value_stride + i)) *
-                         load_fp16(scales + 2 * (i / kBlock))[0]);
+    for (int i = 0; i < layout.value_stride; ++i) {
+      row[i] = i < layout.value_width ? keys[i * kCacheTile + position] : 0;
     }
   }
 }

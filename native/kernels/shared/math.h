@@ -37,8 +37,10 @@ NUMADECK_INLINE Floats rounded_to_bf16(Floats x) {
   return bits_as<Floats>((bits + 0x7fff + ((bits >> 16) & 1)) & 0xffff0000);
 }
 
+// For q8_0, the levels without their scale.
 template <Format kFormat>
 NUMADECK_INLINE Floats load_plain(const uint8_t* from) {
+  if constexpr (kFormat == Format::q8_0) return to_floats(load_int8(from));
   if constexpr (kFormat == Format::fp16) return load_fp16(from);
   if constexpr (kFormat == Format::bf16) return bits_as<Floats>(load_uint16(from) << 16);
   if constexpr (kFormat == Format::fp32) return load(from);
