@@ -24,10 +24,11 @@ struct BlockBase {
   const float* scales;
   unsigned sub_block;
 
-  NUMADECK_INLINE void point_at(const uint8_t* panel, const float* panel_scales, unsigned block) {
-    data = panel + size_t{block / kSubBlocks} * kPanelBytes;
-    if constexpr (kFormat == Format::q8align) scales = panel_scales + size_t{block} * kLanes;
-    sub_block = block % kSubBlocks;
+  NUMADECK_INLINE void point_at(const uint8_t* panel, const float* panel_scales, size_t group,
+                                unsigned within) {
+    data = panel + group * kPanelBytes;
+    if constexpr (kFormat == Format::q8align) scales = panel_scales + group * kLanes;
+    sub_block = within;
   }
   NUMADECK_INLINE Floats half(int i) const { return load_fp16(data + 2 * kLanes * i); }
   NUMADECK_INLINE Words stored(size_t first, int later = 0) const {
@@ -137,7 +138,7 @@ void decode_lane(const uint8_t* panel, const float* scales, int lane, int column
     constexpr bool kSigned = B::kLayout.words == 8 && !kUnsignedInt8;
     for (int first = 0; first < columns; first += 4) {
       B block;
-      block.point_at(panel, scales, first / kBlock);
+      block.point_at(panel, scales, first / B::kLayout.values, first / kBlock % B::kSubBlocks);
       const int k = first % kBlock / 4;
       const uint32_t word = block.word(k)[lane];
       const float scale = block.scale(k * B::kParts / 8)[lane];

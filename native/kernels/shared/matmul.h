@@ -63,7 +63,8 @@ __attribute__((noinline)) void quantized_tile(const Panels& matrix, int first_ro
   const uint8_t* ahead = data + (kPanels - 1) * panel_bytes + kPrefetchBytes;
 
   Floats sums[kTokens][kPanels] = {};
-  for (unsigned block = 0; block < blocks; ++block) {
+  const auto add_block = [&](unsigned group, unsigned sub_block) __attribute__((always_inline)) {
+    const size_t block = size_t{group} * B::kSubBlocks + sub_block;
     const ActivationBlock* inputs[kTokens];
     NUMADECK_UNROLL
     for (int t = 0; t < kTokens; ++t) {
@@ -73,11 +74,11 @@ __attribute__((noinline)) void quantized_tile(const Panels& matrix, int first_ro
     NUMADECK_UNROLL
     for (int p = 0; p < kPanels; ++p) {
       weights[p].point_at(data + p * panel_bytes, scales ? scales + p * blocks * kLanes : nullptr,
-                          block);
+                          group, sub_block);
     }
     NUMADECK_UNROLL
     for (int line = 0; line < kStep; line += 64) {
-      __builtin_prefetch(ahead + size_t{block} * kStep + line);
+      __builtin_prefetch(ahead + block * kStep + line);
     }
     if constexpr (kFormat == Format::q8align) {
       __builtin_prefetch(weights[kPanels - 1].scales + kPrefetchBytes / kBlock);
@@ -101,7 +102,18 @@ __attribute__((noinline)) void quantized_tile(const Panels& matrix, int first_ro
         }
       }
     }
+  };
+  unsigned block = 0;
+  // With few tokens, a K format's unpacking is most of the work. Unrolled, its shifts are
+  // constants.
+  if constexpr (B::kSubBlocks > 1 && kTokens == 1) {
+    for (unsigned group = 0; group < blocks / B::kSubBlocks; ++group, block += B::kSubBlocks) {
+      NUMADECK_UNROLL
+      for (unsigned sub_block = 0; sub_block < B::kSubBlocks; ++sub_block)
+        add_block(group, sub_block);
+    }
   }
+  for (; block < blocks; ++block) add_block(block / B::kSubBlocks, block % B::kSubBlocks);
   NUMADECK_UNROLL
   for (int t = 0; t < kTokens; ++t) {
     NUMADECK_UNROLL
