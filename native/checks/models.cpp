@@ -13,7 +13,8 @@ namespace {
 struct Layout {
   std::vector<int> threads;  // By shard.
   int batch;
-  int wrong_number = -1;  // Which of the model's numbers to spoil.
+  int wrong_number = -1;     // Which of the model's numbers to spoil.
+  bool interrupted = false;  // Every step is first stopped at some point, then run again.
 };
 
 // The model depends on the seed alone; its placement also on the layout.
@@ -49,13 +50,21 @@ class RandomModel {
     const auto sequence = decoder.new_cache();
     for (int at = 0, count; at < length; at += count) {
       count = std::min(length - at, placing_.between(1, layout_.batch));
-      decoder.step(*sequence, {at == 0 ? number(0) : at,
-                               std::span(tokens).subspan(at, count),
-                               {},
-                               {std::span(angles).subspan(at * angle_stride, count * angle_stride)},
-                               std::span(rows).first(count),
-                               std::span(logits).subspan(at * vocabulary, count * vocabulary),
-                               {}});
+      const StepRequest request{
+          at == 0 ? number(0) : at,
+          std::span(tokens).subspan(at, count),
+          {},
+          {std::span(angles).subspan(at * angle_stride, count * angle_stride)},
+          std::span(rows).first(count),
+          std::span(logits).subspan(at * vocabulary, count * vocabulary),
+          {}};
+      if (layout_.interrupted) {
+        int polls_left = placing_.between(1, 40);
+        const bool finished =
+            decoder.step(*sequence, request, StopPoll([&] { return --polls_left == 0; }, 0));
+        expect(polls_left >= 0 && finished == (polls_left > 0), "a step stops when asked");
+      }
+      decoder.step(*sequence, request);
     }
     // Asking for a single token's logits takes a shorter path.
     const int count = std::min(length, layout_.batch), only = placing_.between(0, count - 1);
@@ -217,7 +226,8 @@ void check_splitting(const InstructionSet& set, unsigned seed) {
   const std::vector<float> plain = RandomModel(*set.kernels, seed, {{1}, 300}).logits();
   expect(std::ranges::all_of(plain, [](float x) { return std::isfinite(x); }),
          which + " is finite");
-  for (const Layout& layout : {Layout{{2}, 1}, Layout{{2, 1, 3}, 12}, Layout{{10, 1}, 70}}) {
+  for (const Layout& layout :
+       {Layout{{2}, 1}, Layout{{2, 1, 3}, 12, -1, true}, Layout{{10, 1}, 70}}) {
     const std::vector<float> split = RandomModel(*set.kernels, seed, layout).logits();
     expect(std::memcmp(split.data(), plain.data(), plain.size() * sizeof(float)) == 0,
            which + " in batches of " + std::to_string(layout.batch));

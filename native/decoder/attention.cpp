@@ -3,7 +3,8 @@
 // A query's result is the merge, in position order, of one partial result for each tile. A few
 // tokens are limited by reading the cache, so each tile's owner computes its partials and the
 // merge follows a barrier. Many tokens are limited by arithmetic, so one task takes a block of
-// queries through all their tiles. Both ways do the same sums in the same order.
+// queries through all their tiles. Where such blocks would leave most threads idle, the tokens go
+// the first way, a few at a time. Both ways do the same sums in the same order.
 #include "decoder/checks.h"
 #include "decoder/step.h"
 
@@ -45,18 +46,33 @@ class Attention {
 
   void run() {
     store_keys_and_values();
-    if (step_.batch.tokens <= few_tokens(op_)) {
-      worker_.shard_barrier();  // Tiles are read by the shard that wrote them.
-      attend_own_tiles();
-      worker_.global_barrier();  // A head's partials may lie on any shard.
-      merge_heads();
-    } else {
+    const int few_rows = few_tokens(op_) * group_;
+    if (rows_ > few_rows && blocks_occupy_threads()) {
       worker_.global_barrier();  // A block of queries reads tiles of any shard.
-      attend_blocks();
+      return attend_blocks();
+    }
+    worker_.shard_barrier();  // Tiles are read by the shard that wrote them.
+    for (int first = 0; first < rows_; first += few_rows) {
+      if (first > 0) worker_.global_barrier();  // The earlier rows' partials have been merged.
+      const Rows rows{first, std::min(few_rows, rows_ - first)};
+      attend_own_tiles(rows);
+      worker_.global_barrier();  // A head's partials may lie on any shard.
+      merge_heads(rows);
     }
   }
 
  private:
+  struct Rows {
+    int first, count;
+    int last() const { return first + count; }
+  };
+
+  // False if sharing out tiles instead would keep at least twice as many threads busy.
+  bool blocks_occupy_threads() const {
+    const int tiles = last_tile(0) - first_tile(0) + 1;
+    return 2 * blocks_ > std::min(tiles, worker_.pool_size / op_.kv_heads);
+  }
+
   // The queries of one KV head are numbered token by token: row = token * group + member.
   int position_of(int row) const { return step_.batch.position + row / group_; }
   int head_of(int kv_head, int row) const { return kv_head * group_ + row % group_; }
@@ -69,9 +85,9 @@ class Attention {
     return cache_.tile(op_.layer, tile * op_.kv_heads + kv_head);
   }
 
-  float* stored_partial(int tile, int kv_head, int row) const {
+  float* stored_partial(Rows rows, int tile, int kv_head, int row) const {
     const int unit = tile * op_.kv_heads + kv_head;
-    const size_t index = static_cast<size_t>(plan_.slots[unit]) * rows_ + row;
+    const size_t index = static_cast<size_t>(plan_.slots[unit]) * rows.count + row - rows.first;
     return reinterpret_cast<float*>(step_.scratch[plan_.owners[unit]].work) +
            index * partial_floats(plan_.layout);
   }
@@ -146,31 +162,36 @@ class Attention {
                 total, 1 / total[plan_.layout.value_stride + kWeightSum], false);
   }
 
-  void attend_own_tiles() {
+  void attend_own_tiles(Rows rows) {
     const std::vector<int>& all = plan_.units[worker_.shard];
-    const std::span units(std::ranges::lower_bound(all, first_tile(0) * op_.kv_heads),
-                          std::ranges::lower_bound(all, (last_tile(rows_ - 1) + 1) * op_.kv_heads));
-    worker_.for_each(static_cast<int>(units.size()) * blocks_, [&](int task) {
-      const size_t index = task / blocks_;
+    const std::span units(
+        std::ranges::lower_bound(all, first_tile(rows.first) * op_.kv_heads),
+        std::ranges::lower_bound(all, (last_tile(rows.last() - 1) + 1) * op_.kv_heads));
+    const int blocks = ceil_div(rows.count, kQueryBlock);
+    worker_.for_each(static_cast<int>(units.size()) * blocks, [&](int task) {
+      if (step_.is_stopping()) return;
+      const size_t index = task / blocks;
       const int tile = units[index] / op_.kv_heads, kv_head = units[index] % op_.kv_heads;
-      const int first = task % blocks_ * kQueryBlock, last = std::min(rows_, first + kQueryBlock);
+      const int first = rows.first + task % blocks * kQueryBlock;
+      const int last = std::min(rows.last(), first + kQueryBlock);
       load_queries(kv_head, first, last);
       attend_tile(tile, kv_head, first, last,
                   cache_.tile(op_.layer, units[std::min(index + 1, units.size() - 1)]),
-                  [&](int row) { return stored_partial(tile, kv_head, row); });
+                  [&](int row) { return stored_partial(rows, tile, kv_head, row); });
     });
   }
 
-  void merge_heads() {
-    const int64_t all_rows = int64_t{op_.kv_heads} * rows_, shards = std::ssize(plan_.units);
+  void merge_heads(Rows rows) {
+    const int64_t all_rows = int64_t{op_.kv_heads} * rows.count, shards = std::ssize(plan_.units);
     const int first = static_cast<int>(all_rows * worker_.shard / shards);
     const int last = static_cast<int>(all_rows * (worker_.shard + 1) / shards);
     worker_.for_each(last - first, [&](int task) {
-      const int kv_head = (first + task) / rows_, row = (first + task) % rows_;
-      std::copy_n(stored_partial(first_tile(row), kv_head, row), partial_floats(plan_.layout),
+      const int kv_head = (first + task) / rows.count,
+                row = rows.first + (first + task) % rows.count;
+      std::copy_n(stored_partial(rows, first_tile(row), kv_head, row), partial_floats(plan_.layout),
                   space_.totals);
       for (int tile = first_tile(row) + 1; tile <= last_tile(row); ++tile) {
-        step_.kernels.merge_partial(space_.totals, stored_partial(tile, kv_head, row),
+        step_.kernels.merge_partial(space_.totals, stored_partial(rows, tile, kv_head, row),
                                     plan_.layout.value_stride);
       }
       finish(kv_head, row, space_.totals);
@@ -205,6 +226,7 @@ class Attention {
     load_queries(kv_head, first, last);
     const int final_tile = last_tile(last - 1);
     for (int tile = first_tiles[0]; tile <= final_tile; ++tile) {
+      if (step_.is_stopping()) return;
       attend_tile(tile, kv_head, first, last, tile_of(std::min(tile + 1, final_tile), kv_head),
                   [&](int row) {
                     return tile == first_tiles[row - first] ? total_of(row) : partial_of(row);

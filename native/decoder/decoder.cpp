@@ -114,24 +114,25 @@ bool Decoder::step(KvCache& cache, const StepRequest& request, StopPoll poll) {
   const std::span<const Operation> all = program_.operations;
   const bool drops_tokens = can_drop_tokens(batch, request);
   const size_t batched = drops_tokens ? past_attention_ : all.size();
-  // All workers must leave after the same operation, or the others would wait at a barrier.
-  std::atomic<const Operation*> stop_after{nullptr};
+  StepStop stop(std::move(poll));
   const auto run = [&](Step& step, std::span<const Operation> operations) {
     for (const Operation& operation : operations) {
-      if (step.worker.id == 0 && poll.wants_stop()) stop_after = &operation;
+      step.operation = &operation;
+      if (step.worker.id == 0) stop.poll(&operation);
       std::visit([&](const auto& each) { each.run(step); }, operation);
       step.worker.global_barrier();  // The next operation reads what every shard wrote.
-      if (stop_after.load(std::memory_order_relaxed) == &operation) return false;
+      if (stop.ends_after(&operation)) return false;
     }
     return true;
   };
   const auto run_head = [&](Step& step, std::span<const int32_t> rows) {
+    step.operation = &program_.head;
     project_into(step, hidden, rows, static_cast<int>(request.logit_rows.size()), *program_.head,
                  program_.head_scale, request.logits.data());
   };
 
   pool_->run([&](Worker& worker) {
-    Step step{worker, weights_.kernels(), *scratch_, batch};
+    Step step{worker, weights_.kernels(), *scratch_, batch, stop};
     if (!request.hidden_inputs.empty()) {
       worker.for_each(batch.tokens, [&](int token) {
         std::copy_n(&request.hidden_inputs[token * width], width, hidden.row(worker.shard, token));
@@ -150,10 +151,10 @@ bool Decoder::step(KvCache& cache, const StepRequest& request, StopPoll poll) {
     keep_only(worker, request.logit_rows[0]);
     Batch single;
     single.tokens = 1;
-    Step last{worker, weights_.kernels(), *scratch_, single};
+    Step last{worker, weights_.kernels(), *scratch_, single, stop};
     if (run(last, all.subspan(batched))) run_head(last, {});
   });
-  return stop_after == nullptr;
+  return !stop.is_raised();
 }
 
 void Decoder::multiply(Matrix& matrix, std::span<const float> inputs, std::span<float> outputs) {
@@ -166,8 +167,9 @@ void Decoder::multiply(Matrix& matrix, std::span<const float> inputs, std::span<
   batch.tokens = static_cast<int>(rows);
   float* const values = const_cast<float*>(inputs.data());
   const Buffer source = borrowed(values, matrix.columns);
+  StepStop never;
   pool_->run([&](Worker& worker) {
-    Step step{worker, weights_.kernels(), *scratch_, batch};
+    Step step{worker, weights_.kernels(), *scratch_, batch, never};
     project_into(step, source, {}, batch.tokens, {&matrix}, 1, outputs.data());
   });
 }

@@ -73,6 +73,8 @@ void Step::observe(Matrix& matrix, const Inputs& inputs) const {
 
 float* Step::multiply(const Linear& linear, int item, Chunk chunk, const Inputs& inputs, int count,
                       int slot, int first, const int* picked) {
+  float* out = thread.chunks[slot];
+  if (is_stopping()) return out;
   const Matrix& matrix = *linear.weight;
   const size_t blocks = ceil_div(matrix.columns, kBlock);
   const std::vector<int>* order = nullptr;
@@ -94,7 +96,6 @@ float* Step::multiply(const Linear& linear, int item, Chunk chunk, const Inputs&
   }
   if (order) reordered_for[slot] = order;
 
-  float* out = thread.chunks[slot];
   kernels.multiply(matrix.panels(worker.shard, item, chunk.first), round_up(chunk.rows, kRowTile),
                    thread.inputs, count, out, kChunkRows);
   for (int i = 0; linear.bias && i < count; ++i) {

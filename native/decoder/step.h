@@ -4,6 +4,7 @@
 #include <span>
 
 #include "decoder/operations.h"
+#include "decoder/stop_poll.h"
 
 namespace numadeck {
 
@@ -49,10 +50,18 @@ struct Step {
   const Kernels& kernels;
   const Scratch& scratch;
   const Batch& batch;
+  StepStop& stop;
   const ShardScratch& shard = scratch[worker.shard];
   const ThreadScratch& thread = shard.threads[worker.index];
   // Whose inputs each of `thread.reordered` holds.
   const void* reordered_for[2] = {};
+  const void* operation = nullptr;  // The one that is running.
+
+  // For long operations to ask between their pieces. One token's are all short.
+  bool is_stopping() const {
+    if (worker.id == 0 && batch.tokens > 1) stop.poll(operation);
+    return stop.is_raised();
+  }
 
   const float* local(const Vector* vector) const {
     return vector ? vector->copies[worker.shard] : nullptr;

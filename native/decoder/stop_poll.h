@@ -1,5 +1,6 @@
 #pragma once
 
+#include <atomic>
 #include <chrono>
 #include <functional>
 
@@ -8,20 +9,41 @@ namespace numadeck {
 // Lets worker 0 ask the caller, now and then, whether to give up.
 class StopPoll {
  public:
-  explicit StopPoll(std::function<bool()> should_stop = {}) : ask_(std::move(should_stop)) {}
+  explicit StopPoll(std::function<bool()> should_stop = {}, int interval_ms = 50)
+      : ask_(std::move(should_stop)), interval_(interval_ms) {}
 
   bool wants_stop() {
     if (!ask_ || Clock::now() < next_) return false;
-    next_ = Clock::now() + kInterval;
+    next_ = Clock::now() + interval_;
     return ask_();
   }
 
  private:
   using Clock = std::chrono::steady_clock;
-  static constexpr std::chrono::milliseconds kInterval{50};
 
   std::function<bool()> ask_;
-  Clock::time_point next_ = Clock::now() + kInterval;
+  std::chrono::milliseconds interval_;
+  Clock::time_point next_ = Clock::now() + interval_;
+};
+
+// Ends a step early. All workers must leave after the same operation, or the others would wait at
+// a barrier; until then they may skip arithmetic, since the results are discarded.
+class StepStop {
+ public:
+  explicit StepStop(StopPoll poll = StopPoll()) : poll_(std::move(poll)) {}
+
+  // For worker 0 alone, before the barrier that ends `operation`.
+  void poll(const void* operation) {
+    if (!is_raised() && poll_.wants_stop()) last_ = operation;
+  }
+  bool is_raised() const { return last_.load(std::memory_order_relaxed) != nullptr; }
+  bool ends_after(const void* operation) const {
+    return last_.load(std::memory_order_relaxed) == operation;
+  }
+
+ private:
+  StopPoll poll_;
+  std::atomic<const void*> last_{nullptr};
 };
 
 }  // namespace numadeck

@@ -1,5 +1,7 @@
 #include "numa/pool.h"
 
+#include <unistd.h>
+
 #include <map>
 #include <stdexcept>
 
@@ -27,7 +29,7 @@ void Worker::global_barrier() {
   for (int each = 0; each < pool_->shard_count(); ++each) pool_->sync_[each].barrier.open();
 }
 
-Pool::Pool(std::vector<Shard> shards) : shards_(std::move(shards)) {
+Pool::Pool(std::vector<Shard> shards) : shards_(std::move(shards)), process_(getpid()) {
   if (shards_.empty()) throw std::invalid_argument("a pool needs a shard");
   std::map<int, int> threads_on_cpu;
   for (const Shard& shard : shards_) {
@@ -49,6 +51,7 @@ Pool::Pool(std::vector<Shard> shards) : shards_(std::move(shards)) {
       worker.shard = shard;
       worker.index = index;
       worker.shard_size = size;
+      worker.pool_size = worker_count_;
       worker.pool_ = this;
       worker.cpu_ = {shards_[shard].cpus[index]};
       worker.owns_cpu_ = threads_on_cpu[worker.cpu_[0]] == 1;
@@ -73,7 +76,16 @@ Pool::Pool(std::vector<Shard> shards) : shards_(std::move(shards)) {
   });
 }
 
-Pool::~Pool() { stop(); }
+Pool::~Pool() {
+  if (getpid() == process_) {
+    stop();
+    return;
+  }
+  // A forked child has none of the threads, and would wait for ever to join them or to destroy the
+  // gates at which they slept.
+  new std::vector(std::move(threads_));
+  static_cast<void>(sync_.release());
+}
 
 void Pool::run(const Job& job) {
   std::lock_guard lock(running_);

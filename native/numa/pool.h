@@ -1,6 +1,8 @@
 // Pinned threads, grouped into shards, that run one job together.
 #pragma once
 
+#include <sys/types.h>
+
 #include <algorithm>
 #include <atomic>
 #include <functional>
@@ -27,6 +29,7 @@ class alignas(kUnshared) Worker {
   int shard = 0;
   int index = 0;  // Within the shard.
   int shard_size = 0;
+  int pool_size = 0;
 
   void shard_barrier();
   void global_barrier();
@@ -110,6 +113,7 @@ class Pool {
   std::mutex running_;
   const Job* job_ = nullptr;  // Null tells the threads to end.
   std::error_code pinning_error_;
+  pid_t process_;
 };
 
 }  // namespace numadeck
