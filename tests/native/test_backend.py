@@ -2,6 +2,8 @@
 
 import os
 import shutil
+import subprocess
+import sys
 from collections import Counter
 
 import numpy as np
@@ -155,6 +157,40 @@ def test_a_cancel_stops_inside_a_batch_and_leaves_the_model_usable():
             backend.forward(sequence, [7] * 4000, monitor=CancelInside())
         assert sequence.length == 1
         np.testing.assert_array_equal(backend.forward(sequence, [6]).logits, before)
+
+
+@pytest.mark.parametrize("kv", ["fp16", "q8_0"])
+def test_short_batches_deep_in_a_context_round_alike_on_many_threads(kv):
+    # Twelve tokens are too few blocks of queries for these threads, so they share out tiles.
+    path, tokens = tiny_model("llama").path, [token % 200 for token in range(300)]
+    choices = {"context": 300, "kv": kv}
+    np.testing.assert_array_equal(
+        run_logits(path, tokens, nodes=(0, 0), threads=12, batch=12, **choices),
+        run_logits(path, tokens, threads=1, **choices),
+    )
+
+
+def test_a_forked_child_loads_its_own_model_and_is_refused_the_inherited_one():
+    script = """
+import os, signal, sys, time, numadeck
+load = lambda: numadeck.load(sys.argv[1], device="cpu", nodes="0,0", threads=2)
+inherited = load()
+expected = inherited.logits([1, 2, 3])
+time.sleep(0.05)  # The workers fall asleep.
+if os.fork():
+    sys.exit(os.waitstatus_to_exitcode(os.wait()[1]))
+signal.alarm(60)
+try:
+    inherited.logits([1])
+except numadeck.NumadeckError as error:
+    print(error)
+print((load().logits([1, 2, 3]) == expected).all())
+inherited.close()
+"""
+    command = sys.executable, "-c", script, tiny_model("llama").path
+    output = subprocess.check_output(command, text=True)
+    assert "forked" in output
+    assert output.endswith("True\n")
 
 
 def test_the_caller_gets_its_affinity_back():

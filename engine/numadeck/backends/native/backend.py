@@ -1,5 +1,6 @@
 """Runs a program in C++, one call for each step."""
 
+import os
 import traceback
 import weakref
 from collections.abc import Iterator
@@ -20,6 +21,7 @@ from numadeck.planning.plan import LoadPlan, Shard
 
 # A draft model shares its target's threads: two pools would spin on each other's CPUs.
 _pools: weakref.WeakValueDictionary[tuple[Shard, ...], _native.Pool] = weakref.WeakValueDictionary()
+os.register_at_fork(after_in_child=_pools.clear)  # Threads do not survive a fork.
 
 
 @dataclass(frozen=True, slots=True)
@@ -65,6 +67,7 @@ class NativeBackend(Backend):
     def __init__(self, request: LoadRequest, monitor: Monitor) -> None:
         super().__init__(request)
         self.isa = choose_isa(request.settings.isa)
+        self._process = os.getpid()
         self._rows = {weight.name: weight.rows for weight in self.program.weights}
         self._sequences: weakref.WeakSet[NativeSequence] = weakref.WeakSet()
         with _reserving("the weights"):
@@ -111,6 +114,11 @@ class NativeBackend(Backend):
     def _loaded(self) -> _Loaded:
         if self._state is None:
             raise EngineError("The model has been unloaded.", "Load it again.")
+        if self._process != os.getpid():
+            raise EngineError(
+                "The model was loaded before this process was forked; its threads stayed behind.",
+                "Load it again in this process.",
+            )
         return self._state
 
     def new_sequence(self) -> NativeSequence:
