@@ -5,6 +5,7 @@ namespace {
 
 constexpr bool kUnsignedInt8 = false;
 constexpr int kQuantizedPanels = 2, kQuantizedTokens = 4;
+constexpr int kPrefetchStreams = 2;
 
 NUMADECK_INLINE Ints widened(__m256i pairs) {
   return bits_as<Ints>(_mm256_madd_epi16(pairs, _mm256_set1_epi16(1)));

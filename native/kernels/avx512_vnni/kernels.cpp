@@ -11,6 +11,7 @@ namespace {
 
 constexpr bool kUnsignedInt8 = true;
 constexpr int kQuantizedPanels = 2, kQuantizedTokens = 6, kFloatTokens = 6, kFloatSums = 24;
+constexpr int kPrefetchStreams = 1;
 
 template <class Vector>
 NUMADECK_INLINE __m512i raw(Vector value) {

@@ -10,6 +10,7 @@ namespace {
 
 constexpr bool kUnsignedInt8 = true;
 constexpr int kQuantizedPanels = 2, kQuantizedTokens = 4;
+constexpr int kPrefetchStreams = 1;
 
 struct Int8Dot : WideSums {
   NUMADECK_INLINE static Ints add(Ints sums, Words weights, Ints inputs) {

@@ -11,6 +11,7 @@ namespace {
 
 constexpr bool kUnsignedInt8 = false;
 constexpr int kQuantizedPanels = 2, kQuantizedTokens = 4, kFloatTokens = 6, kFloatSums = 24;
+constexpr int kPrefetchStreams = 1;
 
 NUMADECK_INLINE Floats multiply_add(Floats a, Floats b, Floats c) { return vfmaq_f32(c, a, b); }
 

@@ -7,6 +7,7 @@ namespace {
 
 constexpr bool kUnsignedInt8 = false;
 constexpr int kQuantizedPanels = 1, kQuantizedTokens = 2, kFloatTokens = 2, kFloatSums = 8;
+constexpr int kPrefetchStreams = 1;
 
 NUMADECK_INLINE Floats multiply_add(Floats a, Floats b, Floats c) { return a * b + c; }
 

@@ -7,10 +7,25 @@
 namespace numadeck {
 namespace {
 
-// On Zen 5, one stream prefetched 8 KiB ahead reads faster than several with shorter leads.
-constexpr size_t kPrefetchBytes = 8192;
+constexpr size_t kPrefetchBytes = 8192;  // The lead, for each stream.
 // Up to here a product waits for memory, not arithmetic, and takes one panel at a time.
 constexpr int kStreamingTokens = kQuantizedTokens / 2 + 1;
+
+// Asks for the next kBytes of weights, which are used in order. Each window of memory is fetched as
+// kStreams parts side by side. Zen 3 decodes up to 11% faster with two; Zen 5 gains nothing.
+template <size_t kStreams, int kBytes>
+NUMADECK_INLINE void prefetch_ahead(const uint8_t* in_use) {
+  constexpr size_t kPart = 2 * kPrefetchBytes, kWindow = kStreams * kPart;
+  const uintptr_t ahead = reinterpret_cast<uintptr_t>(in_use) + kStreams * kPrefetchBytes;
+  const uintptr_t first = ahead - ahead % kWindow + ahead % kWindow / kStreams;
+  NUMADECK_UNROLL
+  for (size_t stream = 0; stream < kStreams; ++stream) {
+    NUMADECK_UNROLL
+    for (size_t line = 0; line < kBytes / kStreams; line += 64) {
+      __builtin_prefetch(reinterpret_cast<const void*>(first + stream * kPart + line));
+    }
+  }
+}
 
 // Exact integer dot products of one part of a block, for every token and panel of a tile.
 template <class B, int kPanels, int kTokens>
@@ -60,7 +75,7 @@ __attribute__((noinline)) void quantized_tile(const Panels& matrix, int first_ro
   const float* scales =
       kFormat == Format::q8align ? matrix.scales + size_t{blocks} * first_row : nullptr;
   constexpr int kStep = kPanels * B::kPanelBytes / B::kSubBlocks;
-  const uint8_t* ahead = data + (kPanels - 1) * panel_bytes + kPrefetchBytes;
+  const uint8_t* last_panel = data + (kPanels - 1) * panel_bytes;
 
   Floats sums[kTokens][kPanels] = {};
   const auto add_block = [&](unsigned group, unsigned sub_block) __attribute__((always_inline)) {
@@ -76,10 +91,7 @@ __attribute__((noinline)) void quantized_tile(const Panels& matrix, int first_ro
       weights[p].point_at(data + p * panel_bytes, scales ? scales + p * blocks * kLanes : nullptr,
                           group, sub_block);
     }
-    NUMADECK_UNROLL
-    for (int line = 0; line < kStep; line += 64) {
-      __builtin_prefetch(ahead + block * kStep + line);
-    }
+    prefetch_ahead<kPanels == 1 ? kPrefetchStreams : 1, kStep>(last_panel + block * kStep);
     if constexpr (kFormat == Format::q8align) {
       __builtin_prefetch(weights[kPanels - 1].scales + kPrefetchBytes / kBlock);
     }

@@ -4,6 +4,7 @@
 //   NibbleDot, SixBitDot, Int8Dot   sums of four byte products a lane, by the weights' range
 //   kUnsignedInt8                   whether Int8Dot wants its weights plus 128
 //   kQuantizedPanels, kQuantizedTokens, kFloatTokens, kFloatSums   tile sizes for its registers
+//   kPrefetchStreams                how many places in memory decoding fetches from at once
 #pragma once
 
 #include "kernels/shared/attention.h"
