@@ -14,6 +14,7 @@ from numadeck_gui import theme
 from numadeck_gui.banner import Banner
 from numadeck_gui.charts.dashboard import Dashboard
 from numadeck_gui.footer import Footer
+from numadeck_gui.garbage import collect_only_on_this_thread
 from numadeck_gui.panels.device import DevicePanel
 from numadeck_gui.panels.model import ModelPanel
 from numadeck_gui.panels.quantization import QuantizationPanel
@@ -34,6 +35,7 @@ _SAVE_DELAY_MS = 2000
 
 def open_window(settings: Settings | None = None, host: Remote | None = None) -> "Window":
     """Show a window as it was last left. Its engine runs here, or on `host`."""
+    collect_only_on_this_thread()
     problem = None
     try:
         preferences = read_preferences()

@@ -1,3 +1,5 @@
+import gc
+
 import pytest
 from PySide6.QtCore import QEvent
 
@@ -8,6 +10,14 @@ from tests.checkpoints.conftest import hub  # noqa: F401 (a fixture)
 from tests.gui.driving import Driver
 from tests.serving.sshd import sshd  # noqa: F401 (a fixture)
 from tests.support.tiny_models import tiny_model
+
+
+@pytest.fixture(autouse=True, scope="package")
+def _collect_again_afterwards():
+    """A window leaves collecting to the event loop, which later tests do not run."""
+    yield
+    gc.collect()
+    gc.enable()
 
 
 @pytest.fixture

@@ -2,6 +2,7 @@ import os
 import shutil
 import subprocess
 import sys
+import threading
 
 import psutil
 import pytest
@@ -130,3 +131,20 @@ def test_markup_stays_text(launch, tiny, tmp_path):
     assert "<img" not in chat.transcript.toHtml() + tip(markup)
     labels = [label for label in app.window.findChildren(QLabel) if markup in label.text()]
     assert {label.textFormat() for label in labels} == {Qt.TextFormat.PlainText}
+
+
+def test_cycles_are_collected_on_the_windows_thread_alone(launch, tiny):
+    app, freed_on = launch(tiny.path), []
+
+    class Cycle:
+        def __init__(self):
+            self.own = self
+
+        def __del__(self):
+            freed_on.append(threading.current_thread())
+
+    other = threading.Thread(target=lambda: all(Cycle() for _ in range(5000)))
+    other.start()
+    other.join()
+    app.until(lambda: len(freed_on) == 5000)
+    assert set(freed_on) == {threading.main_thread()}
