@@ -59,7 +59,7 @@ def _read_archive(files: ModelFiles, file: str) -> list[StoredTensor]:
         outline, records = _outline(archive, label)
     tensors = []
     for name, tensor in _load(outline, "meta", label).items():
-        record = records[getattr(tensor.untyped_storage(), "_checkpoint_offset")]  # noqa: B009
+        record = records[_record_offset(tensor, label)]
         info = _describe(name, tensor, label)
         first = int(tensor.storage_offset()) * tensor.element_size()
         if first + info.stored_bytes > record.file_size:
@@ -96,6 +96,17 @@ def _outline(archive: zipfile.ZipFile, label: str) -> tuple[IO[bytes], dict[int,
                 records[copy.tell()] = record
     copy.seek(0)
     return copy, records
+
+
+def _record_offset(tensor: torch.Tensor, label: str) -> int:
+    # Private to torch, which has no public way to ask.
+    offset: int | None = getattr(tensor.untyped_storage(), "_checkpoint_offset", None)
+    if offset is None:
+        raise UnsupportedModelError(
+            f"torch {torch.__version__} does not say where the tensors of {label} lie.",
+            "Use a safetensors release of the model, or torch 2.13.",
+        )
+    return offset
 
 
 def _data_offset(header: bytes, record: zipfile.ZipInfo) -> int:
