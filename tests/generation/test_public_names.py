@@ -13,6 +13,12 @@ PROMISED = {
     "package": """load Model Piece accelerator NumadeckError CancelledError CheckpointError
         DeviceError EngineError FitError NumericError PromptError SettingsError StorageError
         UnsupportedModelError""",
+    "accelerator": """autocast can_access_peer capability current_device current_stream device_count
+        device_name empty_cache get_rng_state get_rng_state_all lacks manual_seed manual_seed_all
+        max_memory_allocated max_memory_reserved memory_allocated memory_reserved memory_snapshot
+        memory_stats memory_summary new_event new_stream properties reset_peak_memory seed seed_all
+        select_device set_memory_fraction set_rng_state set_rng_state_all synchronize to_device
+        use_stream utilization""",
     "Model": "task context chat generate tokenize logits embed classify reward close",
     "sampling": """max_tokens temperature top_k top_p min_p repetition_penalty seed stop
         logprobs""",
@@ -26,6 +32,7 @@ PROMISED = {
 RECORDS = (Piece, ReplyStats, TokenLogprob, LabelScore, Reward)
 NAMES = {
     "package": numadeck.__all__,
+    "accelerator": numadeck.accelerator.__all__,
     "Model": [name for name in vars(numadeck.Model) if not name.startswith("_")],
     "sampling": SamplingKeywords.__annotations__,
     **{record.__name__: record.__struct_fields__ for record in RECORDS},
@@ -34,6 +41,7 @@ NAMES = {
 
 @pytest.mark.parametrize("owner", NAMES)
 def test_the_public_names_are_those_promised_and_documented(owner):
-    page = (Path(__file__).parents[2] / "docs" / "python.md").read_text(encoding="utf-8")
+    file = "devices.md" if owner == "accelerator" else "python.md"
+    page = (Path(__file__).parents[2] / "docs" / file).read_text(encoding="utf-8")
     assert set(NAMES[owner]) == set(PROMISED[owner].split())
     assert set(NAMES[owner]) <= set(re.findall(r"`(?:numadeck\.)?(\w+)[`(]", page))
