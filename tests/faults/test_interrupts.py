@@ -1,5 +1,6 @@
 """Ctrl-C in each stage of the command line."""
 
+import json
 import shutil
 import signal
 import subprocess
@@ -16,7 +17,9 @@ LONG_PROMPT = "a b " * 1900
 def interrupt(process):
     process.send_signal(signal.SIGINT)
     output, errors = process.communicate(timeout=120)
-    assert (process.returncode, output) == (130, ""), errors
+    assert process.returncode == 130, errors
+    # Only a search prints anything: what it had measured, if it can stop in time.
+    assert output == "" or json.loads(output)["outcome"] == "cancelled"
     assert "Traceback" not in errors
     assert "Error" not in errors
 
