@@ -293,7 +293,10 @@ class Session(QObject):
             case events.ModelUnloaded():
                 self._forget_model()
             case events.ServerChanged() if event.status.running or event.finished:
-                state.first_token_s, self._speeds_are_final = None, False
+                self._speeds_are_final = False
+                if event.finished:
+                    state.first_token_s = event.finished[-1].first_token_s
+                    self.measured.emit()
             case events.EngineEnded():
                 self._ended(event)
 

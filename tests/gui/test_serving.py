@@ -59,6 +59,7 @@ def test_the_snippets_work_and_their_traffic_is_counted_and_charted(app):
     assert view.traffic.table.model().index(0, 0).data().startswith("200")
     app.until(lambda: app.window.dashboard.throughput_chart.curve.xData is not None)
     app.until(lambda: app.window.dashboard.decode.figure)
+    app.until(lambda: app.window.dashboard.first_token.figure)
 
     app.click(view.stop)
     app.until(lambda: view.status is None)

@@ -90,5 +90,5 @@ def test_the_history_gets_one_run_for_all_requests_and_no_text(start_server):
             list(api.completions.create(model="", prompt="xyzzy", max_tokens=2, stream=True))
             server.periods.save(Monitor(), now=True)
     [run] = History().runs()
-    assert (run.kind, run.metrics["requests"], run.metrics["prompt_tokens"]) == ("generate", 2, 10)
+    assert (run.kind, run.metrics["requests"], run.metrics["prompt_tokens"]) == ("serve", 2, 10)
     assert b"xyzzy" not in History().path.read_bytes()

@@ -24,7 +24,9 @@ def history(
     ids: Annotated[
         list[str] | None, typer.Argument(metavar="[ID]...", help="Runs to show side by side.")
     ] = None,
-    kind: Annotated[str | None, typer.Option(help="bench, quality, tune or generate.")] = None,
+    kind: Annotated[
+        str | None, typer.Option(help="bench, quality, tune, generate or serve.")
+    ] = None,
     model: Annotated[str, typer.Option(help="Only models whose name has this in it.")] = "",
     limit: Annotated[
         int | None, typer.Option(min=1, max=10**9, help=f"How many. The table shows {_LISTED}.")

@@ -32,5 +32,6 @@ class ServedRequest(msgspec.Struct):
     prompt_tokens: int = 0
     cached_tokens: int = 0
     generated_tokens: int = 0
+    first_token_s: float | None = None  # From the start of its turn.
     decode_tps: float = 0.0
     error: str = ""

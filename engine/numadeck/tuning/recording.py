@@ -74,7 +74,7 @@ class Recorder:
     ) -> None:
         """Call as the totals grow: each replaces the last."""
         metrics = {**totals, "decode_tps": statistics.median(rates) if rates else None}
-        run = _planned_run("generate", preview, isa, metrics, {"decode_tps": rates})
+        run = _planned_run("serve", preview, isa, metrics, {"decode_tps": rates})
         self._save(self._as_update(run))
 
     def tune(self, settings: Settings, report: TuneReport) -> None:

@@ -8,7 +8,7 @@ from numadeck.hardware.machine import Topology
 from numadeck.settings import Settings
 from numadeck.tuning.tune_report import TuneReport
 
-RunKind = Literal["bench", "quality", "tune", "generate"]
+RunKind = Literal["bench", "quality", "tune", "generate", "serve"]
 
 
 class Run(msgspec.Struct, frozen=True):

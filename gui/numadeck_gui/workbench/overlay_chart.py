@@ -14,7 +14,13 @@ from numadeck_gui.formatting import joined, short_name
 from numadeck_gui.widgets.layout import clear, frame, grid
 from numadeck_gui.workbench.wording import plain_number, tell_apart
 
-RUN_NAMES = {"bench": "Bench", "tune": "Tune", "quality": "Quality", "generate": "Reply"}
+RUN_NAMES = {
+    "bench": "Bench",
+    "tune": "Tune",
+    "quality": "Quality",
+    "generate": "Reply",
+    "serve": "Serve",
+}
 MOST_RUNS = 6
 _MOST_POINTS = 128
 

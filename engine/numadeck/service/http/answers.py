@@ -121,6 +121,7 @@ class _Answer:
     def _note(self, stats: ReplyStats) -> None:
         self._record.prompt_tokens += stats.prompt_tokens
         self._record.cached_tokens += stats.cached_tokens
+        self._record.first_token_s = stats.first_token_s
         self._record.decode_tps = stats.decode_tps
 
     def _usage(self) -> Json:
