@@ -17,6 +17,8 @@ on_x86 = pytest.mark.skipif(platform.machine() != "x86_64", reason="needs an x86
 ROOT = Path(__file__).parents[2]
 # `make fuzz` asks for more.
 MODELS = os.environ.get("FUZZ_MODELS", "12")
+# Unrolled, imitated or instrumented kernels take minutes to compile, and compute the same.
+ROLLED = "-O1 -DNUMADECK_UNROLL="
 
 
 def build(name, flags="-O2", **options):
@@ -37,7 +39,7 @@ def checked_sets(*command):
 
 @on_x86
 def test_x86_sets_that_this_cpu_may_lack_match_the_reference():
-    program = build("simde", "-O1", NUMADECK_SIMDE="ON")
+    program = build("simde", ROLLED, NUMADECK_SIMDE="ON")
     assert checked_sets(program, "2") == ["avx512_vnni", "avx_vnni", "avx2", "portable"]
 
 
@@ -70,11 +72,13 @@ def test_arm_sets_match_the_reference(cpu, expected):
 
 
 def test_pool_and_barriers_have_no_data_race():
-    program = build("thread", "-O1 -g1 -fsanitize=thread")
+    program = build("thread", f"{ROLLED} -g1 -fsanitize=thread")
     # Older sanitizer runtimes cannot cope with newer kernels' address randomisation.
     assert checked_sets("setarch", "-R", program, "3") == _native.supported_isas()
 
 
 def test_fuzzed_models_stay_within_their_memory():
-    program = build("address", "-O1 -g1 -fsanitize=address,undefined -fno-sanitize-recover=all")
+    program = build(
+        "address", f"{ROLLED} -g1 -fsanitize=address,undefined -fno-sanitize-recover=all"
+    )
     assert checked_sets("setarch", "-R", program, MODELS) == _native.supported_isas()

@@ -7,7 +7,9 @@
 #include "kernels/kernels.h"
 
 #define NUMADECK_INLINE inline __attribute__((always_inline))
+#ifndef NUMADECK_UNROLL
 #define NUMADECK_UNROLL _Pragma("GCC unroll 32")
+#endif
 
 namespace numadeck {
 namespace {
