@@ -109,25 +109,33 @@ class Window(QMainWindow):
             dialog.close()
 
     def _arrange(self) -> None:
+        # The frames are nested while empty: a widget is styled anew, with all that is in it, each
+        # time that it or a frame around it gets a parent.
+        side, card = column(), column()
+        self._rows = QSplitter(Qt.Orientation.Vertical, handleWidth=10)
+        main = column((self._rows, 1), spacing=10, margins=(12, 12, 12, 12))
+        self._columns = QSplitter(handleWidth=1, childrenCollapsible=False)
+        self._columns.addWidget(side_frame := frame(side, "sidebar"))
+        side_frame.setMinimumWidth(350)
+        self._columns.addWidget(frame(main))
+        self._columns.setStretchFactor(1, 1)
+        self._columns.setSizes([392, 900])
+        body = column(self.toolbar, (self._columns, 1), spacing=0)
+        self.setCentralWidget(frame(body))
+
+        # Tab follows this order.
         panels = self.device, rule(), self.model, rule(), self.quantization
         self.sidebar = scrolled(column(*panels, STRETCH, spacing=0))
-        side = frame(column(self.sidebar), "sidebar")
-        side.setMinimumWidth(350)
-        self._rows = QSplitter(Qt.Orientation.Vertical, handleWidth=10)
+        side.addWidget(self.sidebar)
+        main.insertWidget(0, self.banner)
         self._rows.addWidget(self.dashboard)
-        self._rows.addWidget(frame(column(self.tabs), "card"))
+        self._rows.addWidget(frame(card, "card"))
+        card.addWidget(self.tabs)
+        body.addWidget(self.footer)
         self._rows.setCollapsible(1, False)
         self._rows.setStretchFactor(0, 1)
         self._rows.setStretchFactor(1, 1)
         self._rows.setSizes([4100, 5900])
-        main = frame(column(self.banner, (self._rows, 1), spacing=10, margins=(12, 12, 12, 12)))
-        self._columns = QSplitter(handleWidth=1, childrenCollapsible=False)
-        self._columns.addWidget(side)
-        self._columns.addWidget(main)
-        self._columns.setStretchFactor(1, 1)
-        self._columns.setSizes([392, 900])
-        body = column(self.toolbar, (self._columns, 1), self.footer, spacing=0)
-        self.setCentralWidget(frame(body))
 
     def _add_shortcuts(self) -> None:
         shortcuts: dict[str, Callable[[], object]] = {
