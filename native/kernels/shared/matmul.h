@@ -12,7 +12,7 @@ constexpr size_t kPrefetchBytes = 8192;  // The lead, for each stream.
 constexpr int kStreamingTokens = kQuantizedTokens / 2 + 1;
 
 // Asks for the next kBytes of weights, which are used in order. Each window of memory is fetched as
-// kStreams parts side by side. Zen 3 decodes up to 11% faster with two; Zen 5 gains nothing.
+// kStreams parts side by side. Zen 3 decodes up to 11% faster with two; Zen 5 is tuned with one.
 template <size_t kStreams, int kBytes>
 NUMADECK_INLINE void prefetch_ahead(const uint8_t* in_use) {
   constexpr size_t kPart = 2 * kPrefetchBytes, kWindow = kStreams * kPart;
