@@ -172,7 +172,8 @@ def test_torch_files_are_listed_remotely_too(hub, repo):
     assert_holds(checkpoint, TENSORS)
 
 
-def test_refusals_name_the_model_and_the_remedy(hub, repo):
+def test_refusals_name_the_model_and_the_remedy(hub, repo, monkeypatch):
+    monkeypatch.setattr("numadeck.checkpoints.hub.client.RETRY_SECONDS", 0.001)
     write_model(hub.root / "acme/gated")
     assert "acme/gated/config.json is gated. Accept its terms" in refusal("acme/gated")
     assert "acme/tinny was not found" in refusal("acme/tinny")

@@ -2,7 +2,10 @@
 
 import os
 import re
+import shutil
 import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Annotated
 
@@ -11,7 +14,10 @@ import msgspec
 from numadeck.checkpoints.files import stays_inside
 
 _PREFIX = "models--"
+# Makes backup programs skip the cache. The standard fixes its text.
+_CACHE_TAG = "Signature: 8a477f597d28d172789f06886806bc55\n"
 _HASH = r"\A[0-9a-f]{40,64}\Z"
+WEIGHT_SUFFIXES = (".safetensors", ".gguf", ".bin", ".pt")
 Hash = Annotated[str, msgspec.Meta(pattern=_HASH)]
 
 
@@ -64,8 +70,40 @@ class CachedRepo:
     def blob(self, file: RemoteFile) -> Path:
         return self.folder / "blobs" / file.blob_name
 
-    def partial_blob(self, file: RemoteFile) -> Path:
-        return self.folder / "blobs" / f"{file.blob_name}.incomplete"
+    def new_partial_blob(self, file: RemoteFile) -> Path:
+        return self.folder / "blobs" / f"{file.blob_name}.numadeck-{uuid.uuid4().hex}.incomplete"
+
+    def partial_blobs(self, file: RemoteFile) -> list[Path]:
+        """Ours, and the one name that 0.1 used. The client's own are not written in order."""
+        patterns = (f"{file.blob_name}.numadeck-*.incomplete", f"{file.blob_name}.incomplete")
+        return [path for pattern in patterns for path in (self.folder / "blobs").glob(pattern)]
+
+    def holds(self, commit: str, name: str, file: RemoteFile) -> bool:
+        """Whether the snapshot has the file. A blob of weights must have its listed size.
+
+        Any other difference may be somebody's edit, which a download must not overwrite.
+        """
+        entry = self.snapshot(commit) / name
+        if (size := size_of(entry)) in {-1, file.size}:
+            return size == file.size
+        is_blob = entry.is_symlink() and entry.readlink().name == file.blob_name
+        return not (is_blob and name.lower().endswith(WEIGHT_SUFFIXES))
+
+    def link(self, commit: str, name: str, file: RemoteFile) -> None:
+        """Show a blob in a snapshot. Without symbolic links, the blob itself goes there."""
+        from huggingface_hub.file_download import are_symlinks_supported
+
+        blob, entry = self.blob(file), self.snapshot(commit) / name
+        if are_symlinks_supported(self.folder):
+            with _replacing(entry) as draft:
+                draft.symlink_to(os.path.relpath(blob, entry.parent))
+        elif blob.is_symlink() or self._is_linked(blob):
+            with _replacing(entry) as draft:
+                shutil.copyfile(blob, draft)
+        else:
+            entry.parent.mkdir(parents=True, exist_ok=True)
+            with suppress(FileNotFoundError):  # Another load has just moved it.
+                blob.replace(entry)
 
     def lock(self, file: RemoteFile) -> Path:
         return self.folder.parent / ".locks" / self.folder.name / f"{file.blob_name}.lock"
@@ -78,12 +116,31 @@ class CachedRepo:
                 continue
         return None
 
-    def remember(self, revision: str, commit: str, listing: Listing) -> None:
+    def remember(self, commit: str, listing: Listing) -> None:
         """Store what a later, offline opening needs."""
+        # First, because the client calls a repository without its snapshot corrupt.
+        self.snapshot(commit).mkdir(parents=True, exist_ok=True)
         if self.listing(commit) is None:
-            _replace(self._own_listing(commit), msgspec.json.encode(listing))
-        if self.commit(revision) != commit:
-            _replace(self.folder / "refs" / revision, commit.encode())
+            with _replacing(self._own_listing(commit)) as draft:
+                draft.write_bytes(msgspec.json.encode(listing))
+        with suppress(OSError), (self.folder.parent / "CACHEDIR.TAG").open("x") as tag:
+            tag.write(_CACHE_TAG)
+
+    def point(self, revision: str, commit: str, listing: Listing) -> None:
+        """Make a revision mean `commit`. Cached files that have not changed stay cached."""
+        if (earlier := self.commit(revision)) == commit:
+            return
+        for name, file in listing.files.items():
+            is_kept = earlier and (self.snapshot(earlier) / name).exists()
+            is_absent = not (self.snapshot(commit) / name).exists()
+            if is_kept and is_absent and size_of(self.blob(file)) == file.size:
+                self.link(commit, name, file)
+        with _replacing(self.folder / "refs" / revision) as draft:
+            draft.write_text(commit)
+
+    def _is_linked(self, blob: Path) -> bool:
+        entries = (self.folder / "snapshots").rglob("*")
+        return any(entry.is_symlink() and entry.readlink().name == blob.name for entry in entries)
 
     def _own_listing(self, commit: str) -> Path:
         # Beside the client's, which holds transfer details that ours lacks.
@@ -102,11 +159,21 @@ def find_repo(repo: str) -> CachedRepo:
     return next((other for other in cached_repos() if other.repo.lower() == repo.lower()), exact)
 
 
-def _replace(path: Path, data: bytes) -> None:
-    path.parent.mkdir(parents=True, exist_ok=True)
-    temporary = path.with_name(f"{path.name}.{uuid.uuid4().hex}.tmp")
+def size_of(path: Path) -> int:
+    """-1 for a file that is not there."""
     try:
-        temporary.write_bytes(data)
+        return path.stat().st_size
+    except OSError:
+        return -1
+
+
+@contextmanager
+def _replacing(path: Path) -> Iterator[Path]:
+    """A name to create, which then becomes `path` in one step: readers take no lock."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    temporary = path.with_name(f"{uuid.uuid4().hex}.tmp")
+    try:
+        yield temporary
         temporary.replace(path)
     finally:
         temporary.unlink(missing_ok=True)

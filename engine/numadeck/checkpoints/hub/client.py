@@ -1,144 +1,162 @@
-"""Requests to the hub that can be cancelled even while the link is stalled."""
+"""Listings and byte ranges from the hub. Its client is imported late, because that is slow.
+
+`huggingface_hub.utils` computes its `__all__`, so mypy cannot see that these names are in it.
+"""
 
 import os
-import queue
-import threading
-from collections.abc import Callable, Generator
+import re
+from collections.abc import Generator
 from contextlib import closing
+from functools import partial
 from http import HTTPStatus
-from typing import TypeVar
+from typing import TYPE_CHECKING
+from urllib.parse import quote
 
 import msgspec
 
+from numadeck import __version__
+from numadeck.checkpoints.hub.background import in_background, pause
 from numadeck.checkpoints.hub.cache import Hash, Listing
-from numadeck.errors import CheckpointError
+from numadeck.checkpoints.hub.failures import ForeignAnswerError, NetworkError, gated
+from numadeck.checkpoints.limits import MIB
 from numadeck.monitor import Monitor
 
-T = TypeVar("T")
-POLL_SECONDS = 0.05
+if TYPE_CHECKING:
+    from huggingface_hub import RepoFile
+
+RANGE_BYTES = 256 * MIB  # The hub's CDN refuses to send a huge file in one answer.
+RETRIES = 5
+RETRY_SECONDS = 1.0
 
 
-class NetworkError(CheckpointError):
-    """The hub did not answer, or stopped answering."""
+class _Revision(msgspec.Struct):
+    sha: Hash
 
 
-def list_repo(repo: str, revision: str, monitor: Monitor) -> tuple[str, Listing]:
-    """The commit that a revision names, and its files."""
+def list_repo(
+    repo: str, revision: str, monitor: Monitor, *, patient: bool = True
+) -> tuple[str, Listing]:
+    """The commit that a revision names, and its files. Only the patient wait for a failing hub."""
 
     def request() -> Generator[tuple[str, Listing], None, None]:
-        from huggingface_hub import HfApi, RepoFile, constants
+        from huggingface_hub import HfApi, RepoFile
 
-        api = HfApi(_endpoint())
-        info = api.model_info(repo, revision=revision, timeout=constants.HF_HUB_DOWNLOAD_TIMEOUT)
+        commit = _resolve(repo, revision, RETRIES if patient else 0)
+        api = HfApi(_endpoint(), headers=_headers())
         files = {
             file.path: {
                 "size": file.size,
                 "blob_id": file.blob_id,
-                "lfs_sha256": file.lfs.sha256 if file.lfs else None,
+                "lfs_sha256": _lfs_sha256(repo, commit, file),
             }
-            for file in api.list_repo_tree(repo, revision=info.sha, recursive=True)
+            for file in api.list_repo_tree(repo, revision=commit, recursive=True)
             if isinstance(file, RepoFile)
         }
-        yield msgspec.convert((info.sha, {"files": files}), tuple[Hash, Listing])
+        yield commit, msgspec.convert({"files": files}, Listing)
 
-    [answer] = _in_background(request, repo, monitor)
+    [answer] = in_background(request, repo, monitor)
     return answer
 
 
 def stream_range(
     repo: str, commit: str, name: str, start: int, stop: int, monitor: Monitor
 ) -> Generator[bytes, None, None]:
-    """Bytes [start, stop) of a file, as they arrive."""
-
-    def request() -> Generator[bytes, None, None]:
-        from huggingface_hub import constants, get_session, hf_hub_url
-        from huggingface_hub.utils._headers import build_hf_headers
-
-        asked = {"Range": f"bytes={start}-{stop - 1}", "Accept-Encoding": "identity"}
-        with get_session().stream(
-            "GET",
-            hf_hub_url(repo, name, revision=commit, endpoint=_endpoint()),
-            headers=build_hf_headers(library_name="numadeck") | asked,
-            follow_redirects=True,
-            timeout=constants.HF_HUB_DOWNLOAD_TIMEOUT,
-        ) as response:
-            response.raise_for_status()
-            # A mirror may ignore the range and send the whole file.
-            position = start if response.status_code == HTTPStatus.PARTIAL_CONTENT else 0
-            for chunk in response.iter_bytes():
-                yield chunk[max(0, start - position) : stop - position]
-                position += len(chunk)
-                if position > stop:
-                    return
-            if position < stop:
-                raise ConnectionError("the answer ended early")
-
-    return _in_background(request, f"{repo}/{name}", monitor)
-
-
-def _endpoint() -> str | None:
-    return os.environ.get("HF_ENDPOINT", "").rstrip("/") or None
-
-
-def _in_background(
-    request: Callable[[], Generator[T, None, None]], subject: str, monitor: Monitor
-) -> Generator[T, None, None]:
-    """Run `request` on a thread that touches no file, so that it is safe to abandon."""
-    if os.environ.get("HF_HUB_OFFLINE", "").lower() in {"1", "on", "true", "yes"}:
-        raise NetworkError(
-            f"{subject} is not on this machine, and HF_HUB_OFFLINE forbids downloading it.",
-            "Unset that variable, or choose a model from the library.",
-        )
-    items: queue.Queue[tuple[T] | Exception | None] = queue.Queue(maxsize=64)
-    abandoned = threading.Event()
-
-    def produce() -> None:
+    """Bytes [start, stop) of a file, as they arrive. A link that drops is taken up again."""
+    failures = 0
+    while start < stop:
+        request = partial(_request_range, repo, commit, name, start, stop)
         try:
-            with closing(request()) as answers:
-                for answer in answers:
-                    items.put((answer,))
-                    if abandoned.is_set():
-                        return
-            items.put(None)
-        except Exception as error:
-            items.put(error)
-
-    threading.Thread(target=produce, name="hub request", daemon=True).start()
-    try:
-        while True:
-            monitor.check()
-            try:
-                item = items.get(timeout=POLL_SECONDS)
-            except queue.Empty:
-                continue
-            if item is None:
-                return
-            if isinstance(item, Exception):
-                raise _explain(item, subject) from item
-            yield item[0]
-    finally:
-        abandoned.set()
-        while not items.empty():  # Makes room for a producer that waits to hand over.
-            items.get_nowait()
+            with closing(in_background(request, f"{repo}/{name}", monitor)) as chunks:
+                for chunk in filter(None, chunks):
+                    start, failures = start + len(chunk), 0
+                    yield chunk
+        except NetworkError:
+            failures += 1
+            if failures > RETRIES:
+                raise
+            if failures > 1:
+                pause(RETRY_SECONDS, monitor)
 
 
-def _explain(error: Exception, subject: str) -> CheckpointError:
-    response = getattr(error, "response", None)
-    status = getattr(response, "status_code", None)
-    code = response.headers.get("X-Error-Code") if response is not None else None
-    if code == "GatedRepo":
-        return CheckpointError(
-            f"{subject} is gated.", "Accept its terms on its hub page, then run `hf auth login`."
-        )
-    if code == "RevisionNotFound":
-        return CheckpointError(f"{subject} has no such revision.", "Check the address.")
-    if status in {401, 403, 404} or type(error).__name__ == "HFValidationError":
-        return CheckpointError(
-            f"{subject} was not found, on this machine or on the hub.",
-            "Check the spelling. For a private model, run `hf auth login`.",
-        )
-    reason = f"HTTP status {status}" if status else str(error).partition("\n")[0]
-    return NetworkError(
-        f"{subject} cannot be fetched from the hub ({reason or type(error).__name__}).",
-        "Check the network and try again: downloads resume, and cached models work offline.",
+def _resolve(repo: str, revision: str, retries: int) -> str:
+    """`HfApi.model_info` asks the same, but gives up at the first 429."""
+    from huggingface_hub import constants, hf_raise_for_status
+    from huggingface_hub.utils import http_backoff, httpx, validate_repo_id  # type: ignore[attr-defined]
+
+    validate_repo_id(repo)
+    response = http_backoff(
+        "GET",
+        f"{_endpoint()}/api/models/{repo}/revision/{quote(revision, safe='')}",
+        max_retries=retries,
+        base_wait_time=RETRY_SECONDS,
+        # Not a failure to connect: a machine without a network should hear so at once.
+        retry_on_exceptions=(httpx.ReadError, httpx.ReadTimeout, httpx.RemoteProtocolError),
+        headers=_headers(),
+        timeout=constants.HF_HUB_DOWNLOAD_TIMEOUT,
     )
+    hf_raise_for_status(response)
+    return msgspec.convert(response.json(), _Revision).sha
+
+
+def _lfs_sha256(repo: str, commit: str, file: "RepoFile") -> str | None:
+    """A gated repository lists its hashes as asterisks. The file tells its own, if it may."""
+    from huggingface_hub import errors, get_hf_file_metadata, hf_hub_url
+
+    if file.lfs is None:
+        return None
+    if "*" not in file.lfs.sha256:
+        return file.lfs.sha256
+    url = hf_hub_url(repo, file.path, revision=commit, endpoint=_endpoint())
+    try:
+        return get_hf_file_metadata(url, headers=_headers(), retry_on_errors=True).etag
+    except errors.HfHubHTTPError as error:
+        raise gated(repo) from error
+
+
+def _request_range(
+    repo: str, commit: str, name: str, start: int, stop: int
+) -> Generator[bytes, None, None]:
+    """One answer's share of bytes [start, stop), which is never nothing."""
+    from huggingface_hub import constants, hf_hub_url, hf_raise_for_status
+    from huggingface_hub.utils import http_stream_backoff  # type: ignore[attr-defined]
+
+    last = min(stop, start + RANGE_BYTES) - 1
+    with http_stream_backoff(
+        "GET",
+        hf_hub_url(repo, name, revision=commit, endpoint=_endpoint()),
+        max_retries=RETRIES,
+        base_wait_time=RETRY_SECONDS,
+        retry_on_exceptions=(),  # `stream_range` retries those, from the byte that it has reached.
+        headers=_headers() | {"Range": f"bytes={start}-{last}", "Accept-Encoding": "identity"},
+        follow_redirects=True,
+        timeout=constants.HF_HUB_DOWNLOAD_TIMEOUT,
+    ) as response:
+        hf_raise_for_status(response)
+        if response.status_code == HTTPStatus.PARTIAL_CONTENT:
+            told = re.match(r"bytes (\d+)-", response.headers.get("Content-Range", ""))
+            position = int(told[1]) if told else start
+        elif response.headers.get("Content-Type", "").startswith("text/html"):
+            raise ForeignAnswerError("it sent a web page")
+        else:
+            position = 0  # A mirror may ignore the range and send the whole file.
+        if position > start:
+            raise ForeignAnswerError("it sent another part of the file")
+        for chunk in response.iter_bytes():
+            yield chunk[max(0, start - position) : stop - position]
+            position += len(chunk)
+            if position > stop:
+                return
+        if position <= start:
+            raise ConnectionError("the answer ended early")
+
+
+def _headers() -> dict[str, str]:
+    from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
+
+    return build_hf_headers(library_name="numadeck", library_version=__version__)
+
+
+def _endpoint() -> str:
+    from huggingface_hub import constants
+
+    return os.environ.get("HF_ENDPOINT", "").rstrip("/") or constants.ENDPOINT
