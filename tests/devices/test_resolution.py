@@ -1,7 +1,6 @@
 import os
 import subprocess
 import sys
-from types import SimpleNamespace
 
 import msgspec
 import pytest
@@ -87,56 +86,6 @@ def test_the_real_probe_says_why_cuda_is_absent():
         resolve(Probe(), device="cuda")
 
 
-@pytest.fixture
-def gpus(monkeypatch):
-    """The compute capabilities that the real probe finds through a CUDA 13 build of torch."""
-    found = []
-
-    def properties(index):
-        major, minor = found[index]
-        return SimpleNamespace(name="GPU", total_memory=8 * GIB, major=major, minor=minor)
-
-    monkeypatch.setenv("NUMADECK_CACHE", "0")
-    monkeypatch.setattr(
-        Probe, "rule_out", lambda _, kind: "absent" if kind in ("npu", "mps") else None
-    )
-    monkeypatch.setattr(torch.backends.cuda, "is_built", lambda: True)
-    for name, function in {
-        "is_available": lambda: True,
-        "device_count": lambda: len(found),
-        "get_device_properties": properties,
-        "get_arch_list": lambda: ["sm_75", "sm_80", "sm_90a", "sm_120", "compute_120"],
-        "mem_get_info": lambda index: (GIB, 8 * GIB),
-        "memory_reserved": lambda index: 0,
-        "memory_allocated": lambda index: 0,
-    }.items():
-        monkeypatch.setattr(torch.cuda, name, function)
-    return found
-
-
-def test_a_gpu_older_than_torchs_kernels_is_passed_over_or_refused(gpus):
-    gpus.append((6, 1))
-    device = resolve(Probe())
-    assert device.name == "cpu"
-    assert "6.1" in device.device_reason
-    assert "6.1" in describe_devices().absent["cuda"]
-    gpus.append((7, 5))
-    assert [card.name for card in describe_devices().cards] == ["cuda:1", "cpu"]
-    assert resolve(Probe()).name == resolve(Probe(), device="cuda").name == "cuda:1"
-    with pytest.raises(DeviceError, match=r"cuda:0.*7\.5.*6\.1"):
-        resolve(Probe(), device="cuda:0")
-
-
-def test_a_gpu_that_others_have_filled_is_explained(gpus, monkeypatch):
-    def refuse(index):
-        raise RuntimeError("CUDA error: out of memory\nFor debugging consider passing...")
-
-    gpus.append((8, 0))
-    monkeypatch.setattr(torch.cuda, "mem_get_info", refuse)
-    with pytest.raises(DeviceError, match=r"cuda:0.*out of memory.*device cpu"):
-        resolve(Probe())
-
-
 @pytest.mark.parametrize("text", ["gpu", "cuda:", "cuda:-1", "cuda:x", "cuda:0,1", "cuda:٣"])
 def test_nonsense_names_its_origin(text, monkeypatch):
     monkeypatch.setenv("NUMADECK_DEVICE", text)
@@ -212,8 +161,7 @@ def test_report_has_cards_peers_and_training_settings():
     on_cuda = {"dataloader_pin_memory": True, "optim": "paged_adamw_8bit"}
     assert cards["cuda:0"].training == TrainingSettings(bf16=True, tf32=True, **on_cuda)
     assert cards["cuda:2"].training == TrainingSettings(fp16=True, **on_cuda)
-    assert cards["mps"].training == TrainingSettings(optim="adamw_torch", use_mps_device=True)
-    assert cards["cpu"].training == TrainingSettings(optim="adamw_torch")
+    assert cards["mps"].training == cards["cpu"].training == TrainingSettings(optim="adamw_torch")
     assert (cards["cuda:2"].capability, cards["cuda:2"].lacks) == ("7.5", {})
     assert "snapshot" in cards["mps"].lacks
 

@@ -1,6 +1,7 @@
 """`numadeck devices`."""
 
-from typing import Annotated
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Annotated, Any
 
 import msgspec
 import typer
@@ -10,6 +11,9 @@ from numadeck.cli.output import print_json
 from numadeck.errors import DeviceError
 from numadeck.monitor import Monitor
 from numadeck.settings import Settings
+
+if TYPE_CHECKING:
+    from numadeck.hardware.device_report import DeviceCard
 
 
 def devices(
@@ -46,9 +50,28 @@ def devices(
             "resolved": device,
             "topology": topology,
             **msgspec.structs.asdict(machine.devices),
+            "cards": _cards_as_json(machine.devices.cards),
             "isas": machine.isas,
             "compile": machine.compile.checks,
             "advice": machine.advice,
             "bandwidth": measured,
         }
     )
+
+
+def _cards_as_json(cards: Sequence["DeviceCard"]) -> list[dict[str, Any]]:
+    """Scripts may read `use_mps_device`, so it stays wherever the settings still paste with it."""
+    plain = [msgspec.to_builtins(card) for card in cards]
+    if not _has_transformers_5():
+        for card in plain:
+            card["training"]["use_mps_device"] = card["kind"] == "mps"
+    return plain
+
+
+def _has_transformers_5() -> bool:
+    import importlib.metadata
+
+    try:
+        return int(importlib.metadata.version("transformers").partition(".")[0]) >= 5
+    except importlib.metadata.PackageNotFoundError:
+        return False

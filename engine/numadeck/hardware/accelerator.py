@@ -38,7 +38,7 @@ def current_device() -> str:
 
 
 def select_device(device: DeviceLike = None) -> str:
-    """Make a device current. Without an index: the torch.distributed rank modulo the count."""
+    """Make a device current. Without an index, distributed ranks take the usable ones in turn."""
     choice = target_for_rank(device, Probe())
     make_current(choice)
     return choice.name
@@ -170,8 +170,8 @@ def set_rng_state(state: torch.Tensor, device: DeviceLike = None) -> None:
 
 
 def get_rng_state_all() -> dict[str, torch.Tensor]:
-    """By device name, the states of the CPU and of every device of the current kind."""
-    names = ["cpu", *(target(index).name for index in range(device_count()))]
+    """By device name, the states of the CPU and of every usable device of the current kind."""
+    names = ["cpu", *(target(index).name for index in Probe().survey(target().kind).usable)]
     return {name: get_rng_state(name) for name in names}
 
 

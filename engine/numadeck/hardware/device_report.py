@@ -25,7 +25,6 @@ class TrainingSettings(msgspec.Struct, frozen=True):
     tf32: bool = False
     dataloader_pin_memory: bool = False
     optim: str = "adamw_torch"
-    use_mps_device: bool = False
 
 
 class DeviceCard(msgspec.Struct, frozen=True):
@@ -138,13 +137,13 @@ def _training_settings(choice: DeviceChoice) -> TrainingSettings:
     if choice.kind == "npu":
         return TrainingSettings(fp16=True)
     if choice.kind != "cuda":
-        return TrainingSettings(use_mps_device=choice.kind == "mps")
-    # tf32 came with bf16, in Ampere; transformers refuses to start with it on older GPUs.
+        return TrainingSettings()
+    # tf32 came with bf16, in Ampere; transformers refuses it on older GPUs and on ROCm.
     is_recent = choice.facts.supports_bf16
     return TrainingSettings(
         bf16=is_recent,
         fp16=not is_recent,
-        tf32=is_recent,
+        tf32=is_recent and not choice.facts.is_rocm,
         dataloader_pin_memory=True,
         optim="paged_adamw_8bit",
     )

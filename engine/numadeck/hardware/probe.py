@@ -4,7 +4,6 @@ import importlib
 import importlib.util
 import os
 import platform
-import re
 import sys
 from pathlib import Path
 from typing import Any, Literal
@@ -12,6 +11,7 @@ from typing import Any, Literal
 import msgspec
 import psutil
 
+from numadeck.hardware.gpu_kernels import missing_kernels
 from numadeck.hardware.memo import memoized
 from numadeck.hardware.topology import cpu_model
 
@@ -25,6 +25,7 @@ _GPU_DRIVER_FILES = (
     "/dev/dxg",  # WSL
     "/dev/kfd",  # ROCm, which torch also calls "cuda"
 )
+_WHOLE_HOST = 0.9  # A GPU with this share of the host's memory has no quota of its own.
 _NO_GPU_DRIVER = "no GPU driver is loaded"
 _NO_TORCH_NPU = "the torch_npu package is not installed"
 _NO_APPLE_SILICON = "this is not a Mac with Apple silicon"
@@ -38,6 +39,8 @@ class DeviceFacts(msgspec.Struct, frozen=True):
     capability: tuple[int, int] | None = None
     supports_bf16: bool = False
     problem: str = ""  # Why torch sees this device but cannot run on it.
+    is_rocm: bool = False
+    is_integrated: bool = False  # A GPU without memory chips of its own: Jetson, GB10, an APU.
 
 
 class Survey(msgspec.Struct, frozen=True):
@@ -76,9 +79,15 @@ class Probe:
         """What this process could still allocate on an accelerator, its own cache included."""
         module = torch_module(kind)
         if kind == "mps":
-            return max(0, int(module.recommended_max_memory() - module.current_allocated_memory()))
-        cached = module.memory_reserved(index) - module.memory_allocated(index)
-        return int(module.mem_get_info(index)[0] + cached)
+            total, free = module.recommended_max_memory(), psutil.virtual_memory().available
+            reserved, used = module.driver_allocated_memory(), module.current_allocated_memory()
+        else:
+            facts = self.survey(kind).devices[index]
+            total, free = facts.total_bytes, module.mem_get_info(index)[0]
+            reserved, used = module.memory_reserved(index), module.memory_allocated(index)
+            if facts.is_integrated:
+                free = _free_of_shared(facts, free)
+        return max(0, int(min(free + reserved, total) - used))
 
     def peer_access(self, kind: DeviceKind, index: int, peer: int) -> bool:
         """Whether one device reads another's memory directly."""
@@ -117,8 +126,9 @@ def _survey(kind: DeviceKind) -> Survey:
         return Survey((DeviceFacts(cpu_model(), psutil.virtual_memory().total, None, True),))
     try:
         return {"cuda": _survey_cuda, "npu": _survey_npu, "mps": _survey_mps}[kind]()
-    except (ImportError, OSError, RuntimeError) as error:
-        return Survey(problem=f"its runtime failed to start ({str(error).strip()})")
+    except Exception as error:  # torch's start-up checks raise types of their own.
+        why = str(error).strip().partition("\n")[0]
+        return Survey(problem=f"its runtime failed to start ({why})")
 
 
 def _survey_cuda() -> Survey:
@@ -138,17 +148,25 @@ def _survey_cuda() -> Survey:
 
 
 def _gpu_facts(gpu: Any, torch: Any) -> DeviceFacts:
-    """torch calls a GPU available even when it has no kernel old enough to run there."""
-    capability, problem = (gpu.major, gpu.minor), ""
-    built_for = re.findall(r"(?:sm|compute)_(\d+)", " ".join(torch.cuda.get_arch_list()))
-    oldest = divmod(min(map(int, built_for), default=0), 10)
-    if capability < oldest:
-        problem = (
-            f"torch {torch.__version__} needs compute capability {oldest[0]}.{oldest[1]}, "
-            f"and the {gpu.name} has {gpu.major}.{gpu.minor}"
-        )
-    has_bf16 = gpu.major >= 8  # Before Ampere, torch only emulates it.
-    return DeviceFacts(gpu.name, gpu.total_memory, capability, has_bf16, problem)
+    return DeviceFacts(
+        gpu.name,
+        gpu.total_memory,
+        (gpu.major, gpu.minor),
+        supports_bf16=gpu.major >= 8,  # Before Ampere, torch only emulates it.
+        problem=missing_kernels(gpu, torch),
+        is_rocm=bool(torch.version.hip),
+        is_integrated=bool(getattr(gpu, "is_integrated", False)),
+    )
+
+
+def _free_of_shared(facts: DeviceFacts, reported: int) -> int:
+    """What is free for a GPU that lives in the host's memory, given its driver's figure."""
+    host = psutil.virtual_memory()
+    if facts.is_rocm and facts.total_bytes > host.total:
+        return reported  # Set aside by the firmware, so the host has no part in it.
+    if facts.is_rocm and facts.total_bytes < _WHOLE_HOST * host.total:
+        return min(reported, host.available)  # The driver counts only what is left of its quota.
+    return host.available  # The driver counts page cache as used.
 
 
 def _survey_npu() -> Survey:

@@ -66,10 +66,11 @@ def target_with(feature: Feature, device: DeviceLike) -> DeviceChoice:
 
 
 def target_for_rank(device: DeviceLike, probe: Probe) -> DeviceChoice:
-    """The device meant, where an open index is the torch.distributed rank modulo the count."""
+    """The device meant, where torch.distributed's ranks take the usable ones in turn."""
     kind, index = _kind_and_index(device, probe)
     if index is None:
-        index = _distributed_rank() % max(1, len(probe.survey(kind).devices))
+        usable = probe.survey(kind).usable or [0]
+        index = usable[_distributed_rank() % len(usable)]
     return choose_device(f"{kind}:{index}", probe)
 
 
