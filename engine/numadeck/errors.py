@@ -37,6 +37,10 @@ class PromptError(NumadeckError):
     """An input cannot be given to this model."""
 
 
+class ContextError(PromptError):
+    """An input has more tokens than the context holds."""
+
+
 class NumericError(NumadeckError):
     """Weights or results are not finite, or overflow their format."""
 
@@ -47,6 +51,10 @@ class StorageError(NumadeckError):
 
 class EngineError(NumadeckError):
     """The engine process cannot be reached or has ended."""
+
+
+class InstallationError(NumadeckError):
+    """A library that numadeck stands on is missing or does not work."""
 
 
 class CancelledError(NumadeckError):

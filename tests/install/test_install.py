@@ -10,6 +10,7 @@ from pathlib import Path
 
 import pytest
 
+from numadeck.libraries import requirements
 from numadeck.settings import DEFAULT_MODEL
 
 ROOT = Path(__file__).parents[2]
@@ -33,20 +34,34 @@ def built(kind, folder):
     return next(folder.glob("numadeck-*"))
 
 
+def constraints(versions, folder):
+    """Flags for pip. A user's plain install takes the newest versions that numadeck admits."""
+    if versions != "oldest":
+        return ["--constraint", CONSTRAINTS] if versions == "pinned" else []
+    lowest = (
+        f"{name}=={bound.version}\n"
+        for name, requirement in requirements().items()
+        for bound in requirement.specifier
+        if bound.operator == ">="
+    )
+    (path := folder / "oldest.txt").write_text("".join(lowest))
+    return ["--constraint", path]
+
+
 @pytest.mark.parametrize(
-    "way",
+    ("way", "versions"),
     [
-        pytest.param("wheel", marks=pytest.mark.slow),
-        pytest.param("sdist", marks=pytest.mark.install),
-        pytest.param("git", marks=pytest.mark.install),
+        pytest.param("wheel", "newest", marks=pytest.mark.slow),
+        pytest.param("sdist", "pinned", marks=pytest.mark.install),
+        pytest.param("git", "oldest", marks=pytest.mark.install),
     ],
 )
-def test_an_installed_copy_runs_the_window_and_generates(way, tmp_path):
+def test_an_installed_copy_runs_the_window_and_generates(way, versions, tmp_path):
     source = f"git+{ROOT.as_uri()}" if way == "git" else built(way, tmp_path)
     home = tmp_path / "venv"
     venv.create(home, with_pip=True)
     python, numadeck = home / "bin/python", home / "bin/numadeck"
-    install = "-m", "pip", "install", "--no-compile", "--constraint", CONSTRAINTS
+    install = "-m", "pip", "install", "--no-compile", *constraints(versions, tmp_path)
     run(python, *install, source, cwd=tmp_path)
 
     assert json.loads(run(numadeck, "doctor", "--json", cwd=tmp_path))["healthy"]

@@ -2,7 +2,6 @@
 
 import os
 import platform
-import re
 from collections.abc import Callable
 
 import typer
@@ -54,15 +53,37 @@ def _attempt(check: Callable[[], str]) -> tuple[bool, str]:
 
 
 def _library_versions() -> dict[str, str]:
-    from importlib import metadata
+    from numadeck.libraries import installed_version, requirements
 
-    needed = (line for line in metadata.requires("numadeck") or () if "extra ==" not in line)
-    installed = {_canonical(each.name): each.version for each in metadata.distributions()}
-    return {name: installed.get(name, "MISSING") for name in map(_canonical, needed)}
+    return {name: installed_version(name) or "MISSING" for name in requirements()}
 
 
-def _canonical(requirement: str) -> str:
-    return re.split(r"[^\w.-]", requirement)[0].lower().replace("_", "-")
+def _check_libraries() -> str:
+    from numadeck.libraries import installed_version, library_fault, requirements
+
+    for name, requirement in requirements().items():
+        if (version := installed_version(name)) is None:
+            raise library_fault(name, "it is not installed")
+        if not requirement.specifier.contains(version, prereleases=True):
+            raise library_fault(name, f"numadeck needs {requirement.specifier}")
+    return "every version is one that numadeck admits"
+
+
+def _check_tokenizers() -> str:
+    from numadeck.checkpoints.text.samples import SAMPLES, require_tokenizing
+
+    for library in SAMPLES:
+        require_tokenizing(library)
+    return f"{', '.join(SAMPLES)} each cut and restore a text"
+
+
+def _check_generation() -> str:
+    from numadeck.cli.sample_model import chat_with_sample
+
+    backends = ("native", "torch")
+    for backend in backends:
+        chat_with_sample(backend)
+    return f"a built-in model gives its known reply on {' and '.join(backends)}"
 
 
 def _check_kernels() -> str:
@@ -119,6 +140,9 @@ def _check_window() -> str:
 
 
 _CHECKS = {
+    "versions": _check_libraries,
+    "tokenizers": _check_tokenizers,
+    "generation": _check_generation,
     "kernels": _check_kernels,
     "machine": _check_machine,
     "engine": _check_engine,
