@@ -163,6 +163,13 @@ def test_text_in_common_encodings(tmp_path, text, encoding):
     assert read_text_file(path, encoding) == (text, None)
 
 
+def test_only_a_guess_is_named_and_a_long_file_is_cut(tmp_path):
+    (path := tmp_path / "text").write_bytes(FRENCH.encode("cp1252"))
+    assert read_text_file(path)[1] == "cp1252"
+    path.write_text("a" + "é" * (3 << 20), encoding="utf-8")
+    assert read_text_file(path) == ("a" + "é" * ((2 << 20) - 1), None)
+
+
 def test_files_that_are_not_text(tmp_path):
     (path := tmp_path / "image").write_bytes(bytes(range(256)) * 8)
     for arguments, message in [

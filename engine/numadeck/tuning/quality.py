@@ -12,7 +12,7 @@ from numadeck.architectures.reading import read_weight
 from numadeck.arrays import Floats, TokenIds
 from numadeck.backends.backend import Backend
 from numadeck.bundled import resource
-from numadeck.checkpoints.text.tokenizer import Tokenizer
+from numadeck.checkpoints.text.tokenizer import StreamDecoder, Tokenizer
 from numadeck.errors import PromptError, SettingsError
 from numadeck.generation.inspection import Inspection, inspect_model, preview_load
 from numadeck.generation.loading import Prepared, refine
@@ -199,7 +199,7 @@ def _differences(
     def spell(token: int) -> str:
         return tokenizer.token_bytes(token).decode(errors="replace")
 
-    stream = tokenizer.stream(skip_special=False)
+    stream = StreamDecoder(tokenizer, skipped=(), continues=False)
     predictions = zip(found.kls, found.source_choices, found.choices, strict=True)
     prefix = len(tokenizer.prefix_ids)
     for window in windows:
