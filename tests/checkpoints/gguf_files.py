@@ -18,12 +18,15 @@ _ARCHITECTURES = {
 }
 
 
-def write_gguf(path, config, tensors, *, kind=lambda name: F32, extra=None, **writer_options):
+def write_gguf(
+    path, config, tensors, *, kind=lambda name: F32, extra=None, fused=False, **writer_options
+):
     """`kind` gives each matrix's type from its GGUF name; `extra` adds to the writer."""
     architecture = _ARCHITECTURES.get(config["model_type"], config["model_type"])
     writer = gguf.GGUFWriter(path, architecture, **writer_options)
     _add_config(writer, config)
-    for name, values in _rename(architecture, config, tensors).items():
+    renamed = _rename(architecture, config, tensors)
+    for name, values in (_fuse(renamed) if fused else renamed).items():
         chosen = kind(name) if values.ndim > 1 else F32
         writer.add_tensor(
             name, gguf.quantize(np.ascontiguousarray(values), chosen), raw_dtype=chosen
@@ -123,3 +126,14 @@ def _rename(architecture, config, tensors):
     for name, stack in experts.items():
         renamed[names.get_name(name, (".weight",))] = np.stack([stack[n] for n in sorted(stack)])
     return renamed
+
+
+def _fuse(tensors):
+    for whole, parts, axis in (
+        ("attn_qkv", ("attn_q", "attn_k", "attn_v"), 0),
+        ("ffn_gate_up_exps", ("ffn_gate_exps", "ffn_up_exps"), 1),
+    ):
+        for name in [name for name in tensors if f".{parts[0]}." in name]:
+            pieces = [tensors.pop(name.replace(parts[0], part)) for part in parts]
+            tensors[name.replace(parts[0], whole)] = np.concatenate(pieces, axis)
+    return tensors

@@ -35,6 +35,47 @@ def test_permuted_biases_are_put_back(tmp_path):
     assert_same_logits(write_gguf(tmp_path / "a.gguf", model.config, model.tensors), model)
 
 
+@pytest.mark.parametrize(
+    ("case", "changes"),
+    [("llama", {"attention_bias": True}), ("qwen2", {}), ("mixtral", {}), ("granitemoe", {})],
+)
+def test_fused_tensors_are_divided(tmp_path, case, changes):
+    model = tiny_model(case, **changes)
+    path = write_gguf(tmp_path / "a.gguf", model.config, model.tensors, fused=True)
+    assert not [each for each in gguf.GGUFReader(path).tensors if ".attn_q." in each.name]
+    assert_same_logits(path, model)
+
+
+@pytest.mark.parametrize(
+    ("case", "changes"),
+    [("mixtral", {}), ("qwen2", {"use_sliding_window": True, "max_window_layers": 0})],
+)
+def test_a_stated_window_applies_in_every_family(tmp_path, case, changes):
+    model = tiny_model(case, sliding_window=5, **changes)
+    assert_same_logits(write_gguf(tmp_path / "a.gguf", model.config, model.tensors), model)
+
+
+def test_the_rope_magnitude_that_llama_cpp_reads_applies(tmp_path):
+    rope = tiny_model("llama-yarn").config["rope_parameters"] | {"attention_factor": 1.7}
+    model = tiny_model("llama-yarn", rope_parameters=rope)
+
+    def add(writer):
+        writer.add_rope_scaling_attn_factors(1.7 / (1 + 0.1 * np.log(rope["factor"])))
+
+    path = write_gguf(tmp_path / "a.gguf", model.config, model.tensors, extra=add)
+    assert_same_logits(path, model)
+
+
+def test_harmless_keys_pass_and_unknown_ones_are_named(tmp_path):
+    def add(writer):
+        writer.add_causal_attention(True)
+        writer.add_parallel_residual(True)
+        writer.add_float32("llama.novelty", 2.0)
+
+    [warning] = opened(small_gguf(tmp_path / "a.gguf", extra=add)).warnings
+    assert warning.endswith("does not know: llama.novelty.")
+
+
 def test_stored_rope_factors_apply(tmp_path):
     model = tiny_model("llama-llama3")
     factors = 500.0 ** -(np.arange(6) / 6) / model.reference.model.rotary_emb.inv_freq.numpy()
@@ -117,7 +158,8 @@ def test_a_byte_level_tokenizer_gives_its_sources_ids(tmp_path):
         assert text.tokenizer.encode(sample) == [bos, *ids]
         assert text.encode_chat([{"role": "user", "content": sample}]) == [bos, *ids, end]
         assert text.tokenizer.decode([bos, *ids, end, source.get_vocab_size()]) == sample
-    assert (text.stop_ids, text.sampling_defaults) == ({end}, {"temperature": 0.7})
+    padding = source.get_vocab_size()  # llama.cpp ends a reply at "[PAD]" too.
+    assert (text.stop_ids, text.sampling_defaults) == ({end, padding}, {"temperature": 0.7})
 
 
 def test_a_sentencepiece_tokenizer_gives_its_sources_ids(tmp_path):
@@ -134,9 +176,12 @@ def test_a_sentencepiece_tokenizer_gives_its_sources_ids(tmp_path):
         writer.add_bos_token_id(1)
 
     tokenizer = text_of(small_gguf(tmp_path / "a.gguf", extra=add)).tokenizer
-    for sample in [*TEXTS, "the<tool>fox"]:
+    for sample in TEXTS:
         assert tokenizer.encode(sample) == [1, *source.encode(sample)]
         assert tokenizer.decode(tokenizer.encode(sample)) == sample
+    # As in llama.cpp, the text after any token that is set apart starts with a space.
+    the, fox = source.encode("the"), source.encode("fox")
+    assert tokenizer.encode("<s>the<tool>fox</s>the") == [1, *the, 3, *fox, 2, *the]
 
 
 @pytest.mark.parametrize(
@@ -147,6 +192,13 @@ def test_a_sentencepiece_tokenizer_gives_its_sources_ids(tmp_path):
         (lambda writer: writer.add_tensor("ids", np.ones(4, np.int32)), "type I32"),
         (lambda writer: writer.add_rope_dimension_count(8), "only part of each head"),
         (lambda writer: writer.add_head_count_kv([1, 2]), "head_count_kv"),
+        (lambda writer: writer.add_causal_attention(False), "bidirectional"),
+        (lambda writer: writer.add_pooling_type(gguf.PoolingType.RANK), "ranking head"),
+        (lambda writer: writer.add_final_logit_softcapping(30.0), "final_logit_softcapping"),
+        (lambda writer: writer.add_attention_scale(0.5), "llama.attention.scale"),
+        (lambda writer: writer.add_expert_weights_scale(2.5), "expert_weights_scale"),
+        (lambda writer: writer.add_rope_scaling_attn_factors(1.2), "attn_factor"),
+        (lambda writer: writer.add_type("adapter"), "LoRA adapter"),
     ],
 )
 def test_what_cannot_be_run_is_refused_by_name(tmp_path, extra, expected):

@@ -136,6 +136,17 @@ def test_a_real_model_keeps_its_tokenizer_template_and_logits(target):
     assert text.encode_chat(CHAT) == chat
 
 
+@pytest.mark.parametrize("legacy", [True, False])
+def test_the_space_after_special_tokens_is_kept_or_noted(legacy, target):
+    folder = tiny_model(vocab_size=360, eos_token_id=2).variant().path
+    piece_model(folder)
+    template = "<s>{{ messages[0].content }}</s>reply"
+    write_json(folder / "tokenizer_config.json", {"legacy": legacy, "chat_template": template})
+    notices = export(folder, target, quant="fp16")[0].notices
+    is_same = text_of(target).encode_chat(CHAT) == text_of(folder).encode_chat(CHAT)
+    assert (is_same, "spaces around" in "".join(notices)) == (legacy, not legacy)
+
+
 def test_an_embedding_model_stays_one(target):
     with loaded(tiny_model("qwen3").path, task="embed") as runner:
         export_model(runner, str(target), False, Recorder())

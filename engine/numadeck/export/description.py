@@ -8,12 +8,12 @@ from numadeck.architectures.config import Config
 from numadeck.architectures.rope import DynamicRope
 from numadeck.architectures.spec import DecoderSpec, ExpertsSpec
 from numadeck.checkpoints.gguf.config import GRANITE_SCALES, YARN_OPTIONS, renormalizes
+from numadeck.checkpoints.gguf.keys import POOLING_TYPES
 from numadeck.errors import UnsupportedModelError
 from numadeck.export.report import ARCHITECTURES
+from numadeck.generation.embedding import choose_recipe
 from numadeck.generation.inspection import Inspection
 from numadeck.generation.preview import Preview
-
-_MEAN_POOLING, _LAST_POOLING = 1, 3
 
 
 @dataclass
@@ -58,9 +58,7 @@ def describe(inspection: Inspection, preview: Preview) -> Description:
             "logits_scaling": 1 / spec.logit_scale,
         }
         description.metadata |= {name: float(scales[key]) for key, name in GRANITE_SCALES.items()}
-    if preview.summary.task == "embed":
-        is_mean = preview.settings.pooling == "mean"
-        description.metadata[".pooling_type"] = _MEAN_POOLING if is_mean else _LAST_POOLING
+    _describe_pooling(description, inspection, preview)
     _describe_rope(description, spec, Config(config))
     _describe_window(description, spec)
     return description
@@ -93,6 +91,29 @@ def _check_layers(spec: DecoderSpec, architecture: str) -> None:
             raise _cannot_run(f"norm_topk_prob set to {feed_forward.routing.renormalize}")
         if architecture == "qwen2moe" and not feed_forward.shared_width:
             raise _cannot_run("no shared expert")
+
+
+def _describe_pooling(description: Description, inspection: Inspection, preview: Preview) -> None:
+    stated = inspection.checkpoint.embedding
+    recipe, _ = choose_recipe(stated, preview.settings, preview.summary.hidden_size)
+    if preview.summary.task != "embed":
+        if stated.modes or stated.problem:
+            description.notices.append(
+                "To keep the model's pooling, export it with the task embed."
+            )
+        return
+    if len(recipe.modes) > 1 or recipe.modes[0] not in POOLING_TYPES:
+        raise _cannot_run(f"{preview.pooling} pooling")
+    if learned := [stage.name for stage in recipe.stages if stage.widths]:
+        raise _cannot_run(f"a {learned[0]} module after the pooling")
+    description.metadata[".pooling_type"] = POOLING_TYPES[recipe.modes[0]]
+    left_out = {
+        f"put {recipe.prompt!r} before each text": recipe.prompt,
+        "give texts in lower case": recipe.lower_case,
+        f"keep the first {recipe.most_dimensions} dimensions": recipe.most_dimensions,
+    }
+    if steps := [step for step, is_needed in left_out.items() if is_needed]:
+        description.notices.append(f"GGUF cannot say how to embed, so {' and '.join(steps)}.")
 
 
 def _describe_rope(description: Description, spec: DecoderSpec, config: Config) -> None:

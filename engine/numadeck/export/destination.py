@@ -1,13 +1,13 @@
 """A file that appears whole or not at all."""
 
 import contextlib
-import os
 import secrets
 import shutil
 from collections.abc import Iterator
 from pathlib import Path
 
 from numadeck.errors import StorageError
+from numadeck.storage import nameless_draft
 from numadeck.units import format_bytes
 
 _ELSEWHERE = "Choose another place, or make room there."
@@ -41,7 +41,7 @@ def whole_file(path: Path, size: int) -> Iterator[Path]:
                 f"{path} needs {format_bytes(size)}, but its disk has {format_bytes(free)} free.",
                 _ELSEWHERE,
             )
-        with _draft(named) as draft:
+        with nameless_draft(named) as draft:
             yield draft
         named.replace(path)
     except OSError as error:
@@ -49,19 +49,3 @@ def whole_file(path: Path, size: int) -> Iterator[Path]:
     finally:
         with contextlib.suppress(OSError):
             named.unlink()
-
-
-@contextlib.contextmanager
-def _draft(named: Path) -> Iterator[Path]:
-    """Nameless until it is complete, where the system can: then even a kill leaves nothing."""
-    with contextlib.ExitStack() as files:
-        try:
-            descriptors = os.open("/proc/self/fd", os.O_RDONLY)
-            files.callback(os.close, descriptors)
-            nameless = os.open(named.parent, os.O_TMPFILE | os.O_WRONLY, 0o666)
-            files.callback(os.close, nameless)
-        except (AttributeError, OSError):
-            nameless = None
-        yield named if nameless is None else Path(f"/proc/self/fd/{nameless}")
-        if nameless is not None:
-            os.link(str(nameless), named, src_dir_fd=descriptors, follow_symlinks=True)

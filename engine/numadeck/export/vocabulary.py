@@ -1,5 +1,6 @@
 """A tokenizer, chat template and sampling defaults as GGUF metadata."""
 
+import contextlib
 import json
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -10,29 +11,28 @@ from numadeck.checkpoints.checkpoint import Checkpoint
 from numadeck.checkpoints.gguf.checkpoint import GgufCheckpoint
 from numadeck.checkpoints.gguf.header import Strings
 from numadeck.checkpoints.gguf.metadata import Metadata
-from numadeck.checkpoints.gguf.text import (
-    NAMED_TOKENS,
-    SAMPLING_KEYS,
-    TokenKind,
-    build_tokenizer,
-    named_pipeline,
-)
-from numadeck.checkpoints.gguf.tokenizer_kinds import KEY
+from numadeck.checkpoints.gguf.text import NAMED_TOKENS, SAMPLING_KEYS
+from numadeck.checkpoints.gguf.tokenizer_kinds import KEY, PRE_TOKENIZERS
+from numadeck.checkpoints.gguf.vocabulary import build_tokenizer, library_for, named_pipeline
+from numadeck.checkpoints.ollama.checkpoint import OllamaCheckpoint
 from numadeck.checkpoints.text.model_text import ModelText
 from numadeck.checkpoints.text.options import as_list, token_ids
+from numadeck.checkpoints.text.piece_model import Piece, TokenKind
 from numadeck.checkpoints.text.piece_tokenizers import SentencePieceTokenizer
 from numadeck.checkpoints.text.pipeline_tokenizer import PipelineTokenizer
+from numadeck.checkpoints.text.samples import require_tokenizing
 from numadeck.checkpoints.text.template import TemplateChat
 from numadeck.checkpoints.text.tokenizer import Tokenizer
-from numadeck.errors import UnsupportedModelError
+from numadeck.errors import PromptError, UnsupportedModelError
+from numadeck.monitor import Monitor
 
-# One of llama.cpp's names for each way of cutting text that numadeck also reads.
-_PRE_TOKENIZERS = ("gpt-2", "smollm", "llama-bpe", "qwen2", "tekken")
-# Tells those apart, and shows whether a rebuilt tokenizer agrees with its source.
-_PROBE = "Hello, I'LL say it's 1234567 camelCase x86_64!?\n\n  (naïve) 你好 a.\n/b\t 3.14 🙂  end"
+# Tells pre-tokenizers apart, and shows whether a rebuilt tokenizer agrees with its source.
+_PROBE = (
+    "Hello, I'LL say it's 1234567 camelCase x86_64!?\n\n  (naïve) 你好 a.\n/b\t 3.14 🙂  end "
+    "हिन्दी かな漢字abc .txt x+=`y` \n \r\n"
+)
+_CHAT_PROBE = [{"role": "user", "content": "Hello there"}]
 _NEVER_MERGED = -1e9
-
-Entry = tuple[str, TokenKind, float]
 
 
 def describe_text(
@@ -42,7 +42,10 @@ def describe_text(
     if isinstance(checkpoint, GgufCheckpoint):
         stored = checkpoint.metadata.values
         kept = (key for key in stored if key.startswith(("tokenizer.", "general.sampling.")))
-        return {KEY + "model": "none"} | {key: stored[key] for key in kept}
+        own = {KEY + "model": "none"} | {key: stored[key] for key in kept}
+        return (
+            own | _ollama_layers(text, notice) if isinstance(checkpoint, OllamaCheckpoint) else own
+        )
     if (tokenizer := text.tokenizer) is None:
         notice(f"{text.tokenizer_problem} llama.cpp can run the file on token ids alone.")
         return {KEY + "model": "none"}
@@ -64,13 +67,25 @@ def describe_text(
     values["add_bos_token"] = bool(tokenizer.prefix_ids)
     values["add_eos_token"] = bool(tokenizer.suffix_ids)
     metadata = {KEY + key: value for key, value in values.items()}
-    if not _agrees(metadata, tokenizer):
-        notice("GGUF cannot hold this tokenizer exactly: some text will be cut differently.")
+    if text.suppressed_ids:
+        metadata[KEY + "suppress_tokens"] = np.array(sorted(text.suppressed_ids), np.int32)
+    if difference := _difference(Metadata(metadata, "the export"), text):
+        notice(f"GGUF cannot hold this tokenizer exactly: {difference}.")
     if isinstance(text.chat_format, TemplateChat):
         metadata["tokenizer.chat_template"] = text.chat_format.source
-    for key, name in SAMPLING_KEYS.items():
-        metadata[f"general.sampling.{name}"] = text.sampling_defaults.get(key)
-    return metadata
+    return metadata | _sampling(text, notice)
+
+
+def _ollama_layers(text: ModelText, notice: Callable[[str], None]) -> dict[str, Any]:
+    notice("The file keeps its GGUF's own template, without Ollama's template and system prompt.")
+    return _sampling(text, notice)
+
+
+def _sampling(text: ModelText, notice: Callable[[str], None]) -> dict[str, Any]:
+    if text.stop_strings:
+        notice(f"GGUF cannot hold stop strings: give llama.cpp {list(text.stop_strings)} yourself.")
+    defaults = text.sampling_defaults
+    return {f"general.sampling.{name}": defaults.get(key) for key, name in SAMPLING_KEYS.items()}
 
 
 def _unknown(subject: str) -> UnsupportedModelError:
@@ -80,7 +95,7 @@ def _unknown(subject: str) -> UnsupportedModelError:
     )
 
 
-def _from_pipeline(tokenizer: PipelineTokenizer) -> tuple[dict[int, Entry], dict[str, Any]]:
+def _from_pipeline(tokenizer: PipelineTokenizer) -> tuple[dict[int, Piece], dict[str, Any]]:
     pipeline = tokenizer.pipeline
     model = json.loads(pipeline.to_str())["model"]
     if model["type"] != "BPE":
@@ -108,14 +123,18 @@ def _from_pipeline(tokenizer: PipelineTokenizer) -> tuple[dict[int, Entry], dict
 
 def _pre_tokenizer(tokenizer: PipelineTokenizer) -> str:
     if own := tokenizer.pipeline.pre_tokenizer:
-        for name in _PRE_TOKENIZERS:
+        whole_words_first = getattr(tokenizer.pipeline.model, "ignore_merges", False)
+        first_names = {kind: name for name, kind in reversed(PRE_TOKENIZERS.items())}
+        names = [name for name, kind in PRE_TOKENIZERS.items() if first_names[kind] == name]
+        names.sort(key=lambda name: PRE_TOKENIZERS[name].whole_words_first != whole_words_first)
+        for name in names:
             known = named_pipeline({}, [], name).pre_tokenizer
             if known.pre_tokenize_str(_PROBE) == own.pre_tokenize_str(_PROBE):
                 return name
     raise _unknown("its tokenizer cuts text in a way")
 
 
-def _from_pieces(tokenizer: SentencePieceTokenizer) -> tuple[dict[int, Entry], dict[str, Any]]:
+def _from_pieces(tokenizer: SentencePieceTokenizer) -> tuple[dict[int, Piece], dict[str, Any]]:
     model, entries = tokenizer.model, {}
     tests = {
         TokenKind.UNKNOWN: model.is_unknown,
@@ -154,9 +173,20 @@ def _special_ids(
     return ids | dict(zip(("eot", "eom"), other_ends, strict=False))
 
 
-def _agrees(metadata: Mapping[str, Any], tokenizer: Tokenizer) -> bool:
+def _difference(metadata: Metadata, text: ModelText) -> str | None:
+    tokenizer, anywhere = text.require_tokenizer(), "some text will be cut differently"
     try:
-        rebuilt = build_tokenizer(Metadata(metadata, "the export"))
+        rebuilt = build_tokenizer(metadata)
     except Exception:  # The libraries raise plain exceptions for a vocabulary that they reject.
-        return False
-    return rebuilt.encode(_PROBE) == tokenizer.encode(_PROBE)
+        require_tokenizing(library_for(metadata))
+        return anywhere
+    probes = {anywhere: _PROBE}
+    if isinstance(text.chat_format, TemplateChat):
+        with contextlib.suppress(PromptError):  # A broken template is exported as it is.
+            chat = text.chat_format.render(_CHAT_PROBE, True, Monitor())
+            probes["the spaces around a chat's special tokens will differ"] = chat
+    probes["an accent that is typed after its letter will be cut differently"] = "cafe\u0301"
+    differing = (
+        why for why, probe in probes.items() if rebuilt.encode(probe) != tokenizer.encode(probe)
+    )
+    return next(differing, None)

@@ -1,5 +1,6 @@
 """A GGUF file, or a set of them, as a checkpoint."""
 
+import re
 from collections.abc import Callable, Collection
 from pathlib import PurePosixPath
 from typing import Any, TypeVar
@@ -13,6 +14,7 @@ from numadeck.checkpoints.checkpoint import Checkpoint, FileSpan, TensorInfo
 from numadeck.checkpoints.files import ModelFiles
 from numadeck.checkpoints.gguf.config import build_config
 from numadeck.checkpoints.gguf.header import GgufTensor, read_header
+from numadeck.checkpoints.gguf.keys import check_keys, stated_pooling
 from numadeck.checkpoints.gguf.metadata import Metadata
 from numadeck.checkpoints.gguf.tokenizer_kinds import check_tokenizer_kind
 from numadeck.checkpoints.gguf.types import TensorType
@@ -29,7 +31,7 @@ Element = TypeVar("Element", bound=np.generic)
 def gguf_entries(names: Collection[str]) -> list[str]:
     """The first file of each GGUF model. Vision projectors and importance matrices are none."""
     found = [name for name in names if name.lower().endswith(".gguf")]
-    models = [name for name in found if "mmproj" not in name and "imatrix.gguf" not in name]
+    models = [name for name in found if not re.search(r"(?i)mmproj|imatrix\.gguf", name)]
     return sorted({numbered_shards(name)[0] for name in models})
 
 
@@ -45,6 +47,8 @@ class GgufCheckpoint(Checkpoint):
         if self.name.startswith("sha256-"):  # Ollama names its files by their content.
             self.name = self.metadata.get("general.name", str) or self.name
         config = build_config(self.metadata, stored)
+        self.warnings = check_keys(self.metadata)
+        self.embedding = stated_pooling(self.metadata)
         check_tokenizer_kind(self.metadata)
         if factors := stored.pop("rope_freqs.weight", None):
             config["rope_freq_factors"] = _read_factors(files, factors, config["head_dim"])
@@ -67,8 +71,10 @@ class GgufCheckpoint(Checkpoint):
     def read_rows(self, name: str, start: int, stop: int) -> Floats:
         view = self._views[name]
         values = self._gather(name, start, stop, TensorType.decode)
-        if view.interleaved_head and len(view.shape) == 1:
-            return values[:, stored_places(0, view.shape[0], view.interleaved_head)]
+        if len(view.shape) == 1:
+            values = values[:, view.first_column : view.first_column + view.shape[0]]
+            if view.interleaved_head:
+                return values[:, stored_places(0, view.shape[0], view.interleaved_head)]
         return values
 
     def read_blocks(self, name: str, start: int, stop: int) -> Bytes:
@@ -76,7 +82,7 @@ class GgufCheckpoint(Checkpoint):
 
     def file_span(self, name: str) -> FileSpan | None:
         view = self._views[name]
-        if view.interleaved_head or len(view.runs) > 1:
+        if view.interleaved_head or len(view.runs) > 1 or view.is_part_of_a_row:
             return None
         tensor = view.runs[0].tensor
         offset = tensor.offset + view.runs[0].first_row * tensor.row_bytes
@@ -93,9 +99,9 @@ class GgufCheckpoint(Checkpoint):
         view = self._views[name]
         if view.interleaved_head and len(view.shape) == 2 and start < stop:
             places = stored_places(start, stop, view.interleaved_head)
-            first, tensor = int(places.min()), view.runs[0].tensor
-            rows = self._read(tensor, first, int(places.max()) + 1 - first)
-            return convert(tensor.type, rows[places - first])
+            first, run = int(places.min()), view.runs[0]
+            rows = self._read(run.tensor, run.first_row + first, int(places.max()) + 1 - first)
+            return convert(run.tensor.type, rows[places - first])
         pieces: list[NDArray[Element]] = []
         position = 0
         for run in view.runs:
@@ -146,4 +152,5 @@ def _read_factors(files: ModelFiles, tensor: GgufTensor, head_size: int) -> list
 def _describe(name: str, view: View) -> TensorInfo:
     encodings = sorted({run.tensor.type.encoding for run in view.runs})
     size = sum(run.rows * run.tensor.row_bytes for run in view.runs)
+    size = size * view.shape[-1] // view.runs[0].tensor.shape[-1]
     return TensorInfo(name, view.shape, "+".join(encodings), size)

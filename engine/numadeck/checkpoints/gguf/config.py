@@ -1,5 +1,6 @@
 """The transformers config that a GGUF file's metadata stands for."""
 
+import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -41,6 +42,11 @@ YARN_OPTIONS = {
 
 
 def build_config(metadata: Metadata, tensors: Mapping[str, GgufTensor]) -> dict[str, Any]:
+    if metadata.get("general.type", str) == "adapter":
+        raise UnsupportedModelError(
+            f"{metadata.label} is a LoRA adapter, not a whole model.",
+            "Merge it into its base model with llama-export-lora, and open the result.",
+        )
     model_type = _model_type(metadata)
     if "token_embd.weight" not in tensors:
         raise CheckpointError(f"{metadata.label} lacks token_embd.weight.", limits.DAMAGED)
@@ -65,13 +71,15 @@ def build_config(metadata: Metadata, tensors: Mapping[str, GgufTensor]) -> dict[
         "head_dim": head_size,
         "max_position_embeddings": metadata.require(".context_length", int),
         "rms_norm_eps": metadata.require(".attention.layer_norm_rms_epsilon", float),
+        "hidden_act": metadata.get(".hidden_activation", str),
         "rope_parameters": _rope(metadata),
         "tie_word_embeddings": "output.weight" not in tensors,
         "bos_token_id": metadata.get("tokenizer.ggml.bos_token_id", int),
         "eos_token_id": metadata.get("tokenizer.ggml.eos_token_id", int),
     }
-    if model_type == "mistral":
-        config["sliding_window"] = metadata.get(".attention.sliding_window", int)
+    if window := metadata.get(".attention.sliding_window", int):
+        layer_types = ["sliding_attention"] * min(config["num_hidden_layers"], limits.SHARDS)
+        config |= {"sliding_window": window, "use_sliding_window": True, "layer_types": layer_types}
     if "blk.0.attn_output.bias" in tensors:
         config["attention_bias"] = True
     if "blk.0.ffn_down.bias" in tensors:
@@ -115,6 +123,8 @@ def _rope(metadata: Metadata) -> dict[str, Any]:
         original = metadata.get(".rope.scaling.original_context_length", int)
         rope["original_max_position_embeddings"] = original
         rope |= {key: metadata.get(name, float) for key, name in YARN_OPTIONS.items()}
+        if ratio := metadata.get(".rope.scaling.attn_factor", float):  # The one llama.cpp reads.
+            rope["attention_factor"] = ratio * (1 + 0.1 * math.log(max(factor or 1, 1)))
     return {key: value for key, value in rope.items() if value is not None}
 
 

@@ -35,6 +35,7 @@ _FAMILY_INNER = {
     "mixtral": {"ffn_gate_inp": "block_sparse_moe.gate"},
     "granitemoe": {
         "ffn_gate_inp": "block_sparse_moe.router.layer",
+        "ffn_gate_up_exps": "block_sparse_moe.input_linear",
         "ffn_down_exps": "block_sparse_moe.output_linear",
     },
 }
@@ -56,6 +57,11 @@ class View:
     runs: tuple[Run, ...]
     # If not 0: each head of this size was stored with its two rotary halves interleaved.
     interleaved_head: int = 0
+    first_column: int = 0  # Of a vector that is stored with others.
+
+    @property
+    def is_part_of_a_row(self) -> bool:
+        return self.shape[-1] != self.runs[0].tensor.shape[-1]
 
 
 def build_views(tensors: Mapping[str, GgufTensor], config: Mapping[str, Any]) -> dict[str, View]:
@@ -102,7 +108,9 @@ def _layer_views(
 ) -> Iterator[tuple[str, View]]:
     family = config["model_type"]
     name = _FAMILY_INNER.get(family, {}).get(part) or _INNER.get(part)
-    if name is None:
+    if part == "attn_qkv":
+        yield from _attention_views(tensor, config)
+    elif name is None:
         yield from _expert_views(part, tensor, tensors, family)
     elif is_interleaved(part, family):
         size = config["head_dim"]
@@ -118,6 +126,24 @@ def _layer_views(
         yield name, _whole(tensor)
 
 
+def _attention_views(tensor: GgufTensor, config: Mapping[str, Any]) -> Iterator[tuple[str, View]]:
+    """A fused tensor holds the queries' rows, then the keys' and the values'."""
+    size, kv_heads = config["head_dim"], config["num_key_value_heads"]
+    heads = {"attn_q": config["num_attention_heads"], "attn_k": kv_heads, "attn_v": kv_heads}
+    if size % 2 or len(tensor.shape) > 2 or tensor.shape[0] != size * sum(heads.values()):
+        raise CheckpointError(
+            f"{tensor.name} in {tensor.file} does not hold heads of size {size}.", limits.DAMAGED
+        )
+    first = 0
+    for part, count in heads.items():
+        rows, head = count * size, size if is_interleaved(part, config["model_type"]) else 0
+        if len(tensor.shape) == 1:
+            yield _INNER[part], View((rows,), (Run(tensor, 0, 1),), head, first)
+        else:
+            yield _INNER[part], View((rows, tensor.shape[1]), (Run(tensor, first, rows),), head)
+        first += rows
+
+
 def _expert_views(
     part: str, tensor: GgufTensor, tensors: Mapping[str, GgufTensor], family: str
 ) -> Iterator[tuple[str, View]]:
@@ -127,7 +153,12 @@ def _expert_views(
         return f"mlp.experts.{expert}.{kind}_proj"
 
     found = _EXPERTS.fullmatch(part)
-    if found and found[2]:  # Early Mixtral files keep their experts one by one.
+    if part == "ffn_gate_up_exps" and len(tensor.shape) == 3 and tensor.shape[1] % 2 == 0:
+        count, rows, columns = tensor.shape
+        for half in range(2 * count):
+            run = Run(tensor, half * (rows // 2), rows // 2)
+            yield name("up" if half % 2 else "gate", half // 2), View((run.rows, columns), (run,))
+    elif found and found[2]:  # Early Mixtral files keep their experts one by one.
         yield name(found[1], int(found[2])), _whole(tensor)
     elif not found or len(tensor.shape) != 3:
         yield part, _whole(tensor)
