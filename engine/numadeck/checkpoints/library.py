@@ -12,6 +12,7 @@ from numadeck.checkpoints.gguf.header import read_architecture
 from numadeck.checkpoints.hub.cache import cached_repos
 from numadeck.checkpoints.hub.repository import SnapshotFiles
 from numadeck.checkpoints.library_entry import LibraryEntry, LibrarySource
+from numadeck.checkpoints.ollama.manifest import read_manifests
 from numadeck.checkpoints.stored.layout import find_weights, numbered_shards, weight_entries
 from numadeck.checkpoints.text.options import as_list
 from numadeck.errors import CheckpointError
@@ -123,20 +124,10 @@ def _describe_gguf(files: ModelFiles, entry: str, name: str, source: LibrarySour
 
 
 def _scan_ollama(monitor: Monitor) -> Iterator[LibraryEntry]:
-    """Ollama keeps a manifest at manifests/REGISTRY/OWNER/MODEL/TAG, and GGUF files in blobs/."""
     usual = [Path.home() / ".ollama/models", Path("/usr/share/ollama/.ollama/models")]
     for root in [Path(chosen)] if (chosen := os.environ.get("OLLAMA_MODELS")) else usual:
-        if not os.access(root / "manifests", os.R_OK | os.X_OK):
-            continue
-        for path in sorted(root.glob("manifests/*/*/*/*")):
+        for manifest in read_manifests(root):
             monitor.check()
-            owner, model, tag = path.parts[-3:]
-            name = f"{model}:{tag}" if owner == "library" else f"{owner}/{model}:{tag}"
-            try:
-                layers = ModelFiles(path.parent, name).read_object(tag).get("layers")
-            except CheckpointError:
-                continue
-            for layer in as_list(layers):
-                if isinstance(layer, dict) and str(layer.get("mediaType")).endswith("image.model"):
-                    blob = Path(str(layer.get("digest")).replace(":", "-")).name
-                    yield _describe_gguf(ModelFiles(root / "blobs", name), blob, name, "Ollama")
+            for blob in manifest.layers.get("model", ()):
+                entry = _describe_gguf(manifest.blobs, blob, manifest.name, "Ollama")
+                yield replace(entry, model=str(manifest.path))
