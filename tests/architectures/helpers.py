@@ -22,7 +22,9 @@ def mapped(model, task="auto", monitor=None):
 def headers_only(config, shapes):
     """All that mapping looks at, for models too large to write."""
     tensors = {name: TensorInfo(name, shape, "bf16", 0) for name, shape in shapes.items()}
-    return SimpleNamespace(name="model", config=config, tensors=tensors, ignorable=frozenset())
+    return SimpleNamespace(
+        name="model", config=config, tensors=tensors, ignorable=frozenset(), warnings=()
+    )
 
 
 def without(values, *keys):

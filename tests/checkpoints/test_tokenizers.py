@@ -81,6 +81,50 @@ def test_only_legacy_sentencepiece_puts_a_space_after_specials(tmp_path, legacy)
     assert tokenizer.decode(ids) == ("the fox<tool>" if legacy else "thefox<tool>")
 
 
+@pytest.mark.parametrize(
+    ("options", "text", "expected"),
+    [
+        (
+            {"added_tokens_decoder": {"350": {"content": "<t>", "rstrip": True}}},
+            "<t> \nfox",
+            "<t>fox",
+        ),
+        (
+            {"added_tokens_decoder": {"350": {"content": "<t>", "lstrip": True}}},
+            "fox <t>",
+            " fox<t>",
+        ),
+        ({"add_prefix_space": False}, "fox", "fox"),
+    ],
+)
+def test_sentencepiece_follows_the_options_about_spaces(tmp_path, options, text, expected):
+    piece_model(write_model(tmp_path))
+    write_json(tmp_path / "tokenizer_config.json", options)
+    tokenizer = text_of(tmp_path).tokenizer
+    assert "".join(map(tokenizer.spelling, tokenizer.encode(text, add_special=False))) == expected
+
+
+@pytest.mark.parametrize("write", [piece_model, llama_pipeline])
+def test_both_vocabulary_files_frame_a_text_alike(tmp_path, write):
+    write(write_model(tmp_path))
+    options = {
+        "add_bos_token": True,
+        "add_eos_token": True,
+        "bos_token": "<s>",
+        "eos_token": "</s>",
+    }
+    write_json(tmp_path / "tokenizer_config.json", options)
+    ids = text_of(tmp_path).tokenizer.encode("a")
+    assert (ids[0], ids[-1]) == (1, 2)
+
+
+def test_generation_options_are_used_or_named(tmp_path):
+    options = {"suppress_tokens": [4], "bad_words_ids": [[5], [6, 7]], "no_repeat_ngram_size": 3}
+    write_json(write_model(tmp_path) / "generation_config.json", options | {"num_beams": 1})
+    assert text_of(tmp_path, monitor := Recorder()).suppressed_ids == {4, 5}
+    assert "for no_repeat_ngram_size, bad_words_ids of several tokens, which" in monitor.warnings[0]
+
+
 @pytest.mark.parametrize("write", [byte_level, piece_model, llama_pipeline])
 def test_a_stream_gives_whole_characters_and_ignores_unknown_ids(tmp_path, write):
     write(write_model(tmp_path))

@@ -22,6 +22,7 @@ class Family:
     describe: Callable[[Config], DecoderSpec]
     layout: WeightLayout = WeightLayout()
     other_stems: tuple[str, ...] = ()  # Besides `name`, what its other architectures start with.
+    ships_code: bool = False  # Whether its ordinary checkpoints hold their model's code.
 
 
 @dataclass(frozen=True)

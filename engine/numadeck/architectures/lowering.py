@@ -13,9 +13,10 @@ from numadeck.architectures.tasks import SCORE_MODULES, with_score_head
 from numadeck.architectures.weights import Source, Transform, Weight
 from numadeck.settings import Task
 
-# Masks and rope tables that older code saved, and scales for an fp8 KV cache.
+# Masks and rope tables that older code saved, scales for an fp8 KV cache, and trainers' notes.
 _DERIVED = (
     r"rotary(_pos)?_emb\.(inv_freq|cos_cached|sin_cached)|attn\.(masked_)?bias|[._](k|v|kv)_scale"
+    r"|\.(position_ids|causal_mask|future_mask|alibi_mask|_extra_state)"
 )
 
 

@@ -59,6 +59,8 @@ def map_checkpoint(
 ) -> MappedModel:
     """Raise a `CheckpointError` that says why, unless every tensor is accounted for."""
     ledger = Ledger(checkpoint.tensors, checkpoint.ignorable)
+    for warning in checkpoint.warnings:
+        ledger.warn(warning)
     mapped = _map(Config(checkpoint.config, {"_name_or_path": checkpoint.name}), task, ledger)
     ledger.settle(checkpoint.name, mapped.summary.family, monitor or Monitor())
     return mapped
@@ -80,6 +82,12 @@ def _map(config: Config, asked: Task | Auto, ledger: Ledger) -> MappedModel:
         ledger.warn(f"{named[0]} is unknown; its model_type runs it as {resolution.family.name}.")
     if config.optional(bool, "is_causal") is False:
         raise unsupported("bidirectional attention (is_causal)")
+    config.refuse("use_bidirectional_attention", "bidirectional attention")
+    if (code := _own_code(config)) and not resolution.family.ships_code:
+        ledger.warn(
+            f"The checkpoint brings its own code ({code:.80}), which is never run; "
+            f"it runs as a plain {resolution.family.name}, and may differ."
+        )
     if hides_rope_base(config):
         ledger.warn(
             "rope_scaling replaces rope_parameters, so the rope_theta in there is ignored; "
@@ -95,6 +103,12 @@ def _map(config: Config, asked: Task | Auto, ledger: Ledger) -> MappedModel:
         labels = labels or numbered_labels(program.head.linear.weight.rows)
     summary = _summarize(resolution, task, spec, program, labels or ())
     return MappedModel(spec, program, summary, ledger.stored)
+
+
+def _own_code(config: Config) -> str | None:
+    classes = config.values.get("auto_map")
+    pairs = classes.items() if isinstance(classes, dict) else ()
+    return next((str(code) for kind, code in pairs if kind.startswith("AutoModel")), None)
 
 
 def _summarize(

@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from numadeck.arrays import Bytes, Floats
+from numadeck.checkpoints.embedding import EmbeddingRecipe
 from numadeck.checkpoints.text.model_text import ModelText
 from numadeck.monitor import Monitor
 
@@ -47,6 +48,8 @@ class Checkpoint(ABC):
     ignorable: frozenset[str] = frozenset()
     # Whether its float formats were chosen for running, so that `quant="auto"` keeps them too.
     keeps_formats: bool = False
+    warnings: tuple[str, ...] = ()  # About files that compete with those that were read.
+    embedding: EmbeddingRecipe = EmbeddingRecipe()
 
     @property
     def download_bytes(self) -> int:

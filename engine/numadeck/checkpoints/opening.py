@@ -1,23 +1,31 @@
 """From what a person typed to a checkpoint."""
 
+from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from numadeck.checkpoints.addresses import HubAddress, parse_address
 from numadeck.checkpoints.checkpoint import Checkpoint
 from numadeck.checkpoints.choices import ModelChoice, choice_needed
-from numadeck.checkpoints.files import ModelFiles
+from numadeck.checkpoints.files import ModelFiles, stays_inside
 from numadeck.checkpoints.gguf.checkpoint import GgufCheckpoint, gguf_entries
 from numadeck.checkpoints.gguf.header import MAGIC
 from numadeck.checkpoints.hub.repository import open_folder, open_repository
+from numadeck.checkpoints.ollama.manifest import bare_weights_warnings, is_manifest
 from numadeck.checkpoints.prequantized.checkpoint import PrequantizedCheckpoint
 from numadeck.checkpoints.stored.checkpoint import StoredCheckpoint
 from numadeck.checkpoints.stored.config import read_config
 from numadeck.checkpoints.stored.layout import (
+    ADAPTER_CONFIG,
+    entry_for_shard,
     find_weights,
     names_own_weights,
     numbered_shards,
+    rival_warnings,
     weight_entries,
 )
+from numadeck.checkpoints.stored.sentence_modules import read_recipe
 from numadeck.checkpoints.text.file_names import vocabulary_files
 from numadeck.errors import CheckpointError
 from numadeck.monitor import Monitor
@@ -28,7 +36,14 @@ def open_checkpoint(model: str, monitor: Monitor) -> Checkpoint:
 
     `model` is a hub id or URL, a folder, or a file in either.
     """
-    files, chosen = _locate(parse_address(model), monitor)
+    address = parse_address(model)
+    if isinstance(address, Path) and is_manifest(address):
+        from numadeck.checkpoints.ollama.checkpoint import OllamaCheckpoint
+
+        return OllamaCheckpoint(address, monitor)
+    files, chosen = _locate(address, monitor)
+    if chosen and chosen.startswith("adapter_") and not _is_gguf(files, chosen):
+        raise _adapter_alone(files, chosen)
     entries = _entries(files, chosen)
     if not entries:
         raise _no_weights(files)
@@ -36,9 +51,17 @@ def open_checkpoint(model: str, monitor: Monitor) -> Checkpoint:
         raise choice_needed(files.name, [_choice(files, entry) for entry in entries])
     [entry] = entries
     if _is_gguf(files, entry):
-        return GgufCheckpoint(files, entry, monitor)
+        checkpoint = GgufCheckpoint(files, entry, monitor)
+        checkpoint.warnings += bare_weights_warnings(files.folder / entry)
+        return checkpoint
     config = read_config(files, entry)
-    stored = StoredCheckpoint(files, config, find_weights(files, entry), monitor)
+    is_named = chosen is not None and _named_entry(files, chosen) is not None
+    if not is_named and (stated := _stated_entry(files, config.values)):
+        entry, is_named = stated, True
+    weights = find_weights(files, entry)
+    if not is_named:
+        weights = replace(weights, warnings=tuple(rival_warnings(files, entry, weights.names)))
+    stored = StoredCheckpoint(files, config, weights, monitor)
     return PrequantizedCheckpoint(stored, config.quantization) if config.quantization else stored
 
 
@@ -64,15 +87,30 @@ def _locate(address: Path | HubAddress, monitor: Monitor) -> tuple[ModelFiles, s
 
 def _entries(files: ModelFiles, chosen: str | None) -> list[str]:
     """The files that could each stand for the model."""
-    if chosen and (names_own_weights(chosen) or _is_gguf(files, chosen)):
-        return [chosen]
+    if chosen and (named := _named_entry(files, chosen)):
+        return [named]
     names = files.names()
     entries = weight_entries(names)
     if not (entries and files.has("config.json")):
         entries = gguf_entries(names) or entries
-    if chosen and (first := numbered_shards(chosen)[0]) in entries:
-        return [first]
     return entries
+
+
+def _named_entry(files: ModelFiles, chosen: str) -> str | None:
+    """None for a file that holds no weights, and so only points at its folder."""
+    if names_own_weights(chosen) or _is_gguf(files, chosen):
+        return chosen
+    return entry_for_shard(files, chosen)
+
+
+def _stated_entry(files: ModelFiles, config: Mapping[str, Any]) -> str | None:
+    stated = config.get("transformers_weights")
+    if stated is not None and not (isinstance(stated, str) and stays_inside(stated)):
+        raise CheckpointError(
+            f"transformers_weights in {files.label('config.json')} names no file of its folder.",
+            "Correct or remove that key.",
+        )
+    return stated
 
 
 def _is_gguf(files: ModelFiles, name: str) -> bool:
@@ -93,7 +131,8 @@ def _is_complete(snapshot: ModelFiles, chosen: str | None) -> bool:
         return False
     if _is_gguf(snapshot, entries[0]):
         return chosen is not None  # The hub may offer others to choose from.
-    return snapshot.has("config.json") and bool(vocabulary_files(snapshot))
+    has_modules = not read_recipe(snapshot).problem
+    return snapshot.has("config.json") and bool(vocabulary_files(snapshot)) and has_modules
 
 
 def _choice(files: ModelFiles, entry: str) -> ModelChoice:
@@ -102,13 +141,18 @@ def _choice(files: ModelFiles, entry: str) -> ModelChoice:
     return ModelChoice(files.label(entry), entry, size, all(map(files.is_local, shards)))
 
 
+def _adapter_alone(files: ModelFiles, name: str) -> CheckpointError:
+    described = files.read_object(ADAPTER_CONFIG) if files.has(ADAPTER_CONFIG) else {}
+    base = described.get("base_model_name_or_path") or "its base model"
+    return CheckpointError(
+        f"{files.label(name)} describes a LoRA adapter, not a whole model.",
+        f"Merge it into {base} with peft, and open the result.",
+    )
+
+
 def _no_weights(files: ModelFiles) -> CheckpointError:
-    if files.has("adapter_config.json"):
-        base = files.read_object("adapter_config.json").get("base_model_name_or_path")
-        return CheckpointError(
-            f"{files.label('adapter_config.json')} describes a LoRA adapter, not a whole model.",
-            f"Merge it into {base or 'its base model'} with peft, and open the result.",
-        )
+    if files.has(ADAPTER_CONFIG):
+        return _adapter_alone(files, ADAPTER_CONFIG)
     return CheckpointError(
         f"{files.label('').rstrip('/')} holds no weights: no model.safetensors, .gguf or .bin file"
         + ("." if files.has("config.json") else ", and no config.json."),

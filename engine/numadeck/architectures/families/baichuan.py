@@ -30,5 +30,10 @@ def baichuan(config: Config) -> DecoderSpec:
 
 
 FAMILY = Family(
-    "Baichuan", "baichuan", ("BaichuanForCausalLM", "BaiChuanForCausalLM"), baichuan, TRANSPOSED
+    "Baichuan",
+    "baichuan",
+    ("BaichuanForCausalLM", "BaiChuanForCausalLM"),
+    baichuan,
+    TRANSPOSED,
+    ships_code=True,
 )

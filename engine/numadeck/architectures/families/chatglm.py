@@ -88,5 +88,10 @@ def chatglm(config: Config) -> DecoderSpec:
 
 
 FAMILY = Family(
-    "ChatGLM", "chatglm", ("ChatGLMModel", "ChatGLMForConditionalGeneration"), chatglm, TRANSPOSED
+    "ChatGLM",
+    "chatglm",
+    ("ChatGLMModel", "ChatGLMForConditionalGeneration"),
+    chatglm,
+    TRANSPOSED,
+    ships_code=True,
 )

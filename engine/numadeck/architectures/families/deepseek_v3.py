@@ -95,4 +95,11 @@ def deepseek_v3(config: Config) -> DecoderSpec:
     )
 
 
-FAMILY = Family("DeepseekV3", "deepseek_v3", ("DeepseekV3ForCausalLM",), deepseek_v3, TRANSPOSED)
+FAMILY = Family(
+    "DeepseekV3",
+    "deepseek_v3",
+    ("DeepseekV3ForCausalLM",),
+    deepseek_v3,
+    TRANSPOSED,
+    ships_code=True,
+)

@@ -82,4 +82,6 @@ def falcon(config: Config) -> DecoderSpec:
     )
 
 
-FAMILY = Family("Falcon", "falcon", ("FalconForCausalLM",), falcon, TRANSPOSED_LAYERS)
+FAMILY = Family(
+    "Falcon", "falcon", ("FalconForCausalLM",), falcon, TRANSPOSED_LAYERS, ships_code=True
+)

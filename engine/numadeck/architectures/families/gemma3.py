@@ -35,7 +35,6 @@ def _ropes(config: Config) -> tuple[Rope, Rope]:
 
 
 def gemma3(config: Config) -> DecoderSpec:
-    config.refuse("use_bidirectional_attention", "bidirectional attention")
     config.refuse("attn_logit_softcapping", "soft-capped attention scores")
     config = config.with_defaults(
         vocab_size=262208,

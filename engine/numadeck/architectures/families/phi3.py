@@ -32,4 +32,4 @@ def phi3(config: Config) -> DecoderSpec:
     return spec.with_attention(window=config.optional_size("sliding_window"))
 
 
-FAMILY = Family("Phi3", "phi3", ("Phi3ForCausalLM",), phi3)
+FAMILY = Family("Phi3", "phi3", ("Phi3ForCausalLM",), phi3, ships_code=True)

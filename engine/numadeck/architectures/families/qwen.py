@@ -76,4 +76,4 @@ def qwen(config: Config) -> DecoderSpec:
     )
 
 
-FAMILY = Family("QWen", "qwen", ("QWenLMHeadModel",), qwen, TRANSPOSED)
+FAMILY = Family("QWen", "qwen", ("QWenLMHeadModel",), qwen, TRANSPOSED, ships_code=True)

@@ -27,6 +27,7 @@ class PrequantizedCheckpoint(Checkpoint):
         self._stored = stored
         self.name = stored.name
         self.config = stored.config
+        self.warnings, self.embedding = stored.warnings, stored.embedding
         self._layers = {f"{layer.prefix}.weight": layer for layer in find_layers(stored, options)}
         claimed = {name for layer in self._layers.values() for name in layer.claimed}
         tensors = {

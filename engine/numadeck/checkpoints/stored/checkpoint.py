@@ -1,6 +1,8 @@
 """A config beside one or more weight files."""
 
+import re
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from operator import countOf
 from typing import Any
 
@@ -13,6 +15,7 @@ from numadeck.checkpoints.files import ModelFiles
 from numadeck.checkpoints.stored.config import Config
 from numadeck.checkpoints.stored.layout import WeightFiles
 from numadeck.checkpoints.stored.safetensors import read_safetensors
+from numadeck.checkpoints.stored.sentence_modules import read_recipe
 from numadeck.checkpoints.stored.tensors import StoredTensor, to_floats
 from numadeck.checkpoints.text.file_names import fetch_text_files
 from numadeck.checkpoints.text.model_text import ModelText
@@ -21,6 +24,11 @@ from numadeck.monitor import Monitor
 
 _PARALLEL_REQUESTS = 8
 _HEAD = "lm_head.weight"
+# What torch.compile, data-parallel training, activation checkpointing and peft add to names.
+_WRAPPERS = re.compile(
+    r"^((module|_orig_mod|_forward_module|_fsdp_wrapped_module|base_model\.model)\.)+"
+    r"|(?<=\.)(_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_module|base_layer)\."
+)
 
 
 class StoredCheckpoint(Checkpoint):
@@ -29,6 +37,8 @@ class StoredCheckpoint(Checkpoint):
     ) -> None:
         self.name = files.name
         self.config = config.values
+        self.warnings = weights.warnings
+        self.embedding = read_recipe(files)
         self._config = config
         self._files = files
         self._weights = weights
@@ -47,9 +57,8 @@ class StoredCheckpoint(Checkpoint):
     def fetch(self, monitor: Monitor) -> None:
         if self.download_bytes:  # Leaves the cache complete, for use offline.
             fetch_text_files(self._files, monitor)
-        self._files.fetch(
-            [*self._config.files, *self._weights.index, *self._weights.names], monitor
-        )
+        small = (*self._config.files, *self.embedding.files, *self._weights.index)
+        self._files.fetch([*small, *self._weights.names], monitor)
         if not self._offsets_known:
             self._stored = _read_headers(self._files, self._weights, monitor)
             self._offsets_known = True
@@ -113,11 +122,17 @@ def _head_is_shared(stored: dict[str, StoredTensor]) -> bool:
 
 
 def _add(stored: dict[str, StoredTensor], tensor: StoredTensor, weights: WeightFiles) -> None:
-    name = tensor.info.name
-    if name in stored and name not in weights.owners:
+    owner = weights.owners.get(tensor.info.name)
+    name = _WRAPPERS.sub("", tensor.info.name)
+    if name in stored and stored[name].file == tensor.file:
+        raise CheckpointError(
+            f"{tensor.file} holds {name} twice, once under a wrapper's name.",
+            "Save the model again, from one copy of it.",
+        )
+    if name in stored and owner is None:
         raise CheckpointError(
             f"Both {stored[name].file} and {tensor.file} hold {name}.",
             "Remove the file that belongs to another model.",
         )
-    if name not in stored or weights.owners[name] == tensor.file:
-        stored[name] = tensor
+    if name not in stored or owner == tensor.file:
+        stored[name] = replace(tensor, info=replace(tensor.info, name=name))

@@ -9,6 +9,7 @@ from numadeck.checkpoints import limits
 from numadeck.checkpoints.files import ModelFiles, stays_inside
 from numadeck.errors import CheckpointError
 
+ADAPTER_CONFIG = "adapter_config.json"
 _INDEX = ".index.json"
 _USUAL = (
     "model.safetensors",
@@ -28,6 +29,7 @@ class WeightFiles:
     names: list[str]
     index: tuple[str, ...] = ()  # The index that lists them, if there is one.
     owners: dict[str, str] = field(default_factory=dict)  # The index's file for each tensor.
+    warnings: tuple[str, ...] = ()
 
 
 def numbered_shards(name: str) -> list[str]:
@@ -57,10 +59,52 @@ def names_own_weights(name: str) -> bool:
     return is_weights and not _NOT_WEIGHTS.match(name) and not _SHARD.fullmatch(name)
 
 
+def entry_for_shard(files: ModelFiles, shard: str) -> str | None:
+    """What stands for the set that a numbered file belongs to: its index, unless that is stale."""
+    found = _SHARD.fullmatch(shard)
+    if not found or not shard.lower().endswith(_SUFFIXES):
+        return None
+    index = found["stem"] + found["suffix"] + _INDEX
+    is_listed = files.has(index) and shard in _read_index(files, index).names
+    return index if is_listed else numbered_shards(shard)[0]
+
+
+def rival_warnings(files: ModelFiles, entry: str, chosen: Collection[str]) -> list[str]:
+    """For a folder that was named as a whole, the other weights that could have been meant."""
+    names, warnings = files.names(), []
+    found = _SHARD.fullmatch(entry)
+    single = found["stem"] + found["suffix"] if found else entry.removesuffix(_INDEX)
+    shards = filter(None, map(_SHARD.fullmatch, set(names) - set(chosen)))
+    others = {
+        numbered_shards(each[0])[0] for each in shards if each["stem"] + each["suffix"] == single
+    }
+    if others:
+        warnings.append(
+            f"{files.name} holds both {entry}, which is used, and the shards of "
+            f"{', '.join(sorted(others))}. One is left from another save: name the file that you "
+            "mean, or remove the other."
+        )
+    elif entry == single and single + _INDEX in names:
+        warnings.append(f"{files.label(single + _INDEX)} is a stale index; {entry} is used.")
+    if ADAPTER_CONFIG in names:
+        warnings.append(
+            f"{files.name} also holds a LoRA adapter, which is not applied: only {entry} is used. "
+            "Unless it is merged already, merge it with peft."
+        )
+    return warnings
+
+
 def find_weights(files: ModelFiles, entry: str) -> WeightFiles:
     """The files behind one of `weight_entries`, all of which exist."""
     weights = _read_index(files, entry) if entry.endswith(_INDEX) else None
     weights = weights or WeightFiles(numbered_shards(entry))
+    if weights.index and not any(map(files.has, weights.names)):
+        present = weight_entries([name for name in files.names() if not name.endswith(_INDEX)])
+        if present:
+            raise CheckpointError(
+                f"{files.label(entry)} is a stale index: none of the files that it lists is there.",
+                f"Remove it, or name {present[0]} itself.",
+            )
     files.require_shards(weights.names)
     return weights
 

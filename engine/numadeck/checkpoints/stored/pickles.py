@@ -20,6 +20,7 @@ from numadeck.checkpoints.decoding import refuse_lfs_pointer
 from numadeck.checkpoints.files import COPY_AGAIN, ModelFiles
 from numadeck.checkpoints.stored.tensors import ELEMENT_TYPES, StoredTensor
 from numadeck.errors import CheckpointError, NumadeckError, UnsupportedModelError
+from numadeck.libraries import require_working
 from numadeck.monitor import Monitor
 
 _ENCODINGS = {
@@ -40,17 +41,29 @@ def read_pickle(files: ModelFiles, file: str, monitor: Monitor) -> list[StoredTe
             return _read_archive(files, file)
         if start.startswith(b"\x80"):
             return _read_old_format(files, file, monitor)
-    except NumadeckError:
+    except (NumadeckError, MemoryError):
         raise
     except pickle.UnpicklingError:
+        require_working("torch", _read_sample)
         raise CheckpointError(
             f"{label} holds more than plain tensors, and numadeck runs no code from a checkpoint.",
             "Use a safetensors release of the model.",
         ) from None
     except Exception as error:  # zipfile and torch fail in many ways on a bad file.
+        require_working("torch", _read_sample)
         reason = str(error).partition("\n")[0] or type(error).__name__
         raise CheckpointError(f"{label} is cut off or damaged ({reason}).", COPY_AGAIN) from None
     raise CheckpointError(f"{label} is not a torch weights file.", limits.DAMAGED)
+
+
+def _read_sample() -> None:
+    sample = io.BytesIO()
+    torch.save({"weight": torch.ones(2)}, sample)
+    with zipfile.ZipFile(sample) as archive:
+        outline, records = _outline(archive, "a sample")
+    [tensor] = _load(outline, "meta", "a sample").values()
+    if _record_offset(tensor, "a sample") not in records:
+        raise ValueError("it misplaces the tensor of a sample")
 
 
 def _read_archive(files: ModelFiles, file: str) -> list[StoredTensor]:

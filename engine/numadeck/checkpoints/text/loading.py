@@ -1,6 +1,7 @@
 """Gathering a folder's tokenizer, chat format and generation options."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 from numadeck.checkpoints import limits
@@ -12,8 +13,10 @@ from numadeck.checkpoints.text.options import (
     as_list,
     sampling_defaults,
     stated_eos_ids,
+    suppressed_ids,
     token_ids,
     turn_end_ids,
+    warn_of_unapplied,
 )
 from numadeck.checkpoints.text.piece_tokenizers import PieceTokenizer, SentencePieceTokenizer
 from numadeck.checkpoints.text.template import TemplateChat, UnreadableTemplate
@@ -42,7 +45,14 @@ def load_text(files: ModelFiles, config: Mapping[str, Any], monitor: Monitor) ->
         text for text in as_list(generation.get("stop_strings")) if text and isinstance(text, str)
     )
     # As in transformers, the config's own options count only without a generation config.
-    sampling = sampling_defaults(generation or config, monitor)
+    stated = generation or config
+    warn_of_unapplied(stated, files.name, monitor)
+    text = ModelText(
+        stop_ids=stop_ids,
+        stop_strings=stop_strings,
+        sampling_defaults=sampling_defaults(stated, monitor),
+        suppressed_ids=suppressed_ids(stated),
+    )
     problem = f"{files.name} has no tokenizer."
     if vocabulary := vocabulary_files(files):
         options = {
@@ -60,8 +70,8 @@ def load_text(files: ModelFiles, config: Mapping[str, Any], monitor: Monitor) ->
         else:
             chat, turn_ends = _chat_format(source, tokenizer, generation, monitor)
             stop_ids |= turn_ends | _eos_ids(source, tokenizer)
-            return ModelText(tokenizer, chat, stop_ids, stop_strings, sampling)
-    return ModelText(None, None, stop_ids, stop_strings, sampling, problem)
+            return replace(text, tokenizer=tokenizer, chat_format=chat, stop_ids=stop_ids)
+    return replace(text, tokenizer_problem=problem)
 
 
 def _local_tokenizer(source: TokenizerSource) -> Tokenizer:

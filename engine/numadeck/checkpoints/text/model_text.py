@@ -26,9 +26,10 @@ class ModelText:
     chat_format: ChatFormat | None = None  # Present whenever the tokenizer is.
     stop_ids: frozenset[int] = frozenset()
     stop_strings: tuple[str, ...] = ()
-    # Those of temperature, top_k, top_p, min_p, repetition_penalty and max_tokens that are given.
+    # Those of temperature, top_k, top_p, min_p, repetition_penalty, max_tokens and seed given.
     sampling_defaults: Mapping[str, float] = field(default_factory=dict)
     tokenizer_problem: str = "This model has no tokenizer."
+    suppressed_ids: frozenset[int] = frozenset()  # Never chosen.
 
     def require_tokenizer(self) -> Tokenizer:
         if self.tokenizer is None:

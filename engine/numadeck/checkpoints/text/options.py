@@ -6,11 +6,10 @@ from typing import Any
 
 import msgspec
 
+from numadeck.checkpoints.text.marks import turn_ends
 from numadeck.checkpoints.text.tokenizer import Tokenizer
 from numadeck.monitor import Monitor
 
-# Many models end a turn with one of these while naming only the end of a document as EOS.
-_TURN_ENDS = ("<|im_end|>", "<|eot_id|>", "<|eom_id|>", "<end_of_turn>", "<|end|>")
 # Our name, and the range that makes sense, for each of transformers' options.
 _SAMPLING = {
     "temperature": ("temperature", 0, 100),
@@ -19,6 +18,19 @@ _SAMPLING = {
     "min_p": ("min_p", 0, 1),
     "repetition_penalty": ("repetition_penalty", 0.01, 100),
     "max_new_tokens": ("max_tokens", 1, math.inf),
+}
+# Options of transformers, llama.cpp and Ollama that change a reply, with the values that mean off.
+_UNAPPLIED: dict[str, tuple[object, ...]] = {
+    **dict.fromkeys(("typical_p", "tfs_z", "num_beams", "num_beam_groups", "guidance_scale"), (1,)),
+    **dict.fromkeys(("presence_penalty", "frequency_penalty", "mirostat", "xtc_probability"), (0,)),
+    **dict.fromkeys(("epsilon_cutoff", "eta_cutoff", "penalty_alpha", "token_healing"), (0,)),
+    **dict.fromkeys(("min_length", "min_new_tokens", "no_repeat_ngram_size"), (0,)),
+    **dict.fromkeys(("penalty_last_n", "repeat_last_n"), (-1,)),
+    **dict.fromkeys(("forced_bos_token_id", "forced_eos_token_id", "force_words_ids"), ()),
+    **dict.fromkeys(("begin_suppress_tokens", "sequence_bias", "top_h", "dola_layers"), ()),
+    **dict.fromkeys(("exponential_decay_length_penalty", "watermarking_config", "sequence"), ()),
+    "encoder_repetition_penalty": (1,),
+    "encoder_no_repeat_ngram_size": (0,),
 }
 
 
@@ -41,7 +53,27 @@ def stated_eos_ids(options: Mapping[str, Any], monitor: Monitor) -> frozenset[in
 
 
 def turn_end_ids(tokenizer: Tokenizer, template: str) -> frozenset[int]:
-    return token_ids(tokenizer.token_id(mark) for mark in _TURN_ENDS if mark in template)
+    """Many models end a turn with a mark, while naming only the end of a document as EOS."""
+    return token_ids(map(tokenizer.token_id, turn_ends(template.__contains__)))
+
+
+def suppressed_ids(options: Mapping[str, Any]) -> frozenset[int]:
+    """The tokens that a generation config never lets the model choose."""
+    single = (words[0] for words in _bad_words(options) if len(words) == 1)
+    return token_ids([*as_list(options.get("suppress_tokens")), *single])
+
+
+def warn_of_unapplied(options: Mapping[str, Any], label: str, monitor: Monitor) -> None:
+    """These are only a maker's defaults, so they are declined by name and the model still runs."""
+    names = [key for key, off in _UNAPPLIED.items() if options.get(key) not in (None, [], *off)]
+    if any(len(words) > 1 for words in _bad_words(options)):
+        names.append("bad_words_ids of several tokens")
+    if names:
+        monitor.warn(f"{label} asks for {', '.join(names)}, which numadeck does not apply.")
+
+
+def _bad_words(options: Mapping[str, Any]) -> list[list[Any]]:
+    return [as_list(words) for words in as_list(options.get("bad_words_ids"))]
 
 
 def sampling_defaults(options: Mapping[str, Any], monitor: Monitor) -> dict[str, float]:

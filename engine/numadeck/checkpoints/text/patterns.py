@@ -1,12 +1,13 @@
 """The expressions that cut text into pieces before byte-pair encoding."""
 
-_WORDS = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+"
-_SPACES = r"\s*[\r\n]+|\s+(?!\S)|\s+"
-_SIGNS = r" ?[^\s\p{L}\p{N}]+"
-_UPPER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]"
-_LOWER = r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
-_LEAD = r"[^\r\n\p{L}\p{N}]?"
+CONTRACTION = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)"
+LEAD = r"[^\r\n\p{L}\p{N}]?"
+WORDS = rf"{CONTRACTION}|{LEAD}\p{{L}}+"
+SIGNS = r" ?[^\s\p{L}\p{N}]+"
+BLANKS = r"\s+(?!\S)|\s+"
+SPACES = rf"\s*[\r\n]+|{BLANKS}"
+DIGIT, DIGITS, THREE_DIGITS = r"\p{N}", r"\p{N}+", r"\p{N}{1,3}"
 
-QWEN = rf"{_WORDS}|\p{{N}}|{_SIGNS}[\r\n]*|{_SPACES}"
-LLAMA3 = rf"{_WORDS}|\p{{N}}{{1,3}}|{_SIGNS}[\r\n]*|{_SPACES}"  # Also GLM-4's.
-TEKKEN = rf"{_LEAD}{_UPPER}*{_LOWER}+|{_LEAD}{_UPPER}+{_LOWER}*|\p{{N}}|{_SIGNS}[\r\n/]*|{_SPACES}"
+GPT2 = rf"'s|'t|'re|'ve|'m|'ll|'d| ?\p{{L}}+| ?\p{{N}}+|{SIGNS}|{BLANKS}"
+QWEN = rf"{WORDS}|{DIGIT}|{SIGNS}[\r\n]*|{SPACES}"
+LLAMA3 = rf"{WORDS}|{THREE_DIGITS}|{SIGNS}[\r\n]*|{SPACES}"  # Also GLM-4's.

@@ -6,15 +6,17 @@ import unicodedata
 from abc import abstractmethod
 from collections.abc import Collection, Mapping, Sequence
 
+from numadeck.checkpoints.text.piece_model import without_leading_space
 from numadeck.checkpoints.text.tokenizer import Tokenizer, check_text
 from numadeck.errors import PromptError
-
-# The protocol buffer for normalizer_spec { add_dummy_prefix: false }. A later field wins.
-_NO_LEADING_SPACE = b"\x1a\x02\x18\x00"
 
 
 class PieceTokenizer(Tokenizer):
     """Cuts text at added tokens, and leaves what lies between to a library."""
+
+    # The added tokens that swallow the white space on one side.
+    _strips_before: Collection[str] = ()
+    _strips_after: Collection[str] = ()
 
     def __init__(self, size: int, added: Mapping[str, int], ordinary: Collection[str] = ()) -> None:
         self.added = dict(added)
@@ -34,8 +36,14 @@ class PieceTokenizer(Tokenizer):
         return self._encode_piece(check_text(text), first=True)
 
     def _encode(self, text: str) -> list[int]:
+        pieces = self._marks.split(text)
+        for place in range(1, len(pieces), 2):
+            if pieces[place] in self._strips_before:
+                pieces[place - 1] = pieces[place - 1].rstrip()
+            if pieces[place] in self._strips_after:
+                pieces[place + 1] = pieces[place + 1].lstrip()
         ids: list[int] = []
-        for place, piece in enumerate(self._marks.split(text)):
+        for place, piece in enumerate(pieces):
             ids += [self.added[piece]] if place % 2 else self._encode_piece(piece, place == 0)
         return ids
 
@@ -60,13 +68,16 @@ class SentencePieceTokenizer(PieceTokenizer):
         *,
         ordinary: Collection[str] = (),
         appended: Sequence[str] = (),
+        strips_before: Collection[str] = (),
+        strips_after: Collection[str] = (),
         space_after_special: bool = False,
     ) -> None:
         from sentencepiece import SentencePieceProcessor
 
         self.model = self._inner_model = SentencePieceProcessor(model_proto=model)
         if not space_after_special:
-            self._inner_model = SentencePieceProcessor(model_proto=model + _NO_LEADING_SPACE)
+            self._inner_model = SentencePieceProcessor(model_proto=without_leading_space(model))
+        self._strips_before, self._strips_after = strips_before, strips_after
         self._pieces: int = self.model.get_piece_size()
         self.adds_space = self.model.normalize("a").startswith("▁")
         self.bos_id: int = self.model.bos_id()

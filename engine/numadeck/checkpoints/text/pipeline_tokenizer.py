@@ -29,6 +29,7 @@ class PipelineTokenizer(Tokenizer):
         self._byte_level = b'"ByteLevel"' in decoder
         self._byte_fallback = b'"ByteFallback"' in decoder
         framed = pipeline.encode("a")
+        self._encode("a")  # A library that cannot do this fails now, where it is told from a file.
         inner = [place for place, added in enumerate(framed.special_tokens_mask) if not added]
         self.prefix_ids = tuple(framed.ids[: inner[0]] if inner else framed.ids)
         self.suffix_ids = tuple(framed.ids[inner[-1] + 1 :] if inner else ())
@@ -62,23 +63,24 @@ class PipelineTokenizer(Tokenizer):
 def byte_level_pipeline(
     vocabulary: Mapping[str, int],
     merges: Sequence[str],
-    pattern: str | None = None,
+    cuts: Sequence[str] = (),
     *,
-    split_digits: bool = False,
     whole_words_first: bool = False,
     add_prefix_space: bool = False,
 ) -> tokenizers.Tokenizer:
-    """Byte-pair encoding of the pieces that `pattern` matches; None is GPT-2's pattern."""
-    pairs = [(left, right) for left, _, right in (merge.partition(" ") for merge in merges)]
+    """Byte-pair encoding of the pieces that the expressions `cuts` leave, or else GPT-2's."""
     pipeline = tokenizers.Tokenizer(
-        models.BPE(dict(vocabulary), pairs, ignore_merges=whole_words_first)
+        models.BPE(dict(vocabulary), merge_pairs(merges), ignore_merges=whole_words_first)
     )
-    steps: list[pre_tokenizers.PreTokenizer] = []
-    if split_digits:
-        steps.append(pre_tokenizers.Digits(individual_digits=True))
-    if pattern:
-        steps.append(pre_tokenizers.Split(tokenizers.Regex(pattern), "isolated"))
-    steps.append(pre_tokenizers.ByteLevel(add_prefix_space=add_prefix_space, use_regex=not pattern))
-    pipeline.pre_tokenizer = pre_tokenizers.Sequence(steps)
+    to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=add_prefix_space, use_regex=not cuts)
+    pipeline.pre_tokenizer = pre_tokenizers.Sequence([*splits(cuts), to_bytes])
     pipeline.decoder = decoders.ByteLevel()
     return pipeline
+
+
+def splits(cuts: Sequence[str]) -> list[pre_tokenizers.PreTokenizer]:
+    return [pre_tokenizers.Split(tokenizers.Regex(cut), "isolated") for cut in cuts]
+
+
+def merge_pairs(merges: Sequence[str]) -> list[tuple[str, str]]:
+    return [(left, right) for left, _, right in (merge.partition(" ") for merge in merges)]

@@ -15,6 +15,7 @@ from numadeck.checkpoints import limits
 from numadeck.checkpoints.text.model_text import ChatFormat, Message
 from numadeck.checkpoints.text.tokenizer import Tokenizer, check_text
 from numadeck.errors import PromptError
+from numadeck.libraries import require_working
 from numadeck.monitor import Monitor
 
 
@@ -39,6 +40,9 @@ class TemplateChat(ChatFormat):
             "tools": None,
             "documents": None,
         }
+        return self._fill(variables, monitor)
+
+    def _fill(self, variables: Mapping[str, object], monitor: Monitor) -> str:
         request = json.dumps({"source": self.source, "variables": variables}, default=str)
         with self._lock:
             if not self._renderer.running:
@@ -49,6 +53,7 @@ class TemplateChat(ChatFormat):
                 f"The model's chat template refuses this conversation: {answer['refusal']}"
             )
         if "failure" in answer:
+            require_working("jinja2", _render_sample)
             raise _template_error(answer["failure"])
         return answer["text"]
 
@@ -68,6 +73,13 @@ def _template_error(reason: str) -> PromptError:
         f"The model's chat template does not work: {reason.rstrip('.')}.",
         "Send a raw prompt, or put a working chat_template.jinja beside the weights.",
     )
+
+
+def _render_sample() -> None:
+    request = {"source": "{% for each in all %}{{ each }}{% endfor %}", "variables": {"all": "ab"}}
+    answer = _Renderer().ask(json.dumps(request), Monitor())
+    if answer != {"text": "ab"}:
+        raise ValueError(answer.get("failure", "it renders a sample wrongly"))
 
 
 class _Renderer:

@@ -2,10 +2,12 @@
 
 import codecs
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
+from functools import cached_property
 
 from numadeck.checkpoints import limits
-from numadeck.errors import PromptError
+from numadeck.checkpoints.text.marks import structures_reply
+from numadeck.errors import ContextError, PromptError
 
 _SLICE_CHARACTERS = 50_000
 
@@ -32,19 +34,28 @@ class Tokenizer(ABC):
         for start in range(0, len(text), _SLICE_CHARACTERS):
             count += len(self._encode(text[start : start + _SLICE_CHARACTERS]))
             if count > 2 * context:  # A cut can add a few tokens, so close calls are not made here.
-                raise PromptError(
+                raise ContextError(
                     f"The prompt has far more tokens than the context of {context:,} holds.",
                     "Shorten the prompt or load the model with a larger context.",
                 )
 
     def decode(self, ids: Iterable[int], skip_special: bool = True) -> str:
-        stream = self.stream(skip_special=skip_special)
+        stream = StreamDecoder(self, self.special_ids if skip_special else (), continues=False)
         return "".join(map(stream.push, ids)) + stream.finish()
 
-    def stream(self, after: Sequence[int] = (), skip_special: bool = True) -> "StreamDecoder":
-        """Decode token by token. `after` is the raw prompt that the text continues, if any."""
+    def stream(self, after: Sequence[int] = ()) -> "StreamDecoder":
+        """Decode a reply token by token. `after` is the raw prompt that it continues, if any."""
         continues = any(token not in self.special_ids for token in after)
-        return StreamDecoder(self, skip_special, continues)
+        return StreamDecoder(self, self.hidden_ids, continues)
+
+    @cached_property
+    def hidden_ids(self) -> frozenset[int]:
+        """The special tokens that a reply leaves out: all but the marks of reasoning and tools."""
+        return frozenset(at for at in self.special_ids if not structures_reply(self.spelling(at)))
+
+    def spelling(self, token: int) -> str:
+        """One token alone. Part of a character shows as its escaped bytes."""
+        return self.token_bytes(token).decode(errors="backslashreplace")
 
     def token_bytes(self, token: int, first: bool = False) -> bytes:
         """A token's part of the UTF-8 text. As the `first`, it may lose a leading space."""
@@ -64,9 +75,9 @@ class Tokenizer(ABC):
 class StreamDecoder:
     """Gives each character as soon as its last byte arrives, at a constant cost per token."""
 
-    def __init__(self, tokenizer: Tokenizer, skip_special: bool, continues: bool) -> None:
+    def __init__(self, tokenizer: Tokenizer, skipped: Collection[int], continues: bool) -> None:
         self._tokenizer = tokenizer
-        self._skipped = tokenizer.special_ids if skip_special else frozenset()
+        self._skipped = skipped
         self._first = not continues
         self._utf8 = codecs.getincrementaldecoder("utf-8")("replace")
 

@@ -12,8 +12,10 @@ from numadeck.checkpoints.files import ModelFiles
 from numadeck.checkpoints.text import patterns
 from numadeck.checkpoints.text.file_names import GLM_CODE
 from numadeck.checkpoints.text.options import as_list, token_ids
+from numadeck.checkpoints.text.piece_model import without_leading_space
 from numadeck.checkpoints.text.piece_tokenizers import RankTokenizer, SentencePieceTokenizer
 from numadeck.checkpoints.text.pipeline_tokenizer import PipelineTokenizer, byte_level_pipeline
+from numadeck.checkpoints.text.samples import require_tokenizing
 from numadeck.checkpoints.text.tokenizer import Tokenizer
 from numadeck.errors import CheckpointError
 
@@ -38,11 +40,14 @@ class TokenizerSource:
 
     def named_tokens(self) -> dict[str, str]:
         """The spelling of `bos_token`, `eos_token` and their like."""
-        named = {key: _spelling(value) for key, value in self.options.items()}
+        extra = self.options.get("extra_special_tokens")
+        options = {**(extra if isinstance(extra, dict) else {}), **self.options}
+        named = {key: _spelling(value) for key, value in options.items()}
         return {key: text for key, text in named.items() if key.endswith("_token") and text}
 
     def added(self) -> dict[int, tokenizers.AddedToken]:
-        listed = as_list(self.options.get("additional_special_tokens"))
+        keys = ("additional_special_tokens", "extra_special_tokens")  # In transformers 4 and 5.
+        listed = [each for key in keys for each in as_list(self.options.get(key))]
         special = {*self.named_tokens().values(), *map(_spelling, listed)}
         added = {
             int(token): tokenizers.AddedToken(text, special=text in special, normalized=False)
@@ -57,17 +62,21 @@ class TokenizerSource:
 
 def build_tokenizer(source: TokenizerSource) -> Tokenizer:
     first = source.vocabulary[0]
-    build = {
-        "tokenizer.json": _from_pipeline,
-        "qwen.tiktoken": _from_qwen_ranks,
-        "tokenizer.model": _from_glm_model if source.family == "chatglm" else _from_sentencepiece,
-        "vocab.json": _from_merges,
+    build, libraries = {
+        "tokenizer.json": (_from_pipeline, ["tokenizers"]),
+        "qwen.tiktoken": (_from_qwen_ranks, ["tiktoken"]),
+        "tokenizer.model": (_from_sentencepiece, ["sentencepiece"]),
+        "vocab.json": (_from_merges, ["tokenizers"]),
     }[first]
+    if first == "tokenizer.model" and source.family == "chatglm":
+        build, libraries = _from_glm_model, ["sentencepiece", "tiktoken"]
     try:
         tokenizer = build(source)
-    except CheckpointError:
+    except (CheckpointError, MemoryError):
         raise
     except Exception as error:  # These libraries raise plain exceptions for a bad file.
+        for library in libraries:
+            require_tokenizing(library)
         raise CheckpointError(
             f"{source.files.label(first)} is not a usable tokenizer: {error}.", limits.DAMAGED
         ) from None
@@ -94,7 +103,7 @@ def _from_merges(source: TokenizerSource) -> Tokenizer:
     pipeline = byte_level_pipeline(
         source.files.read_object("vocab.json", limits.TOKENIZER_BYTES),
         [line for line in lines if line and not line.startswith("#version")],
-        patterns.QWEN if is_qwen else None,
+        [patterns.QWEN] if is_qwen else [],
         add_prefix_space=source.options.get("add_prefix_space") is True,
     )
     if is_qwen:
@@ -117,6 +126,8 @@ def _complete(pipeline: tokenizers.Tokenizer, source: TokenizerSource) -> Tokeni
     tokenizer = PipelineTokenizer(pipeline)
     if source.options.get("add_bos_token") is True and not tokenizer.prefix_ids:
         tokenizer.prefix_ids = tuple(token_ids([ids.get(named.get("bos_token", ""))]))
+    if source.options.get("add_eos_token") is True and not tokenizer.suffix_ids:
+        tokenizer.suffix_ids = tuple(token_ids([ids.get(named.get("eos_token", ""))]))
     return tokenizer
 
 
@@ -131,17 +142,23 @@ def _read_model(source: TokenizerSource) -> bytes:
 
 
 def _from_sentencepiece(source: TokenizerSource) -> Tokenizer:
-    added = source.added()
+    added, model = source.added(), _read_model(source)
     tokenizer = SentencePieceTokenizer(
-        _read_model(source),
+        without_leading_space(model) if source.options.get("add_prefix_space") is False else model,
         {entry.content: token for token, entry in added.items()},
         ordinary={entry.content for entry in added.values() if not entry.special},
+        strips_before={entry.content for entry in added.values() if entry.lstrip},
+        strips_after={entry.content for entry in added.values() if entry.rstrip},
         space_after_special=source.options.get("legacy") is True,
     )
+
+    def named(key: str, own: int) -> tuple[int, ...]:
+        return tuple(token_ids([tokenizer.added.get(source.named_tokens().get(key, ""), own)]))
+
     if source.options.get("add_bos_token", source.family != "baichuan"):
-        tokenizer.prefix_ids = tuple(token_ids([tokenizer.bos_id]))
+        tokenizer.prefix_ids = named("bos_token", tokenizer.bos_id)
     if source.options.get("add_eos_token"):
-        tokenizer.suffix_ids = tuple(token_ids([tokenizer.eos_id]))
+        tokenizer.suffix_ids = named("eos_token", tokenizer.eos_id)
     return tokenizer
 
 
