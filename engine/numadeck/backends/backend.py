@@ -9,7 +9,7 @@ import numpy as np
 from numadeck.architectures.program import Program
 from numadeck.arrays import Floats, TokenIds
 from numadeck.checkpoints.checkpoint import Checkpoint
-from numadeck.errors import NumericError, PromptError
+from numadeck.errors import ContextError, NumericError, PromptError
 from numadeck.monitor import Monitor
 from numadeck.planning.plan import LoadPlan
 from numadeck.settings import CompileMode, Settings
@@ -154,7 +154,7 @@ class Backend(ABC):
         if values.size == 0:
             raise PromptError("The input has no tokens.", "Give at least one.")
         if sequence.length + len(values) > context:
-            raise PromptError(
+            raise ContextError(
                 f"{sequence.length + len(values):,} tokens exceed the context of {context:,}.",
                 "Shorten the input or load the model with a larger context.",
             )

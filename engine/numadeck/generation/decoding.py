@@ -4,7 +4,7 @@ import time
 from collections.abc import Collection, Iterator, Sequence
 
 from numadeck.arrays import Floats
-from numadeck.errors import PromptError
+from numadeck.errors import ContextError, PromptError
 from numadeck.generation.cache import PrefixCache
 from numadeck.generation.drafter import Drafter
 from numadeck.generation.meter import Meter
@@ -25,12 +25,13 @@ class Decoding:
         context: int,
         vocabulary: int,
         stop_tokens: Collection[int],
+        suppressed: Collection[int],
         meter: Meter,
     ) -> None:
         if not prompt:
             raise PromptError("The prompt has no tokens.", "Give some text to continue.")
         if len(prompt) >= context:
-            raise PromptError(
+            raise ContextError(
                 f"The prompt has {len(prompt):,} tokens, which leaves no room for a reply in the "
                 f"context of {context:,}.",
                 "Shorten the prompt or load the model with a larger context.",
@@ -42,7 +43,7 @@ class Decoding:
             self._end = min(context, len(prompt) + sampling.max_tokens)
         self._vocabulary = vocabulary
         self._stop_tokens = stop_tokens
-        self._sampler = Sampler(sampling, prompt)
+        self._sampler = Sampler(sampling, prompt, sorted(suppressed))
         self._meter = Meter(meter)
         self._hidden: Floats | None = None
         self._cached = 0

@@ -10,6 +10,7 @@ from numadeck.checkpoints.checkpoint import Checkpoint
 from numadeck.checkpoints.opening import open_checkpoint
 from numadeck.errors import SettingsError
 from numadeck.generation.drafting.opening import Draft, open_draft
+from numadeck.generation.embedding import choose_recipe, require_usable
 from numadeck.generation.preview import Preview
 from numadeck.generation.random_weights import open_random
 from numadeck.generation.shapes import random_source
@@ -66,6 +67,9 @@ def preview_load(
         raise SettingsError(
             f"Drafting speeds up generation, but the task is {mapped.task}.", "Turn draft off."
         )
+    recipe, set_aside = choose_recipe(checkpoint.embedding, settings, mapped.summary.hidden_size)
+    if mapped.task == "embed":
+        require_usable(recipe)
     device = resolve_device(settings)
     topology = read_topology()
     formats = choose_raised(checkpoint, mapped.program, settings, topology, device, sensitivity)
@@ -84,5 +88,11 @@ def preview_load(
         + (draft.checkpoint.download_bytes if draft else 0),
         device=device,
         review=review,
-        warnings=(*inspection.warnings, *(draft.warnings if draft else ()), *review.warnings),
+        warnings=(
+            *inspection.warnings,
+            *set_aside,
+            *(draft.warnings if draft else ()),
+            *review.warnings,
+        ),
+        pooling=" and ".join(recipe.modes).replace("_", " "),
     )

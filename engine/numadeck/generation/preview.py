@@ -23,6 +23,7 @@ class Preview(msgspec.Struct, frozen=True):
     device: ResolvedDevice
     review: PlanReview
     warnings: tuple[str, ...]  # The checkpoint's and the plan's.
+    pooling: str = "last"  # How `embed` pools, in words.
 
 
 class ChoiceFit(msgspec.Struct, frozen=True):

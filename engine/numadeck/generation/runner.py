@@ -2,6 +2,7 @@
 
 from collections.abc import Generator, Iterator, Sequence
 from contextlib import contextmanager
+from functools import cached_property
 
 from numadeck.backends.backend import Backend
 from numadeck.checkpoints.text.model_text import Message, ModelText
@@ -9,6 +10,7 @@ from numadeck.errors import DeviceError, EngineError, PromptError
 from numadeck.generation.cache import PrefixCache
 from numadeck.generation.decoding import Decoding
 from numadeck.generation.drafter import Drafter
+from numadeck.generation.embedding import Embedder, choose_recipe
 from numadeck.generation.heap import release_free_memory
 from numadeck.generation.inspection import Inspection
 from numadeck.generation.meter import Meter
@@ -51,6 +53,14 @@ class Runner:
     def context(self) -> int:
         return self.preview.review.plan.cache.context
 
+    @cached_property
+    def embedder(self) -> Embedder:
+        width = self.preview.summary.hidden_size
+        recipe, _ = choose_recipe(
+            self.inspection.checkpoint.embedding, self.preview.settings, width
+        )
+        return Embedder(recipe, width, self.text)
+
     def chat(self, messages: Sequence[Message], sampling: Sampling, monitor: Monitor) -> Reply:
         """The reply to a conversation. A bad prompt fails here, before the first piece."""
         self.require_task("generate")
@@ -69,7 +79,14 @@ class Runner:
         if isinstance(prompt, str):
             self._open_cache()
             self.text.require_tokenizer().check_room(prompt, self.context)
-        return self.tokenize(prompt)
+        tokens = self.tokenize(prompt)
+        vocabulary = self.preview.summary.vocabulary
+        if tokens and not 0 <= min(tokens) <= max(tokens) < vocabulary:
+            raise PromptError(
+                f"Token ids must be a flat list of whole numbers from 0 to {vocabulary - 1}.",
+                "Use this model's own tokenizer.",
+            )
+        return tokens
 
     def tokenize(self, prompt: Prompt) -> list[int]:
         self._open_cache()
@@ -135,6 +152,7 @@ class Runner:
                 return
             backend, drafter = self._cache.backend, self._drafter
             self._cache, self._drafter, self.text = None, None, ModelText()
+            vars(self).pop("embedder", None)
             if drafter:
                 drafter.close()
             backend.close()
@@ -160,6 +178,7 @@ class Runner:
             context=self.context,
             vocabulary=tokenizer.size,
             stop_tokens=self.text.stop_ids,
+            suppressed=self.text.suppressed_ids,
             meter=self.meter,
         )
         text = ReplyText(

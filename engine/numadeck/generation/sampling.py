@@ -19,8 +19,11 @@ _SORT_LIMIT = 1024
 class Sampler:
     """Applies the penalty, temperature, top-k, top-p and min-p, in transformers' order."""
 
-    def __init__(self, sampling: Sampling, prompt: Sequence[int]) -> None:
+    def __init__(
+        self, sampling: Sampling, prompt: Sequence[int], suppressed: Sequence[int] = ()
+    ) -> None:
         self._sampling = sampling
+        self._suppressed = list(suppressed)
         self._is_greedy = sampling.temperature < _GREEDY_BELOW
         self._seen = np.array([*{*prompt}]) if sampling.repetition_penalty != 1 else None
         if not self._is_greedy:
@@ -57,6 +60,9 @@ class Sampler:
         return kept if tokens is None else tokens[kept], weights[kept]
 
     def _penalised(self, logits: Floats) -> Floats:
+        if self._suppressed:
+            logits = logits.copy()
+            logits[[token for token in self._suppressed if token < len(logits)]] = -np.inf
         if self._seen is None:
             return logits
         penalty = np.float32(self._sampling.repetition_penalty)

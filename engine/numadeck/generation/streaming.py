@@ -34,7 +34,9 @@ class ReplyText:
         """What one step adds. Ends the decoding at a stop string."""
         text = ""
         for count, (token, _) in enumerate(chosen, 1):
-            if token not in self._stop_tokens:
+            if token in self._stop_tokens or token in self._tokenizer.hidden_ids:
+                text += self._stops.push_hidden(self._tokenizer.spelling(token))
+            else:
                 text += self._stops.push(self._decoder.push(token))
             if self._stops.has_stopped:
                 decoding.stop_before(len(chosen) - count)
@@ -52,7 +54,7 @@ class ReplyText:
         values = log_softmax(logits)
 
         def describe(token: int, alternatives: tuple[TokenLogprob, ...] = ()) -> TokenLogprob:
-            text = token_text(self._tokenizer, token)
+            text = self._tokenizer.spelling(token)
             return TokenLogprob(token, text, float(values[token]), alternatives)
 
         if count == 0:
@@ -60,8 +62,3 @@ class ReplyText:
         best = top_tokens(values, min(count, len(values)))
         ranked = best[np.argsort(-values[best], kind="stable")][:count]
         return describe(token, tuple(map(describe, ranked.tolist())))
-
-
-def token_text(tokenizer: Tokenizer, token: int) -> str:
-    """One token alone, for display. Part of a character shows as its escaped bytes."""
-    return tokenizer.token_bytes(token).decode(errors="backslashreplace")

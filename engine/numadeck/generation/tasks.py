@@ -7,10 +7,10 @@ import numpy as np
 
 from numadeck.arrays import Floats
 from numadeck.backends.backend import Output
+from numadeck.generation.embedding import EmbeddingInput
 from numadeck.generation.results import LabelScore, Reward
 from numadeck.generation.runner import Prompt, Runner
 from numadeck.generation.sampling import log_softmax
-from numadeck.generation.streaming import token_text
 from numadeck.monitor import Monitor
 
 
@@ -22,13 +22,22 @@ def logits(runner: Runner, prompt: Prompt, monitor: Monitor) -> Floats:
 
 def embed(runner: Runner, prompts: Sequence[Prompt], monitor: Monitor) -> Floats:
     """One unit vector for each prompt. Every task has the hidden states that this needs."""
-    vectors = np.empty((len(prompts), runner.preview.summary.hidden_size), np.float32)
-    is_mean = runner.preview.settings.pooling == "mean"
-    for vector, prompt in zip(vectors, prompts, strict=True):
-        states = _read(runner, runner.encode(prompt), (), monitor, hidden=True).hidden
+    return embed_inputs(runner, embedding_inputs(runner, prompts, monitor), monitor)
+
+
+def embedding_inputs(
+    runner: Runner, prompts: Sequence[Prompt], monitor: Monitor
+) -> list[EmbeddingInput]:
+    return [runner.embedder.encode(prompt, runner.encode, monitor) for prompt in prompts]
+
+
+def embed_inputs(runner: Runner, inputs: Sequence[EmbeddingInput], monitor: Monitor) -> Floats:
+    embedder = runner.embedder
+    vectors = np.empty((len(inputs), embedder.width), np.float32)
+    for vector, each in zip(vectors, inputs, strict=True):
+        states = _read(runner, each.tokens, (), monitor, hidden=True).hidden
         assert states is not None
-        pooled = (states if is_mean else states[-1:]).mean(axis=0, dtype=np.float64)
-        vector[:] = pooled / (np.linalg.norm(pooled) or 1.0)
+        vector[:] = embedder.vector(states, each.first_pooled)
     return vectors
 
 
@@ -53,7 +62,7 @@ def reward(runner: Runner, prompt: Prompt, monitor: Monitor) -> Reward:
     tokens, tokenizer = runner.encode(prompt), runner.text.tokenizer
     outputs = logits(runner, tokens, monitor)
     scores = (outputs if outputs.shape[1] == 1 else np.exp(log_softmax(outputs)))[:, -1].tolist()
-    texts = tuple(token_text(tokenizer, token) if tokenizer else str(token) for token in tokens)
+    texts = tuple(tokenizer.spelling(token) if tokenizer else str(token) for token in tokens)
     return Reward(texts, tuple(scores), scores[-1], tuple(map(tuple, outputs.tolist())))
 
 

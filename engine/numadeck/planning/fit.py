@@ -16,6 +16,7 @@ from numadeck.units import format_bytes
 # the vocabulary. benchmarks/numa.py holds these against a measured peak.
 _BASE_BYTES = {"native": 50 << 20, "torch": 260 << 20}
 _BYTES_PER_TOKEN = 520
+TORCH_BYTES = _BASE_BYTES["torch"] - _BASE_BYTES["native"]
 
 _Needs = tuple[Counter[int], Counter[int], Counter[int]]  # Weights, KV cache and scratch, by node.
 
