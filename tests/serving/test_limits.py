@@ -11,7 +11,7 @@ from numadeck.monitor import Monitor
 from numadeck.service.http.bodies import BODY_BYTES
 from numadeck.service.http.server import HttpServer
 from numadeck.service.server_report import ServerOptions
-from tests.serving.clients import ENDLESS, client_for, eventually, fetch, sent
+from tests.serving.clients import ENDLESS, HELLO, LONG_CONTEXT, client_for, eventually, fetch, sent
 
 PATH = "/v1/completions"
 SHORT = {"model": "any", "prompt": "a", "max_tokens": 2}
@@ -31,6 +31,63 @@ def test_a_full_queue_refuses_and_a_leaver_frees_its_place(start_server, turnsti
     staying.close()
     eventually(lambda: server.status().served)
     assert [each.status for each in server.take_finished()] == [429, 499, 200]
+
+
+def test_a_waiting_stream_gets_its_headers_and_pings(start_server, turnstile, monkeypatch):
+    server = start_server()
+    monkeypatch.setattr(server._serving, "ping_s", 0.01)
+    with client_for(server.url) as api:
+        with turnstile.held(Monitor()):
+            raw = sent(server.url, PATH, SHORT | {"stream": True})
+            response = raw.getresponse()
+            assert (response.status, response.readline()) == (200, b": ping\n")
+            stream = api.completions.create(**SHORT, stream=True)
+            with pytest.raises(openai.BadRequestError) as refusal:
+                api.completions.create(model="", prompt="x" * LONG_CONTEXT, stream=True)
+            assert refusal.value.code == "context_length_exceeded"
+        assert list(stream)[-1].choices[0].finish_reason
+    assert response.read().endswith(b"data: [DONE]\n\n")
+    raw.close()
+
+
+@pytest.mark.parametrize("length", [LONG_CONTEXT + 1, 4 * LONG_CONTEXT])
+def test_an_overflow_has_the_code_and_words_that_clients_look_for(server, length):
+    text = "x" * length
+    for path, body in (
+        (PATH, {"prompt": text}),
+        ("/v1/chat/completions", {"messages": [{"role": "user", "content": text}]}),
+        ("/v1/embeddings", {"input": text}),
+    ):
+        error = json.loads(fetch(server.url, path, body)[1])["error"]
+        assert error["code"] == "context_length_exceeded"
+        assert "maximum context length" in error["message"]
+
+
+def test_refused_requests_are_counted(start_server):
+    server, key = start_server(api_key="k"), {"Authorization": "Bearer k"}
+    assert fetch(server.url, '/v1/%1b"novel', headers=key)[0] == 404
+    assert fetch(server.url, PATH, headers=key)[0] == 405
+    assert fetch(server.url, PATH, SHORT)[0] == 401
+    metrics = fetch(server.url, "/metrics", headers=key)[1]
+    assert 'requests_total{route="other",status="404"} 1' in metrics
+    assert f'requests_total{{route="{PATH}",status="401"}} 1' in metrics
+    assert server.status().failed == 3
+    assert server.take_finished()[0].route == "/v1/%1B%22novel"
+
+
+def test_bookkeeping_changes_nothing(api):
+    request = {"model": "", "max_tokens": 9, "temperature": 0}
+    plain = api.chat.completions.create(
+        **request, messages=HELLO, extra_body={"repetition_penalty": 2}
+    )
+    noted = api.chat.completions.create(
+        **request,
+        messages=[HELLO[0] | {"id": "m1", "cache_control": {"type": "ephemeral"}}],
+        prompt_cache_options={"mode": "implicit"},
+        prediction={"type": "content", "content": "Hi"},
+        extra_body={"cache_prompt": True, "keep_alive": "5m", "repeat_penalty": 2},
+    )
+    assert noted.choices == plain.choices
 
 
 @pytest.mark.parametrize("stream", [False, True])

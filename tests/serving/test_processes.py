@@ -65,7 +65,8 @@ def test_the_server_outlives_models_and_shares_them(engine, settings):
     assert len(period.samples["decode_tps"]) == 1
 
 
-def test_the_command_serves_until_interrupted(settings, monkeypatch):
+@pytest.mark.parametrize("ending", [signal.SIGINT, signal.SIGTERM])
+def test_the_command_serves_until_interrupted(settings, monkeypatch, ending):
     monkeypatch.setenv("NUMADECK_API_KEY", "s3cret")
     flags = ["--port", "0", "--threads", "1", "--device", "cpu", "--json"]
     command = [sys.executable, "-m", "numadeck", "serve", settings.model, *flags]
@@ -74,11 +75,17 @@ def test_the_command_serves_until_interrupted(settings, monkeypatch):
             url = json.loads(process.stdout.readline())["url"]
             assert fetch(url, "/v1/models")[0] == 401
             with client_for(url, "s3cret") as api:
-                reply = api.completions.create(model="", prompt="abc", max_tokens=1)
-            assert reply.usage.total_tokens == 4
-            process.send_signal(signal.SIGINT)
+                for _ in range(20):
+                    reply = api.completions.create(model="", prompt="abc", max_tokens=1)
+                    assert reply.usage.total_tokens == 4
+                stream = api.completions.create(**ENDLESS, stream=True)
+                next(stream)
+                process.send_signal(ending)
+                with pytest.raises(openai.APIError, match="interrupted"):
+                    list(stream)
             assert b"Traceback" not in process.communicate(timeout=TIMEOUT_S)[1]
-            assert process.returncode == 130
+            assert process.returncode == 128 + ending
+            assert [run.metrics["requests"] for run in History().runs()] == [20]
         finally:
             process.kill()
 

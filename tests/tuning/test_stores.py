@@ -185,9 +185,9 @@ def test_a_profile_keeps_every_setting():
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "cp1252"])
 def test_a_profile_edited_on_windows(tmp_path, encoding):
-    text = 'version = "1"\r\n[settings]\r\nModel = "Modèle"\r\nHead-Quant = " Q8 "\r\n'
+    text = 'version = "1"\r\n[settings]\r\nModel = "Müller/très"\r\nHead-Quant = " Q8 "\r\n'
     (path := tmp_path / "p.TOML").write_bytes(text.encode(encoding))
-    assert profiles.load_profile(path).settings == Settings("Modèle", head_quant="q8_0")
+    assert profiles.load_profile(path).settings == Settings("Müller/très", head_quant="q8_0")
 
 
 @pytest.mark.parametrize("name", ["", "../up", ".hidden", "a\nb", "x" * 300, "a.toml"], ids=len)

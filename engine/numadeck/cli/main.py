@@ -27,6 +27,8 @@ def main() -> None:
     except Exception as error:
         if os.environ.get("NUMADECK_TRACEBACK"):
             raise
+        if isinstance(error, ImportError):
+            _fail(f"The installation is broken: {error}. `numadeck doctor` names the library.")
         if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
             # Python would try what is left in the buffer again as it exits, and complain.
             os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

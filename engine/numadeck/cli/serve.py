@@ -8,6 +8,7 @@ import typer
 
 from numadeck.cli.flags import AsJson, model_argument
 from numadeck.cli.output import print_json
+from numadeck.cli.terminal import TerminalMonitor
 from numadeck.monitor import Monitor
 from numadeck.service.server_report import ServedRequest, ServerOptions
 from numadeck.settings import Settings
@@ -16,7 +17,8 @@ if TYPE_CHECKING:
     from numadeck.generation.runner import Runner
 
 _DEFAULTS = ServerOptions()
-_POLL_S = 0.05  # Well within the time that Ctrl-C leaves for the last save.
+_POLL_S = 0.05
+_SHUTDOWN_S = 8.0  # At most, for ending the streams and the last save. Docker allows ten.
 
 
 def serve(
@@ -37,7 +39,7 @@ def serve(
     ] = _DEFAULTS.queue,
     as_json: AsJson = False,
 ) -> None:
-    """Serve an OpenAI-compatible API until Ctrl-C."""
+    """Serve an OpenAI-compatible API until Ctrl-C or SIGTERM."""
     from numadeck.generation.loading import load_runner
     from numadeck.service.http.server import HttpServer
     from numadeck.service.turnstile import Turnstile
@@ -47,6 +49,8 @@ def serve(
     try:
         runner = load_runner(settings, monitor)
         server.start()
+        if isinstance(monitor, TerminalMonitor):
+            monitor.grace_s = _SHUTDOWN_S
         if as_json:
             print_json({"url": server.url, "model": runner.preview.name})
         else:
@@ -58,8 +62,8 @@ def serve(
             for request in server.take_finished():
                 print(_describe(request), file=sys.stderr)
     finally:
-        server.periods.save(monitor, now=True)
         server.stop()
+        server.periods.save(monitor, now=True)
 
 
 def _describe(request: ServedRequest) -> str:

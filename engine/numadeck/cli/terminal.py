@@ -1,6 +1,7 @@
 """Progress and warnings on standard error, and a Ctrl-C that is prompt in every stage."""
 
 import os
+import signal
 import sys
 import threading
 import time
@@ -13,6 +14,7 @@ from numadeck.monitor import Monitor, Unit
 if TYPE_CHECKING:
     from rich.progress import Progress
 
+_OTHER_ENDS = (signal.SIGTERM, signal.SIGHUP)  # A service manager's, and a closed terminal's.
 _CANCEL_GRACE_S = 0.2
 _QUIET_S = 0.3  # A stage that is over sooner is not worth importing rich for.
 _LOG_EVERY_S = 5.0
@@ -27,6 +29,7 @@ class TerminalMonitor(Monitor):
         self._stage: str | None = None
         self._show_at = 0.0
         self._bar: Progress | None = None
+        self.grace_s = _CANCEL_GRACE_S  # How long a cancel waits for the work to end.
 
     def progress(self, stage: str, done: int, total: int, unit: Unit = "bytes") -> None:
         now = time.monotonic()
@@ -59,13 +62,14 @@ class TerminalMonitor(Monitor):
                 self._bar = None
 
 
-def run_interruptibly(work: Callable[[Monitor], None]) -> None:
+def run_interruptibly(work: Callable[[TerminalMonitor], None]) -> None:
     """Run `work` on another thread, since a thread inside native code sees no signal."""
     from numadeck.generation.heap import use_one_heap
 
     use_one_heap()
     monitor, finished = TerminalMonitor(), threading.Event()
     failures: list[BaseException] = []
+    status = INTERRUPTED
 
     def run() -> None:
         try:
@@ -75,19 +79,30 @@ def run_interruptibly(work: Callable[[Monitor], None]) -> None:
         finally:
             finished.set()
 
+    def interrupt(number: int, frame: object) -> None:
+        nonlocal status
+        status = 128 + number
+        raise KeyboardInterrupt
+
+    # One that was ignored at the start, as under nohup, stays ignored.
+    ends = [each for each in _OTHER_ENDS if signal.getsignal(each) == signal.SIG_DFL]
     try:
+        for number in ends:
+            signal.signal(number, interrupt)
         threading.Thread(target=run, daemon=True).start()
         while not finished.wait(0.05):  # The signal may be delivered to any thread.
             pass
     except KeyboardInterrupt:
         try:
             monitor.cancel()
-            finished.wait(_CANCEL_GRACE_S)
+            finished.wait(monitor.grace_s)
             monitor.clear()
             sys.stdout.flush()
             print("\nCancelled.", file=sys.stderr, flush=True)
         finally:
-            os._exit(INTERRUPTED)  # The work may be in a stage that cannot be interrupted.
+            os._exit(status)  # The work may be in a stage that cannot be interrupted.
+    for number in ends:
+        signal.signal(number, signal.SIG_DFL)
     monitor.clear()
     if failures:
         raise failures[0]

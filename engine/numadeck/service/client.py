@@ -100,6 +100,16 @@ class EngineClient:
                     timer.daemon = True
                     timer.start()
 
+    def end_engine(self) -> None:
+        """Kill it, cancelling every command, and wait: the next command starts a fresh one."""
+        with self._lock:
+            if (link := self._link) is None:
+                return
+            self._cancelled.update(self._pending)
+            self._is_ending_to_cancel = True
+            link.kill()
+        link.join()
+
     def next_event(self, timeout: float | None = None) -> Event | None:
         """Wait for an event. None means that the time ran out, or that the client is closed."""
         try:

@@ -7,7 +7,7 @@ import msgspec
 from numadeck.checkpoints.choices import ModelChoice
 from numadeck.generation.options import Sampling
 from numadeck.service.server_report import ServerOptions
-from numadeck.settings import Quant, Settings
+from numadeck.settings import Auto, Quant, Settings
 from numadeck.tuning.bench_report import Workload
 from numadeck.tuning.quality_report import DEFAULT_TOKENS
 from numadeck.tuning.tune_report import TuneRequest
@@ -45,6 +45,7 @@ class Plan(Query, frozen=True):
     """`Planned`. A newer `Plan` cancels an older one that is still unanswered."""
 
     settings: Settings
+    other_head: Quant | Auto | None = None  # The head of the other formats, if it would change.
 
 
 class FitChoices(Query, frozen=True):

@@ -55,7 +55,7 @@ class EngineEnded(Event, frozen=True):
 
     cause: str
     remedy: str
-    to_cancel: bool = False  # The client ended it, because a cancel went unanswered.
+    to_cancel: bool = False  # The client ended it, on request or for an unanswered cancel.
 
 
 class Warned(Event, frozen=True):
@@ -148,6 +148,7 @@ class LibraryListed(Result, frozen=True):
 
 class Planned(Result, frozen=True):
     preview: Preview
+    idle_torch_bytes: int = 0  # The part of its peaks that earlier work on torch left behind.
 
 
 class Loaded(Result, frozen=True):
@@ -183,6 +184,7 @@ class QualityMeasured(Result, frozen=True):
 
 class Tuned(Result, frozen=True):
     report: TuneReport
+    wants_restart: bool = False  # It holds memory that only its end frees, and serves nobody.
 
 
 class RaceRecorded(Result, frozen=True):

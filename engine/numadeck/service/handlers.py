@@ -1,12 +1,14 @@
 """What each command does. A new command needs its message, its result and a function here."""
 
 from collections.abc import Callable, Iterable
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from typing import Any
 
 import msgspec
+from msgspec.structs import replace
 
 from numadeck.checkpoints.library import scan_library
+from numadeck.errors import FitError
 from numadeck.generation import tasks
 from numadeck.generation.choosing import fit_choices
 from numadeck.generation.results import Piece, TokenLogprob
@@ -14,6 +16,7 @@ from numadeck.hardware import compiling, device_report
 from numadeck.hardware.topology import read_topology
 from numadeck.service import commands, events, workbench
 from numadeck.service.events import Result
+from numadeck.service.idle_torch import idle_torch_bytes, with_idle_torch
 from numadeck.service.job import Job
 from numadeck.service.session import Session
 from numadeck.tuning.bench import run_bench
@@ -40,7 +43,15 @@ def _list_library(session: Session, job: Job, command: commands.ListLibrary) -> 
 
 
 def _plan(session: Session, job: Job, command: commands.Plan) -> Result:
-    return events.Planned(session.preview(command.settings, job))
+    settings = command.settings
+    preview = session.preview(settings, job)
+    if command.other_head:
+        with suppress(FitError):  # A weight budget may be too small for that head.
+            other = session.preview(replace(settings, head_quant=command.other_head), job)
+            pairs = zip(preview.review.formats, other.review.formats, strict=True)
+            formats = tuple(own if own.quant == settings.quant else its for own, its in pairs)
+            preview = replace(preview, review=replace(preview.review, formats=formats))
+    return events.Planned(with_idle_torch(preview), idle_torch_bytes(preview))
 
 
 def _fit_choices(session: Session, job: Job, command: commands.FitChoices) -> Result:
@@ -51,7 +62,7 @@ def _fit_choices(session: Session, job: Job, command: commands.FitChoices) -> Re
 
 def _load(session: Session, job: Job, command: commands.Load) -> Result:
     runner = session.load(command.settings, job)
-    return events.Loaded(runner.preview, runner.facts)
+    return events.Loaded(with_idle_torch(runner.preview), runner.facts)
 
 
 def _unload(session: Session, job: Job, command: commands.Unload) -> Result:

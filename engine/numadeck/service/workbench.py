@@ -3,9 +3,11 @@
 from msgspec.structs import replace
 
 from numadeck.errors import FitError, SettingsError
+from numadeck.generation.heap import release_free_memory
 from numadeck.generation.options import Sampling
 from numadeck.service import commands, events
 from numadeck.service.events import Result
+from numadeck.service.idle_torch import holds_torch
 from numadeck.service.job import Job
 from numadeck.service.session import Session
 from numadeck.tuning import quality, race, tune
@@ -23,6 +25,8 @@ def measure_quality(session: Session, job: Job, command: commands.MeasureQuality
         command.settings, job, command.text, command.text_name, command.tokens
     )
     recorder_for(job).quality(prepared.preview, report)
+    del prepared
+    release_free_memory()  # Or it would stay on top of the loaded model's promised peak.
     return events.QualityMeasured(report)
 
 
@@ -35,7 +39,9 @@ def search(session: Session, job: Job, command: commands.Tune) -> Result:
 
     session.preview(command.settings, job)  # Wrong settings must not cost the loaded model.
     session.unload(job)
-    return events.Tuned(tune.tune(command.settings, command.request, job, publish, session.meter))
+    report = tune.tune(command.settings, command.request, job, publish, session.meter)
+    release_free_memory()
+    return events.Tuned(report, wants_restart=holds_torch() and session.hosting.status() is None)
 
 
 def record_race(session: Session, job: Job, command: commands.RecordRace) -> Result:

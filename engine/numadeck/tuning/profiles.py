@@ -23,6 +23,8 @@ VERSION = 1
 _SUFFIX = ".toml"
 _NAME = re.compile(r'[^./\\:*?"<>|\x00-\x1f][^/\\:*?"<>|\x00-\x1f]*')
 _LONGEST_NAME = 200  # In bytes.
+# A profile has too few accents to tell these from cp1252, which is the commonest.
+_OTHER_LATIN = ("cp1250", "cp1254", "cp1257", "cp1258")
 
 
 class Profile(msgspec.Struct, frozen=True):
@@ -170,7 +172,7 @@ def _read(path: Path) -> Profile:
         return StorageError(cause, f"It was left as it is. {remedy}")
 
     try:
-        document = tomllib.loads(read_text_file(path)[0])
+        document = tomllib.loads(read_text_file(path, unlikely=_OTHER_LATIN)[0])
     except (tomllib.TOMLDecodeError, RecursionError) as error:
         raise damaged(str(error)) from None
     version, values = str(document.pop("version", "")).strip(), document.pop("settings", None)

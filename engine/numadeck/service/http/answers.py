@@ -1,4 +1,7 @@
-"""The model's work for each route, as the JSON objects that go back."""
+"""The model's work for each route, as the JSON objects that go back.
+
+Each route checks its inputs when it is called, and uses the model only once it is iterated.
+"""
 
 import base64
 import secrets
@@ -11,6 +14,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from numadeck.generation import tasks
+from numadeck.generation.embedding import EmbeddingInput
 from numadeck.generation.options import Sampling
 from numadeck.generation.results import Piece, ReplyStats, TokenLogprob
 from numadeck.generation.runner import Reply, Runner
@@ -37,12 +41,23 @@ def complete(
 def embed(
     runner: Runner, body: EmbeddingBody, record: ServedRequest, monitor: Monitor
 ) -> Iterator[Json]:
-    width = runner.preview.summary.hidden_size
+    width = runner.embedder.width
     if body.dimensions not in (None, width):
         raise invalid(f"This model's vectors have {width} dimensions, no other.", "dimensions")
-    prompts = [runner.encode(prompt) for prompt in body.input]
-    vectors = tasks.embed(runner, prompts, monitor).astype("<f4", copy=False)
-    record.prompt_tokens = sum(map(len, prompts))
+    return _vectors(
+        runner, tasks.embedding_inputs(runner, body.input, monitor), body, record, monitor
+    )
+
+
+def _vectors(
+    runner: Runner,
+    inputs: Sequence[EmbeddingInput],
+    body: EmbeddingBody,
+    record: ServedRequest,
+    monitor: Monitor,
+) -> Iterator[Json]:
+    vectors = tasks.embed_inputs(runner, inputs, monitor).astype("<f4", copy=False)
+    record.prompt_tokens = sum(len(each.tokens) for each in inputs)
     is_packed = body.encoding_format == "base64"
     values = (base64.b64encode(row.data).decode() if is_packed else row.tolist() for row in vectors)
     yield {
@@ -75,11 +90,20 @@ class _Answer:
         }
 
     def objects(self, starts: Sequence[Start], monitor: Monitor) -> Iterator[Json]:
+        sampling = self._body.sampling(self._runner.facts.sampling)
+        firsts = [start(sampling, monitor) for start in starts]
+        return self._objects(starts, firsts, sampling, monitor)
+
+    def _objects(
+        self, starts: Sequence[Start], firsts: Sequence[Reply], sampling: Sampling, monitor: Monitor
+    ) -> Iterator[Json]:
         body, choices = self._body, []
-        sampling = body.sampling(self._runner.facts.sampling)
         for index in range(len(starts) * body.n):
             prompt, repeat = divmod(index, body.n)
-            with closing(starts[prompt](_reseeded(sampling, repeat), monitor)) as reply:
+            reply = (
+                starts[prompt](_reseeded(sampling, repeat), monitor) if repeat else firsts[prompt]
+            )
+            with closing(reply):
                 pieces = self._counted(reply, is_repeat=repeat > 0)
                 if body.stream:
                     for choice in self._chunks(index, pieces):
@@ -138,12 +162,8 @@ class _ChatAnswer(_Answer):
     id_prefix, whole_kind, chunk_kind = "chatcmpl", "chat.completion", "chat.completion.chunk"
 
     def _chunks(self, index: int, pieces: Iterator[Piece]) -> Iterator[Json]:
-        for place, choice in enumerate(super()._chunks(index, pieces)):
-            if place == 0:  # Only now, so that a failure to read the prompt gets its own status.
-                yield self._choice(index, Piece("")) | {
-                    "delta": {"role": "assistant", "content": ""}
-                }
-            yield choice
+        yield self._choice(index, Piece("")) | {"delta": {"role": "assistant", "content": ""}}
+        yield from super()._chunks(index, pieces)
 
     def _text(self, text: str) -> Json:
         if self._body.stream:
@@ -191,7 +211,7 @@ class _CompletionAnswer(_Answer):
 
 def _reseeded(sampling: Sampling, repeat: int) -> Sampling:
     """With one seed, all the choices for a prompt would be the same."""
-    if sampling.seed is None or not repeat:
+    if sampling.seed is None:
         return sampling
     return replace(sampling, seed=(sampling.seed + repeat) % (1 << 64))
 

@@ -15,6 +15,7 @@ from numadeck.service.http import answers, bodies
 from numadeck.service.http.exchange import ModelRoute, Serving
 from numadeck.service.http.failures import ApiError, as_api_error, json_response
 from numadeck.service.http.guard import LOOPBACK_ORIGIN, Guard
+from numadeck.service.http.refusals import CountRefusals
 
 
 def build_app(serving: Serving, api_key: str, is_loopback: bool) -> Starlette:
@@ -67,7 +68,11 @@ def build_app(serving: Serving, api_key: str, is_loopback: bool) -> Starlette:
     )
     return Starlette(
         routes=routes,
-        middleware=[local_pages, Middleware(Guard, api_key, is_loopback)],
+        middleware=[
+            local_pages,
+            Middleware(CountRefusals, serving.traffic, work.keys()),
+            Middleware(Guard, api_key, is_loopback),
+        ],
         exception_handlers=dict.fromkeys((HTTPException, ApiError, Exception), _failure),
     )
 

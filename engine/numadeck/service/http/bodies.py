@@ -14,11 +14,15 @@ MAX_CHOICES = 128
 MAX_INPUTS = 2048
 MAX_STOPS = 64
 
-# These never change an answer.
+# These never change an answer: notes for billing, routing and caches, of OpenAI and of others.
 _IGNORED = frozenset({
     "user", "metadata", "store", "service_tier", "safety_identifier", "parallel_tool_calls",
-    "prompt_cache_key", "prompt_cache_retention",
+    "prediction", "request_id", "session_id", "priority", "keep_alive", "id_slot", "provider",
+    "usage", "cache_prompt", "cache_salt", "cache_control", "timings_per_token", "return_progress",
 })  # fmt: skip
+_CACHE_NOTES = "prompt_cache_"
+_IGNORED_IN_MESSAGES = frozenset({"id", "cache_control", "annotations", "metadata", "timestamp"})
+_ALIASES = {"repeat_penalty": "repetition_penalty"}
 # Not implemented, but clients send them anyway, with these values that mean "off".
 _OFF: dict[str, tuple[object, ...]] = {
     "frequency_penalty": (0,),
@@ -33,6 +37,15 @@ _OFF: dict[str, tuple[object, ...]] = {
     "best_of": (1,),
     "echo": (False,),
     "suffix": ("",),
+    "verbosity": ("medium",),
+    "typical_p": (1,),
+    "mirostat": (0,),
+    "min_tokens": (0,),
+    "ignore_eos": (False,),
+    "stop_token_ids": ([],),
+    "chat_template_kwargs": ({},),
+    "add_generation_prompt": (True,),
+    "continue_final_message": (False,),
 }
 _ROLES = {"system": "system", "developer": "system", "user": "user", "assistant": "assistant"}
 
@@ -126,9 +139,13 @@ def parse_body(data: bytes, kind: type[AnyBody]) -> AnyBody:
         values = msgspec.json.decode(data, type=dict[str, Any])
     except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
         raise ApiError(400, "invalid_json", f"The body is not a JSON object: {error}.") from None
-    values = {name: value for name, value in values.items() if value is not None}
+    values = {
+        _ALIASES.get(name, name): value for name, value in values.items() if value is not None
+    }
     for name, value in values.items():
-        is_known = name in kind.__struct_fields__ or name in _IGNORED
+        is_known = (
+            name in kind.__struct_fields__ or name in _IGNORED or name.startswith(_CACHE_NOTES)
+        )
         if not is_known and value not in _OFF.get(name, ()):
             raise _unsupported(name[:80])
     try:
@@ -147,7 +164,8 @@ def _unsupported(param: str) -> ApiError:
 def _message(given: dict[str, Any], place: str) -> dict[str, Any]:
     # A reply that a client sends back carries empty fields such as "tool_calls".
     for key, value in given.items():
-        if key not in ("role", "content", "name") and value:
+        is_note = key in _IGNORED_IN_MESSAGES or key.startswith(_CACHE_NOTES)
+        if key not in ("role", "content", "name") and value and not is_note:
             raise _unsupported(f"{place}.{key:.80}")
     role, content = given.get("role"), given.get("content")
     if not isinstance(role, str) or role not in _ROLES:

@@ -37,6 +37,7 @@ class Serving:
     periods: Periods = field(default_factory=Periods)
     exchanges: set["Exchange"] = field(default_factory=set)
     is_stopping: bool = False
+    ping_s: float = 10.0  # Clients and proxies give up on a stream that stays silent.
 
     def require_runner(self) -> Runner:
         if (runner := self.find_runner()) is None:
@@ -70,6 +71,7 @@ class Exchange:
         self._record = ServedRequest(time.time(), request.scope["path"])
         self._loop = asyncio.get_running_loop()
         self._inbox: asyncio.Queue[bytes | ApiError | None] = asyncio.Queue()
+        self._prepared: tuple[Runner, Iterator[Json]] | None = None
 
     async def run(self, send: Send) -> None:
         started = time.perf_counter()
@@ -95,18 +97,39 @@ class Exchange:
         if serving.is_stopping:
             raise failures.interrupted()
         ticket = Ticket(lambda monitor: self._work(body, monitor))
+        finish.callback(serving.turnstile.withdraw, ticket)
+        finish.callback(asyncio.create_task(self._watch_client()).cancel)
+        await asyncio.to_thread(self._prepare, body, ticket)
         if not serving.turnstile.enter(ticket, serving.queue):
             message = f"The model is busy and its queue of {serving.queue} is full. Retry shortly."
             raise ApiError(429, "queue_full", message)
-        finish.callback(serving.turnstile.withdraw, ticket)
-        finish.callback(asyncio.create_task(self._watch_client()).cancel)
-        if isinstance(first := await self._inbox.get(), ApiError):
+        is_stream = isinstance(body, ReplyBody) and body.stream
+        if is_stream and self._prepared:
+            return self._stream()
+        # Without a model yet, a stream's refusal may still come in time for its own status.
+        if isinstance(first := await (self._next() if is_stream else self._inbox.get()), ApiError):
             raise first
-        if isinstance(body, ReplyBody) and body.stream:
-            headers = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
-            return StreamingResponse(self._events(first), 200, headers, "text/event-stream")
+        if is_stream:
+            return self._stream(first)
         self._record.status = 200
         return Response(first, media_type="application/json")
+
+    def _prepare(self, body: Body, monitor: Monitor) -> None:
+        """Checks the prompts before the queue, since a stream's headers do not wait for it."""
+        if runner := self._serving.find_runner():
+            try:
+                self._prepared = runner, self._route.answer(runner, body, self._record, monitor)
+            except Exception as error:
+                if self._serving.find_runner() is runner:  # Otherwise the next model decides.
+                    raise failures.as_api_error(error) from None
+
+    async def _next(self) -> bytes | ApiError | None:
+        """No bytes, when it is time for a ping."""
+        try:
+            async with asyncio.timeout(self._serving.ping_s):
+                return await self._inbox.get()
+        except TimeoutError:
+            return b""
 
     async def _read_body(self) -> bytes:
         data, stated = bytearray(), int(self._request.headers.get("content-length", 0))
@@ -128,10 +151,15 @@ class Exchange:
             pass
         self.post(_client_left())
 
-    async def _events(self, item: bytes | ApiError | None) -> AsyncIterator[bytes]:
+    def _stream(self, first: bytes | None = None) -> Response:
+        headers = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
+        return StreamingResponse(self._events(first), 200, headers, "text/event-stream")
+
+    async def _events(self, first: bytes | None) -> AsyncIterator[bytes]:
+        item = first or await self._next()
         while isinstance(item, bytes):
-            yield b"data: " + item + b"\n\n"
-            item = await self._inbox.get()
+            yield b"data: " + item + b"\n\n" if item else b": ping\n\n"
+            item = await self._next()
         if item is None:
             self._record.status = 200
             yield b"data: [DONE]\n\n"
@@ -142,7 +170,9 @@ class Exchange:
     def _work(self, body: Body, monitor: Monitor) -> None:
         try:
             runner = self._serving.require_runner()
-            for item in self._route.answer(runner, body, self._record, monitor):
+            if self._prepared is None or self._prepared[0] is not runner:
+                self._prepared = runner, self._route.answer(runner, body, self._record, monitor)
+            for item in self._prepared[1]:
                 self.post(msgspec.json.encode(item))
             self._serving.periods.add(runner, self._record)
             self.post(None)

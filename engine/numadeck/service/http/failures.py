@@ -6,7 +6,14 @@ from collections.abc import Mapping
 import msgspec
 from starlette.responses import Response
 
-from numadeck.errors import CancelledError, FitError, NumadeckError, PromptError, SettingsError
+from numadeck.errors import (
+    CancelledError,
+    ContextError,
+    FitError,
+    NumadeckError,
+    PromptError,
+    SettingsError,
+)
 
 CLIENT_LEFT = 499
 _TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
@@ -59,6 +66,10 @@ def as_api_error(error: Exception) -> ApiError:
             return ApiError(error.status, error.code, error.message, error.param)
         case CancelledError():
             return interrupted()
+        case ContextError():
+            # Some clients look for the code, and others for these words.
+            message = f"This model's maximum context length is exceeded. {error}"
+            return ApiError(400, "context_length_exceeded", message)
         case PromptError() | SettingsError():
             return invalid(str(error))
         case FitError() | MemoryError():

@@ -24,11 +24,12 @@ class Traffic:
         self._recent: deque[ServedRequest] = deque(maxlen=_RECENT)
         self._lock = threading.Lock()
 
-    def add(self, record: ServedRequest, started: float) -> None:
+    def add(self, record: ServedRequest, started: float, label: str = "") -> None:
+        """`label` stands for the route in the metrics, if its own name should not."""
         record = replace(record, seconds=time.perf_counter() - started)
         with self._lock:
             self._recent.append(record)
-            self._requests[record.route, record.status] += 1
+            self._requests[label or record.route, record.status] += 1
             self.prompt_tokens += record.prompt_tokens
             self.cached_tokens += record.cached_tokens
             self.generated_tokens += record.generated_tokens
