@@ -12,6 +12,7 @@ class Banner(Notice):
         self._ended: EngineEnded | None = None
         self._failure: Failed | None = None
         self._was_loading = False
+        self._settings = session.state.settings
         session.failed.connect(self._show_failure)
         session.warned.connect(self._show_warning)
         session.moved.connect(self.hide)
@@ -34,13 +35,15 @@ class Banner(Notice):
         has_begun, self._was_loading = state.is_loading > self._was_loading, state.is_loading
         # A panel that already gives the same cause is enough.
         is_repeat = self._failure and state.refusal and self._failure.cause == state.refusal.cause
-        if has_begun or is_repeat or (self._ended and not state.ended):
+        is_edited, self._settings = state.settings != self._settings, state.settings
+        is_outdated = is_edited and self._failure and self._failure.kind == "FitError"
+        is_over = has_begun or is_repeat or is_outdated
+        if (is_over or self._ended) and not state.ended:
             self._failure = None
             self.hide()
         if state.ended and state.ended is not self._ended:
             remedy = f"{state.ended.remedy} Your settings and the chat are kept."
-            verb = "Reconnect" if state.remote else "Restart the engine"
-            restart = verb, self._session.start_engine
+            restart = state.restart_verb, self._session.start_engine
             self.report(state.ended.cause, remedy, action=restart, closable=False)
         self._ended = state.ended
 

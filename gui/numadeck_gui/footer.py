@@ -24,7 +24,8 @@ class Footer(QFrame):
         self.bar.setFixedWidth(260)
         parts = (self.message, 3), (self.amount, 2), self.bar
         self.setLayout(row(*parts, spacing=12, margins=(14, 5, 14, 5)))
-        for signal in (session.requests.work_changed, session.requests.progressed, session.logged):
+        requests = session.requests
+        for signal in (requests.work_changed, requests.progressed, session.logged, session.changed):
             signal.connect(self._refresh)
         self._refresh()
 
@@ -38,11 +39,15 @@ class Footer(QFrame):
             self.bar.setValue(min(_STEPS * progress.done // progress.total, _STEPS))
 
     def _refresh(self) -> None:
-        if work := self._session.requests.work:
+        state = self._session.state
+        if state.is_silent:
+            self.message.show_text("Waiting for the engine", "warning")
+        elif work := self._session.requests.work:
             self.show_work(work)
             return
-        news, idle = self._session.state.news, "" if self._session.state.ended else "Ready"
-        self.message.show_text(news.text if news else idle, "muted")
+        else:
+            idle = "" if state.ended else "Ready"
+            self.message.show_text(state.news.text if state.news else idle, "muted")
         self.amount.show_text("")
         self.bar.hide()
 

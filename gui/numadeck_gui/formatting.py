@@ -1,8 +1,10 @@
 """Numbers as the window writes them, the same in every locale."""
 
+from collections.abc import Iterable
 from pathlib import PurePosixPath
 
 from numadeck.generation.shapes import random_source
+from numadeck.settings import Settings
 from numadeck.units import format_bytes
 
 
@@ -47,6 +49,15 @@ def counted(count: int, noun: str) -> str:
 
 def joined(*parts: str | None) -> str:
     return " · ".join(filter(None, parts))
+
+
+def formats_label(quant: str, settings: Settings) -> str:
+    """A head that was chosen changes the size, speed and quality that `quant` stands for."""
+    return joined(quant, "" if settings.head_quant == "auto" else f"head {settings.head_quant}")
+
+
+def setting_names(names: Iterable[str]) -> str:
+    return ", ".join(name.replace("_", " ") for name in sorted(names))
 
 
 def short_name(model: str) -> str:

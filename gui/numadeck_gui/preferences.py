@@ -1,7 +1,5 @@
 """What the window remembers between runs."""
 
-import os
-import tempfile
 from pathlib import Path
 from typing import Literal
 
@@ -13,6 +11,7 @@ from numadeck.generation.options import Sampling
 from numadeck.service.remote import Remote
 from numadeck.service.server_report import ServerOptions
 from numadeck.settings import Settings
+from numadeck.storage import write_atomically
 from numadeck.tuning.tune_report import TuneRequest
 
 VERSION = 1
@@ -24,12 +23,14 @@ class RemotePreferences(msgspec.Struct):
     program: str = ""
     settings: Settings = Settings()
     model_folders: tuple[str, ...] = ()
+    untuned: Settings | None = None
 
 
 class Preferences(msgspec.Struct):
     version: int = VERSION
     theme: Literal["dark", "light"] = "dark"
     settings: Settings = Settings()
+    untuned: Settings | None = None  # The settings without Tune's choices, if it made any.
     sampling: Sampling = Sampling()
     system_prompt: str = ""
     model_folders: tuple[str, ...] = ()
@@ -46,10 +47,9 @@ class Preferences(msgspec.Struct):
 
     def visit(self, remote: Remote | None) -> None:
         if remote:
-            others = dict(self.remotes)  # A copy of the preferences may be being written.
-            kept = others.pop(remote.label, RemotePreferences())
+            kept = self.remotes.pop(remote.label, RemotePreferences())
             kept.program = remote.program
-            self.remotes = others | {remote.label: kept}
+            self.remotes[remote.label] = kept
 
 
 class _Versioned(msgspec.Struct):
@@ -75,22 +75,10 @@ def read_preferences() -> Preferences:
 
 
 def write_preferences(preferences: Preferences) -> None:
-    path = preferences_path()
     try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=path.parent) as folder:
-            draft = Path(folder, path.name)
-            with draft.open("wb") as file:
-                file.write(msgspec.json.format(msgspec.json.encode(preferences)))
-                file.flush()
-                os.fsync(file.fileno())
-            draft.replace(path)
+        content = msgspec.json.format(msgspec.json.encode(preferences))
     except UnicodeEncodeError as error:
         raise StorageError(
             f"The settings were not saved: {error.object!a} is not UTF-8.", "Rename it."
         ) from error
-    except OSError as error:
-        raise StorageError(
-            f"{path} cannot be written: {error.strerror}.",
-            "Free some space or make the folder writable.",
-        ) from error
+    write_atomically(preferences_path(), content)

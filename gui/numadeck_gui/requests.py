@@ -12,9 +12,11 @@ from numadeck.errors import CancelledError
 from numadeck.service.commands import Command
 from numadeck.service.events import Event, Failed, Progress, Result, Text
 from numadeck.service.remote import Remote
+from numadeck_gui.timers import single_shot
 from numadeck_gui.worker import Worker
 
 _STEADY_AFTER_S = 0.3
+_SILENCE_MS = 5000  # Even an idle engine sends a sample every second.
 
 
 @dataclass
@@ -45,13 +47,20 @@ class Requests(QObject):
     noticed = Signal(object)  # Every event that is not a result.
     work_changed = Signal()
     progressed = Signal()
+    silence_changed = Signal(bool)
 
     def __init__(self, remote: Remote | None, parent: QObject) -> None:
         super().__init__(parent)
         self._open: dict[int, Request] = {}
         self._is_closing = False
         self._workers: list[Worker] = []
+        self._is_silent = False
+        self._silence = single_shot(self, _SILENCE_MS, self._note_silence)
         self.worker = self.start_worker(remote)
+
+    @property
+    def is_idle(self) -> bool:
+        return not self._open
 
     @property
     def work(self) -> Request | None:
@@ -62,6 +71,8 @@ class Requests(QObject):
         number = self.worker.client.new_id()
         self._open[number] = request
         self.worker.send(msgspec.structs.replace(command, id=number))
+        if not self._silence.isActive():
+            self._silence.start()  # The engine may only now be starting.
         if request.title:
             self.work_changed.emit()
         return number
@@ -69,6 +80,10 @@ class Requests(QObject):
     def cancel(self, number: int | None = None) -> None:
         """Stop one request, or all work."""
         self.worker.cancel(number)
+
+    def end_engine(self) -> None:
+        """Cancels what is open. Later requests go to a fresh engine."""
+        self.worker.call(self.worker.client.end_engine)
 
     def start_worker(
         self, remote: Remote | None, listen: Callable[[Worker, list[Event]], None] | None = None
@@ -87,9 +102,12 @@ class Requests(QObject):
             self._finish(Failed.from_error(CancelledError(), next(iter(self._open))))
         self.worker.stop()
         self.worker = worker
+        self._silence.start()
+        self._set_silent(False)
 
     def close(self) -> None:
         self._is_closing = True
+        self._silence.stop()
         for worker in self._workers:
             worker.stop()
 
@@ -101,6 +119,8 @@ class Requests(QObject):
     def _deliver(self, worker: Worker, events: list[Event]) -> None:
         if self._is_closing or worker is not self.worker:
             return
+        self._silence.start()
+        self._set_silent(False)
         for event in _merged(events):
             if isinstance(event, Result):
                 self._finish(event)
@@ -112,6 +132,14 @@ class Requests(QObject):
                     self.progressed.emit()
                 if request.on_event:
                     request.on_event(event)
+
+    def _note_silence(self) -> None:
+        self._set_silent(self.worker.client.pid is not None)  # An ended one has nothing to say.
+
+    def _set_silent(self, is_silent: bool) -> None:
+        if is_silent != self._is_silent:
+            self._is_silent = is_silent
+            self.silence_changed.emit(is_silent)
 
     def _finish(self, result: Result) -> None:
         if request := self._open.pop(result.id, None):

@@ -15,11 +15,12 @@ from numadeck.service import commands, events
 from numadeck.service.events import Event, Failed
 from numadeck.service.remote import Remote
 from numadeck.settings import Settings
-from numadeck.settings_parser import parse_settings
 from numadeck.tuning.bench_report import BenchReport
 from numadeck.units import format_bytes
-from numadeck_gui.formatting import duration, short_name
-from numadeck_gui.preferences import Preferences, write_preferences
+from numadeck_gui.carrying_over import apply_edit, before_tuning, differences
+from numadeck_gui.formatting import duration, setting_names, short_name
+from numadeck_gui.preferences import Preferences
+from numadeck_gui.preferences_file import PreferencesFile
 from numadeck_gui.requests import Request, Requests, was_cancelled
 from numadeck_gui.state import LogEntry, LogTone, State, machine_name
 from numadeck_gui.telemetry import Telemetry
@@ -29,6 +30,8 @@ from numadeck_gui.worker import Worker
 _PLAN_DELAY_MS = 60
 _MEASURE_INTERVAL_MS = 1000
 _LONGEST_LOG_ENTRY = 20_000
+# These load models of their own, and the engine's memory is not the same afterwards.
+_EXPERIMENTS = commands.Tune, commands.RecordRace, commands.MeasureQuality
 
 
 class Session(QObject):
@@ -39,30 +42,42 @@ class Session(QObject):
     placement_changed = Signal()
     measured = Signal()  # At most once a second, and not while idle.
     logged = Signal()
+    preferences_changed = Signal()  # Whoever changes them emits it, and the window saves them.
     warned = Signal(str)
     failed = Signal(object)  # A `Failed` that has no place of its own.
 
-    def __init__(self, preferences: Preferences, remote: Remote | None) -> None:
+    def __init__(
+        self, preferences: Preferences, file: PreferencesFile, remote: Remote | None
+    ) -> None:
         super().__init__()
-        self.preferences = preferences
-        self.state = State(preferences.of(remote).settings, remote)
+        self.preferences, self._file, self._file_problem = preferences, file, ""
+        kept = preferences.of(remote)
+        self.state = State(kept.settings, remote, untuned=kept.untuned)
         self.requests = Requests(remote, self)
         self.requests.noticed.connect(self._notice)
+        self.requests.silence_changed.connect(self._note_silence)
         self._plan_timer = single_shot(self, _PLAN_DELAY_MS, self._plan)
         self._measure_timer = single_shot(self, _MEASURE_INTERVAL_MS, self.measured.emit)
         self._plan_number = self._machine_number = 0
         self._lost_settings: Settings | None = None
+        self._is_restarting = False
         self._speeds_are_final = False  # A reply's or a bench's own outrank late samples.
         self.start_engine()
 
     @property
     def obstacle_to_work(self) -> str:
-        """Why a measurement cannot start now, if it cannot."""
+        """Why a measurement of the present settings cannot start now, if it cannot."""
+        return self.obstacle_to_engine or self.state.obstacle_to_settings
+
+    @property
+    def obstacle_to_engine(self) -> str:
         if self.state.ended:
             return "The engine has stopped."
-        if self.state.rejected_edit:
-            return self.state.rejected_edit.cause
         return f"{work.title} is not finished yet." if (work := self.requests.work) else ""
+
+    @property
+    def obstacle_to_load(self) -> str:
+        return "A model is loading." if self.state.is_loading else self.state.obstacle_to_settings
 
     @property
     def obstacle_to_probe(self) -> str:
@@ -79,14 +94,19 @@ class Session(QObject):
     ) -> int:
         """Send any command. Failures are logged, and shown in the banner without `on_failure`."""
 
+        def succeed(result: events.Result) -> None:
+            self._tidy_after(command)
+            on_result(result)
+
         def fail(failure: Failed) -> None:
+            self._tidy_after(command)
             if not was_cancelled(failure):
                 self.log(f"{failure.cause} {failure.remedy}".strip(), "bad")
             elif title:
                 self.log(f"{title}: cancelled")
             (on_failure or self._report)(failure)
 
-        return self.requests.send(command, Request(on_result, fail, on_event, title))
+        return self.requests.send(command, Request(succeed, fail, on_event, title))
 
     def log(self, text: str, tone: LogTone = "text") -> None:
         entry, log = LogEntry(time.time(), text[:_LONGEST_LOG_ENTRY], tone), self.state.log
@@ -106,22 +126,32 @@ class Session(QObject):
 
     def save_preferences(self) -> None:
         """Write them on the worker's thread, because a disk can keep its caller waiting."""
-        self.requests.worker.call(partial(self._write, copy.copy(self.preferences)))
+        self.requests.worker.call(partial(self._write, copy.deepcopy(self.preferences)))
 
     def edit(self, **values: object) -> None:
         """Change settings, given as values or as text."""
-        try:
-            self.use_settings(parse_settings(values, self.state.settings))
-        except SettingsError as error:
-            self.state.rejected_edit = Failed.from_error(error)
-            self.changed.emit()
-
-    def use_settings(self, settings: Settings) -> None:
         state = self.state
-        if settings.model != state.settings.model:
+        try:
+            settings, untuned = apply_edit(values, state.settings, state.untuned)
+        except SettingsError as error:
+            state.rejected_edit = Failed.from_error(error)
+            self.changed.emit()
+            return
+        if undone := state.tuned & differences(state.settings, settings) - values.keys():
+            self.log(f"Took back what Tune chose for {setting_names(undone)}")
+        self.use_settings(settings, untuned)
+
+    def use_settings(self, settings: Settings, untuned: Settings | None = None) -> None:
+        state, kept = self.state, self.preferences.of(self.state.remote)
+        if settings.model != state.settings.model or (state.ended and settings != state.settings):
             state.preview = state.refusal = None
-        state.settings = self.preferences.of(state.remote).settings = settings
-        state.rejected_edit = None
+        state.settings, state.untuned = kept.settings, kept.untuned = settings, untuned
+        self.preferences_changed.emit()
+        self.retry()
+
+    def retry(self) -> None:
+        """Forget a rejected edit, and ask again about a refusal: its cause may have passed."""
+        self.state.rejected_edit = None
         self.replan()
 
     def replan(self) -> None:
@@ -139,14 +169,21 @@ class Session(QObject):
         if self._lost_settings == self.state.settings:
             self.load()
 
+    def restart_engine(self) -> None:
+        """Replace an engine that does not answer, and load its model again."""
+        self._is_restarting = True
+        self.requests.end_engine()
+
     def move(self, remote: Remote | None, worker: Worker) -> None:
         """Go on with this worker's engine, and forget what was known of the old machine."""
         state = self.state
         self.requests.adopt(worker)
         self.preferences.visit(remote)
-        state.remote, state.settings = remote, self.preferences.of(remote).settings
+        self.preferences_changed.emit()
+        kept = self.preferences.of(remote)
+        state.remote, state.settings, state.untuned = remote, kept.settings, kept.untuned
         state.machine = state.bandwidth = state.preview = state.refusal = state.rejected_edit = None
-        state.telemetry, self._lost_settings = Telemetry(), None
+        state.telemetry, self._lost_settings, self._is_restarting = Telemetry(), None, False
         self._forget_model()
         self.log(f"The engine now runs on {machine_name(remote)}")
         self.start_engine()
@@ -164,9 +201,15 @@ class Session(QObject):
         )
         self.changed.emit()
 
+    def load_if_possible(self) -> None:
+        """For a button, whose click may have entered a value that was rejected."""
+        if not self.obstacle_to_load:
+            self.load()
+
     def load_tuned(self, settings: Settings) -> None:
-        self.state.telemetry.clear_work()  # The trials' speeds would bury this model's.
-        self.use_settings(settings)
+        state = self.state
+        state.telemetry.clear_work()  # The trials' speeds would bury this model's.
+        self.use_settings(settings, before_tuning(state.untuned or state.settings, settings))
         self.load()
 
     def unload(self) -> None:
@@ -179,7 +222,8 @@ class Session(QObject):
     def prove_placement(self) -> None:
         model = self.state.model
         if model and model.preview.device.backend == "native":
-            self.send(commands.ProvePlacement(), self._proved)
+            self.state.is_proving = True
+            self.send(commands.ProvePlacement(), self._proved, on_failure=self._proved)
 
     def mark(self, label: str) -> None:
         """Put a marker on the charts."""
@@ -191,6 +235,12 @@ class Session(QObject):
         state.decode_tps = stats.decode_tps or state.decode_tps
         self._speeds_are_final = True
         self.measured.emit()
+
+    def note_search(self, event: events.Tuned) -> None:
+        """The trials' memory figures hold for a fresh engine, and this one has no model to lose."""
+        if event.wants_restart and self.requests.is_idle:
+            self.log("Restarting the engine, to free the memory that torch took", "muted")
+            self.requests.end_engine()
 
     def note_bench(self, report: BenchReport) -> None:
         state = self.state
@@ -205,20 +255,40 @@ class Session(QObject):
 
     def _write(self, preferences: Preferences) -> None:
         try:
-            write_preferences(preferences)
+            self._file.save(preferences)
+            self._file_problem = ""
         except StorageError as error:
-            logging.getLogger("numadeck").warning(error)  # The window may be gone by now.
-            self.warned.emit(str(error))
+            if str(error) != self._file_problem:  # Not again for every change.
+                self._file_problem = str(error)
+                logging.getLogger("numadeck").warning(error)  # The window may be gone by now.
+                self.warned.emit(str(error))
+
+    def _tidy_after(self, command: commands.Command) -> None:
+        if isinstance(command, _EXPERIMENTS):
+            self._end_incoming()
+            self.replan()
+
+    def _end_incoming(self) -> None:
+        self.state.incoming = None
+        if self.state.model is None:
+            self.state.loaded_weights = set()
+
+    def _note_silence(self, is_silent: bool) -> None:
+        self.state.is_silent = is_silent
+        self.changed.emit()
+        self.measured.emit()
 
     def _report(self, failure: Failed) -> None:
         if not was_cancelled(failure):
             self.failed.emit(failure)
 
     def _plan(self) -> None:
-        settings = self.state.settings
+        state = self.state
+        settings, untuned = state.settings, state.untuned
+        other_head = untuned.head_quant if untuned and "head_quant" in state.tuned else None
         self._machine_number = self.send(commands.DescribeMachine(settings), self._described)
         self._plan_number = self.send(
-            commands.Plan(settings), self._planned, on_failure=self._planned
+            commands.Plan(settings, other_head), self._planned, on_failure=self._planned
         )
 
     def _described(self, event: events.MachineDescribed) -> None:
@@ -233,11 +303,18 @@ class Session(QObject):
             state.is_planning = False
             if isinstance(event, events.Planned):
                 state.preview, state.refusal = event.preview, None
+                state.idle_torch_bytes = event.idle_torch_bytes
             elif event.kind not in ("CancelledError", "EngineError"):
                 state.preview, state.refusal = None, event
             else:
+                self._drop_outdated_plan()
                 self._report(event)
             self.changed.emit()
+
+    def _drop_outdated_plan(self) -> None:
+        state = self.state
+        if state.preview is None or state.preview.settings != state.settings:
+            state.preview = state.refusal = None
 
     def _loaded(self, settings: Settings, event: events.Loaded) -> None:
         state, facts, review = self.state, event.facts, event.preview.review
@@ -249,7 +326,7 @@ class Session(QObject):
         state.loaded_weights = {weight.name for weight in review.plan.weights}
         compiled = f", then compiled for {duration(facts.compile_s)}" if facts.compile_s else ""
         self.log(
-            f"Loaded {short_name(settings.model)} as {review.choices['quant'].value} "
+            f"Loaded {short_name(settings.model)} as {state.model_formats} "
             f"({format_bytes(review.fit.weight_bytes)}) in {duration(facts.load_s)}{compiled}"
         )
         self.prove_placement()
@@ -257,11 +334,9 @@ class Session(QObject):
         self.measured.emit()
 
     def _load_failed(self, failure: Failed) -> None:
-        state = self.state
-        state.is_loading, state.incoming = False, None
-        if state.model is None:
-            state.loaded_weights = set()
-        self.changed.emit()
+        self.state.is_loading = False
+        self._end_incoming()
+        self.replan()  # The plan may have been made when there was a file, or more room.
         self._report(failure)
 
     def _probed(self, event: events.BandwidthProbed) -> None:
@@ -270,8 +345,13 @@ class Session(QObject):
         self.placement_changed.emit()
         self.measured.emit()
 
-    def _proved(self, event: events.PlacementProved) -> None:
-        self.state.proof = event.proof if self.state.model else None
+    def _proved(self, event: events.PlacementProved | Failed) -> None:
+        state = self.state
+        state.is_proving = False
+        if isinstance(event, events.PlacementProved):
+            state.proof = event.proof if state.model else None
+        elif state.model:
+            self._report(event)
         self.placement_changed.emit()
 
     def _notice(self, event: Event) -> None:
@@ -313,7 +393,7 @@ class Session(QObject):
         state = self.state
         if state.model and state.model_settings:
             self.log(f"Unloaded {short_name(state.model_settings.model)}")
-        state.model = state.proof = None
+        state.model = state.proof = state.incoming = None
         state.first_token_s = state.decode_tps = state.prefill_tps = None
         self._speeds_are_final = False
         state.loaded_weights = set()
@@ -323,14 +403,21 @@ class Session(QObject):
     def _ended(self, event: events.EngineEnded) -> None:
         state = self.state
         had_model, state.model, state.telemetry.latest = state.model is not None, None, None
+        self._lost_settings = state.model_settings if had_model else None
+        is_restarting, self._is_restarting = self._is_restarting, False
         self._forget_model()
+        if is_restarting:
+            self.log("Restarted the engine")
+            self.start_engine()
+            return
         if event.to_cancel:
             if had_model:
                 self.warn(f"{event.cause} {event.remedy}")
             self.replan()
             return
         self._plan_timer.stop()
-        self._lost_settings = state.model_settings if had_model else None
+        if state.is_planning:
+            self._drop_outdated_plan()
         state.ended, state.is_planning = event, False
         self.log(f"{event.cause} {event.remedy}".strip(), "bad")
         self.changed.emit()

@@ -14,7 +14,8 @@ from numadeck.service.events import EngineEnded, Failed, Loaded
 from numadeck.service.machine_report import MachineReport
 from numadeck.service.remote import Remote
 from numadeck.settings import Settings
-from numadeck_gui.formatting import short_name
+from numadeck_gui.carrying_over import differences
+from numadeck_gui.formatting import formats_label, short_name
 from numadeck_gui.telemetry import Telemetry
 
 LogTone = Literal["text", "muted", "warning", "bad"]
@@ -42,11 +43,14 @@ class State:
     machine: MachineReport | None = None
     bandwidth: Bandwidth | None = None
     ended: EngineEnded | None = None  # Set from the engine's death until its restart.
+    is_silent: bool = False  # It has not ended, but nothing has come from it for seconds.
+    untuned: Settings | None = None  # `settings` without Tune's choices, if it made any.
 
     # What `settings` would load, or why they would not. Both lag while `is_planning`.
     preview: Preview | None = None
     refusal: Failed | None = None
     is_planning: bool = False
+    idle_torch_bytes: int = 0  # The part of the preview's peaks that torch left behind.
     rejected_edit: Failed | None = None
 
     is_loading: bool = False
@@ -55,6 +59,7 @@ class State:
     model: Loaded | None = None
     model_settings: Settings | None = None  # As they were when Load was pressed.
     proof: Placement | None = None
+    is_proving: bool = False
 
     first_token_s: float | None = None
     decode_tps: float | None = None
@@ -106,6 +111,26 @@ class State:
         return self.model.preview.review.choices["quant"].value if self.model else ""
 
     @property
+    def model_formats(self) -> str:
+        """With the head's, where that was not left to Auto."""
+        return formats_label(self.model_format, self.model.preview.settings) if self.model else ""
+
+    @property
+    def restart_verb(self) -> str:
+        return "Reconnect" if self.remote else "Restart the engine"
+
+    @property
+    def obstacle_to_settings(self) -> str:
+        """Why they cannot be used, if that is known."""
+        failure = self.rejected_edit or (None if self.is_planning else self.refusal)
+        return failure.cause if failure else ""
+
+    @property
+    def tuned(self) -> set[str]:
+        """The names of the settings that Tune chose."""
+        return differences(self.settings, self.untuned) if self.untuned else set()
+
+    @property
     def advice(self) -> tuple[Advice, ...]:
         """From the machine, the plan and the loaded model, each topic once."""
         sources = (
@@ -119,11 +144,6 @@ class State:
     @property
     def changed(self) -> set[str]:
         """The names of the settings that differ from those of the loaded model."""
-        if self.model is None:
+        if self.model is None or self.model_settings is None:
             return set()
-        return {
-            name
-            for name in Settings.__struct_fields__
-            if name != "overcommit"
-            and getattr(self.settings, name) != getattr(self.model_settings, name)
-        }
+        return differences(self.settings, self.model_settings) - {"overcommit"}

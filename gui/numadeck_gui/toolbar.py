@@ -2,6 +2,8 @@
 
 from functools import cached_property
 
+from PySide6.QtCore import QEvent, QObject, Qt
+from PySide6.QtGui import QMouseEvent
 from PySide6.QtWidgets import QFrame, QLabel
 
 from numadeck.planning.shards import describe_shards
@@ -12,7 +14,7 @@ from numadeck_gui.panels.export import ExportDialog, reason_against_export
 from numadeck_gui.session import Session
 from numadeck_gui.state import State, machine_name
 from numadeck_gui.theme import Tone
-from numadeck_gui.widgets.controls import Button, set_available
+from numadeck_gui.widgets.controls import Button, commit_typing, set_available
 from numadeck_gui.widgets.layout import row
 from numadeck_gui.widgets.text import RIGHT, Label, Line
 
@@ -24,7 +26,8 @@ class Toolbar(QFrame):
         self._session = session
         logo = QLabel()
         logo.setPixmap(theme.logo().pixmap(24))
-        self.load = Button("Load", self._load, kind="primary", icon="load")
+        self.load = Button("Load", session.load_if_possible, kind="primary", icon="load")
+        self.load.installEventFilter(self)
         self.unload = Button("Unload", session.unload, icon="unload")
         self.cancel = Button("Cancel", session.requests.cancel, icon="stop")
         self._light = Label("●", "small")
@@ -59,14 +62,22 @@ class Toolbar(QFrame):
     def export_dialog(self) -> ExportDialog:
         return ExportDialog(self, self._session)
 
-    def _load(self) -> None:
-        if self._session.state.rejected_edit is None:
-            self._session.load()
+    def press_load(self) -> None:
+        """What is being typed may be the very remedy for a refusal."""
+        commit_typing(self)
+        self.load.click()
+
+    def eventFilter(self, watched: QObject, event: QEvent) -> bool:
+        """A disabled button swallows its click, so it is caught on the way there."""
+        is_click = isinstance(event, QMouseEvent) and event.button() == Qt.MouseButton.LeftButton
+        if is_click and not self.load.isEnabled() and event.type() == event.Type.MouseButtonRelease:
+            self.press_load()
+        return False
 
     def _refresh(self) -> None:
         state, work = self._session.state, self._session.requests.work
         loading = "A model is loading." if state.is_loading else ""
-        set_available(self.load, loading, "Load with these settings (Ctrl+L)")
+        set_available(self.load, self._session.obstacle_to_load, "Load these settings (Ctrl+L)")
         nothing = "" if state.model else "No model is loaded."
         set_available(self.unload, loading or nothing, "Free the model's memory (Ctrl+U)")
         set_available(self.cancel, "" if work else "Nothing is running.", "Stop the work (Esc)")
@@ -77,7 +88,7 @@ class Toolbar(QFrame):
         text, tone = _status(state)
         self.status.show_text(text, "text" if state.model or state.is_loading else "muted")
         self._light.set_tone(tone)
-        is_stale = state.changed and not state.is_loading
+        is_stale = state.changed and not self._session.obstacle_to_load
         self.stale.setVisible(bool(is_stale))
         self.stale.show_text("Load again to apply the changes" if is_stale else "")
 
@@ -87,6 +98,8 @@ def _status(state: State) -> tuple[str, Tone]:
         return "Not connected" if state.remote else "The engine has stopped", "bad"
     if state.remote and state.machine is None:
         return f"Connecting to {state.remote.label}…", "warning"
+    if state.is_silent:
+        return "The engine is not answering", "warning"
     if state.is_loading:
         return f"Loading {short_name((state.incoming or state).settings.model)}…", "warning"
     if state.model is None:
@@ -96,4 +109,4 @@ def _status(state: State) -> tuple[str, Tone]:
     if device.backend == "native":
         threads = counted(sum(len(shard.cpus) for shard in shards), "thread")
         where = joined(f"CPU, {describe_shards(shards)}, {threads}", state.model.facts.isa)
-    return joined(state.model_name, state.model_format, where), "good"
+    return joined(state.model_name, state.model_formats, where), "good"

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from functools import partial
 
 from PySide6.QtCore import QByteArray, QSize, Qt
-from PySide6.QtGui import QCloseEvent, QKeySequence, QShortcut
+from PySide6.QtGui import QCloseEvent
 from PySide6.QtWidgets import QDialog, QMainWindow, QSplitter, QTabWidget
 
 from numadeck.errors import StorageError
@@ -18,8 +18,11 @@ from numadeck_gui.garbage import collect_only_on_this_thread
 from numadeck_gui.panels.device import DevicePanel
 from numadeck_gui.panels.model import ModelPanel
 from numadeck_gui.panels.quantization import QuantizationPanel
-from numadeck_gui.preferences import Preferences, read_preferences
+from numadeck_gui.preferences import Preferences
+from numadeck_gui.preferences_file import PreferencesFile
 from numadeck_gui.session import Session
+from numadeck_gui.shortcuts import Shortcuts
+from numadeck_gui.silence import SilenceNotice
 from numadeck_gui.timers import single_shot
 from numadeck_gui.toolbar import Toolbar
 from numadeck_gui.views.log import LogView
@@ -30,34 +33,40 @@ from numadeck_gui.widgets.controls import commit_typing
 from numadeck_gui.widgets.layout import STRETCH, column, frame, rule, scrolled
 from numadeck_gui.workbench.parts import Workbench
 
-_SAVE_DELAY_MS = 2000
+_SAVE_DELAY_MS = 500
+_FIRST_SIZE = QSize(1500, 940)
+_FRAME = QSize(16, 48)  # At most. The window manager adds it only once the window shows.
 
 
 def open_window(settings: Settings | None = None, host: Remote | None = None) -> "Window":
     """Show a window as it was last left. Its engine runs here, or on `host`."""
     collect_only_on_this_thread()
-    problem = None
+    file, problem = PreferencesFile(), None
     try:
-        preferences = read_preferences()
+        preferences = file.read()
     except StorageError as error:
         preferences, problem = Preferences(), error
     preferences.visit(host)
     if settings:
-        preferences.of(host).settings = settings
-    window = Window(Session(preferences, host), remembers=problem is None)
+        kept = preferences.of(host)
+        kept.settings, kept.untuned = settings, None
+    window = Window(Session(preferences, file, host))
     if problem:
         window.session.warn(str(problem))
+    elif settings:
+        window.session.save_preferences()  # Later, they would undo another window's newer ones.
     window.show()
     return window
 
 
 class Window(QMainWindow):
-    def __init__(self, session: Session, *, remembers: bool = True) -> None:
+    def __init__(self, session: Session) -> None:
         theme.apply(session.preferences.theme)
         super().__init__()
-        self.session, self._remembers = session, remembers
+        self.session = session
         self.setWindowIcon(theme.logo())
         self.toolbar, self.banner, self.footer = Toolbar(session), Banner(session), Footer(session)
+        self.silence = SilenceNotice(session)
         self.device, self.model = DevicePanel(session), ModelPanel(session)
         self.quantization = QuantizationPanel(session)
         self.dashboard = Dashboard(session)
@@ -86,7 +95,7 @@ class Window(QMainWindow):
         )
         self._restore()
         self._save_timer = single_shot(self, _SAVE_DELAY_MS, self._save)
-        self._saved_settings = session.state.settings
+        session.preferences_changed.connect(self._save_soon)
         session.changed.connect(self._refresh)
         self._refresh()
         self.toolbar.load.setFocus()
@@ -94,6 +103,7 @@ class Window(QMainWindow):
     def switch_theme(self) -> None:
         preferences = self.session.preferences
         preferences.theme = "light" if preferences.theme == "dark" else "dark"
+        self.session.preferences_changed.emit()
         theme.apply(preferences.theme)
         self._refresh()
         self.placement.refresh()
@@ -128,6 +138,7 @@ class Window(QMainWindow):
         self.sidebar = scrolled(column(*panels, STRETCH, spacing=0))
         side.addWidget(self.sidebar)
         main.insertWidget(0, self.banner)
+        main.insertWidget(0, self.silence)
         self._rows.addWidget(self.dashboard)
         self._rows.addWidget(frame(card, "card"))
         card.addWidget(self.tabs)
@@ -139,23 +150,27 @@ class Window(QMainWindow):
 
     def _add_shortcuts(self) -> None:
         shortcuts: dict[str, Callable[[], object]] = {
-            "Ctrl+L": self.toolbar.load.click,
+            "Ctrl+L": self.toolbar.press_load,
             "Ctrl+U": self.toolbar.unload.click,
             "Esc": self.toolbar.cancel.click,
             "Ctrl+K": self.model.open_library,
             "Ctrl+O": self.model.open_folder,
             "Ctrl+I": self.model.tensors.click,
             "Ctrl+,": self.device.more.click,
-            "Ctrl+N": self.tasks.chat.new_chat.click,
+            "Ctrl+N": self._new_chat,
             "Ctrl+E": self.toolbar.export.click,
             "Ctrl+R": self.toolbar.machine.click,
-            "Ctrl+T": self.switch_theme,
-            "Ctrl+Q": self.close,
         }
         shortcuts |= self.workbench.shortcuts
-        shortcuts |= {f"Ctrl+{at + 1}": partial(self._show_tab, at) for at in range(9)}
-        for keys, action in shortcuts.items():
-            QShortcut(QKeySequence(keys), self).activated.connect(action)
+        tabs = range(self.tabs.count())
+        shortcuts |= {f"Ctrl+{at + 1}": partial(self._show_tab, at) for at in tabs}
+        Shortcuts(self, shortcuts, everywhere={"Ctrl+T": self.switch_theme, "Ctrl+Q": self.close})
+
+    def _new_chat(self) -> None:
+        """A chat is never cleared out of sight."""
+        if self.tasks.view is self.tasks.chat:
+            self._show_tab(0)
+            self.tasks.chat.new_chat.click()
 
     def _share_room(self) -> None:
         """The workbench's charts need the dashboard's room, and so do several rows of nodes."""
@@ -179,23 +194,25 @@ class Window(QMainWindow):
         self.setWindowTitle(f"numadeck on {remote.label}" if remote else "numadeck")
         for panel in (self.device, self.model, self.quantization):
             panel.refresh()
-        if self.session.state.settings != self._saved_settings:
-            self._saved_settings = self.session.state.settings
-            self._save_timer.start()
 
     def _restore(self) -> None:
         preferences = self.session.preferences
         saved = {name: QByteArray(value) for name, value in preferences.layout.items()}
         if not self.restoreGeometry(saved.get("window", QByteArray())):
-            self.resize(self.screen().availableSize().boundedTo(QSize(1500, 940)))
+            room = self.screen().availableSize() - _FRAME
+            self.resize(room.boundedTo(_FIRST_SIZE))
+            if self.size() != _FIRST_SIZE:
+                self.setWindowState(Qt.WindowState.WindowMaximized)
         for name, splitter in (("rows", self._rows), ("columns", self._columns)):
             splitter.restoreState(saved.get(name, QByteArray()))
         titles = [self.tabs.tabText(at) for at in range(self.tabs.count())]
         self.tabs.setCurrentIndex(titles.index(preferences.tab) if preferences.tab in titles else 0)
 
+    def _save_soon(self) -> None:
+        if not self._save_timer.isActive():
+            self._save_timer.start()
+
     def _save(self) -> None:
-        if not self._remembers:
-            return
         preferences = self.session.preferences
         preferences.tab = self.tabs.tabText(self.tabs.currentIndex())
         states = self.saveGeometry(), self._rows.saveState(), self._columns.saveState()

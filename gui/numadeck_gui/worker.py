@@ -10,11 +10,12 @@ from PySide6.QtCore import QThread, Signal
 
 from numadeck.service.client import EngineClient
 from numadeck.service.commands import Command
-from numadeck.service.events import Event, Result
+from numadeck.service.events import EngineEnded, Event, Result
 from numadeck.service.remote import Remote, connect
 
 # Every delivery costs a repaint, on a core that the model would like to have.
 _DELIVERY_INTERVAL_S = 0.125
+_URGENT = Result, EngineEnded
 
 
 class Worker(QThread):
@@ -55,7 +56,7 @@ class Worker(QThread):
         due = 0.0
         while first := self.client.next_event():
             batch: list[Event] = [first]
-            while not isinstance(batch[-1], Result) and (wait := due - time.monotonic()) > 0:
+            while not isinstance(batch[-1], _URGENT) and (wait := due - time.monotonic()) > 0:
                 if (event := self.client.next_event(wait)) is None:
                     break
                 batch.append(event)

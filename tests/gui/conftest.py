@@ -34,6 +34,7 @@ def launch(qtbot, qapp):
     def launch(model=None, **settings):
         given = Settings(model=str(model), **{"threads": 1, **settings}) if model else None
         drivers.append(driver := Driver(open_window(given), qtbot))
+        driver.window.showNormal()  # The test screen is small, so it opens maximized.
         driver.window.resize(1366, 768)
         driver.settle()
         return driver

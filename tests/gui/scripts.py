@@ -29,6 +29,7 @@ def close_during(window, stage):
 
 
 def inspect_layout(window):
+    window.showNormal()
     window.resize(1366, 768)
     window.tasks.chat.toggle.click()
     while window.session.state.preview is None or window.session.state.machine is None:
@@ -49,6 +50,24 @@ def inspect_layout(window):
     window.close()
 
 
+def inspect_desktop(window):
+    session = window.session
+    while session.state.preview is None or session.requests.work:
+        yield
+    window.toolbar.load.click()
+    while session.requests.work or not window.isActiveWindow():
+        yield
+    print("on screen", window.screen().availableGeometry().contains(window.frameGeometry()))
+    print("panels fit", window.sidebar.verticalScrollBar().maximum() == 0)
+    window.tasks.chat.toggle.click()
+    box = window.tasks.chat.sampling.system
+    box.setText("Kept")
+    box.setFocus()
+    QTest.keyClick(window.windowHandle(), Qt.Key.Key_U, Qt.KeyboardModifier.ControlModifier)
+    print("Ctrl+U", session.requests.work is not None, box.text())
+    window.close()
+
+
 def advance():
     try:
         next(steps, None)
@@ -59,9 +78,8 @@ def advance():
 
 def script(name, *arguments):
     [window] = [each for each in application.topLevelWidgets() if isinstance(each, Window)]
-    yield from {"close_during": close_during, "inspect_layout": inspect_layout}[name](
-        window, *arguments
-    )
+    scripts = {each.__name__: each for each in (close_during, inspect_layout, inspect_desktop)}
+    yield from scripts[name](window, *arguments)
 
 
 if __name__ == "__main__":

@@ -102,15 +102,16 @@ def test_the_library_lists_other_programs_and_survives_odd_names(
         small_gguf(tmp_path / name)
     shutil.copytree(tmp_path / "llama", tmp_path / ".lmstudio/models" / odd)
     layer = {"mediaType": "application/vnd.ollama.image.model", "digest": "sha256:ab"}
-    (manifests := tmp_path / "ollama/manifests/registry/library" / odd).mkdir(parents=True)
-    write_json(manifests / "7b", {"layers": [layer]})
+    for name in (odd, "café"):
+        (manifests := tmp_path / "ollama/manifests/registry/library" / name).mkdir(parents=True)
+        write_json(manifests / "7b", {"layers": [layer]})
 
     app = launch(tiny.path)
     app.click(app.window.model.browse)
     library = app.window.model.library
     app.until(lambda: "Searching" not in library.subtitle.text())
     found = {row[0]: row[-1] for row in rows(library.table) if row[-1] != "built in"}
-    assert found == {"c.gguf": "llama.cpp", "caf?:7b": "Ollama", "s.gguf": "LM Studio"}
+    assert found == {"c.gguf": "llama.cpp", "café:7b": "Ollama", "s.gguf": "LM Studio"}
     assert "not UTF-8" in app.window.banner.cause.text()
 
     library.add_folder(str(tmp_path / odd))

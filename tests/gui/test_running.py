@@ -76,7 +76,7 @@ def test_each_bad_input_gets_one_message_and_the_window_goes_on(launch, tiny, tm
     for make in (missing, unsupported, broken):
         model, named = make(tiny, tmp_path_factory.mktemp("bad"))
         app.enter(app.window.model.address, model)
-        app.load()
+        assert named in app.window.toolbar.load.toolTip()
         [(cause, remedy)] = app.messages()
         assert named in cause
         assert remedy

@@ -43,6 +43,9 @@ class Dashboard(QWidget):
         self.first_token.show_figure(duration(state.first_token_s) if state.first_token_s else "")
         self.memory.show_figure(*self._memory())
         self.share.show_figure(*self._share())
+        if state.is_silent:
+            for tile in (self.decode, self.prefill, self.first_token, self.memory, self.share):
+                tile.show_figure("")  # Nothing is being measured.
         self.share.setToolTip(tip(explain_ceiling(state)))
         self.acceptance_chart.setVisible(state.is_drafting)
         for chart in (self.memory_chart, self.throughput_chart, self.acceptance_chart):

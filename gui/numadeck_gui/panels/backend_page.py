@@ -44,10 +44,11 @@ class BackendPage(QWidget):
         )
         self._reasons = Label(style="small", tone="muted", wrap=True)
         clear_cache = Button("Clear the compile cache", self._clear_cache)
-        self._outcome = Line()
+        self._outcome, self._loaded = Line(), Line()
         self._checks = column(spacing=2)
         mode = column(form.add("compile", "Mode", self.compile), STRETCH)
         compiling = row((mode, 1), (self._checks, 3), spacing=16)
+        cache = row(clear_cache, (self._outcome, 1), (self._loaded, 2))
         self.switches = {name: Choice() for name in _LAYOUT}
         self._fields = {name: Field(title, self.switches[name]) for name, title in _LAYOUT.items()}
         for name, choice in self.switches.items():
@@ -56,7 +57,7 @@ class BackendPage(QWidget):
         self.setLayout(
             column(
                 section("Execution", "", grid(fields, 4), self._reasons),
-                section("Compile", _COMPILE_HINT, compiling, row(clear_cache, (self._outcome, 1))),
+                section("Compile", _COMPILE_HINT, compiling, cache),
                 section("Weight layout", "", self._layout_note, grid(self._fields.values(), 5)),
                 STRETCH,
                 spacing=18,
@@ -105,7 +106,9 @@ class BackendPage(QWidget):
             facts = state.model.facts
             took = f"compiled in {duration(facts.compile_s)}" if facts.compile_s else ""
             running = f"Loaded with compile {facts.compile_mode}"
-            self._outcome.show_text(joined(running, took, ", ".join(facts.fast_paths)))
+            self._loaded.show_text(joined(running, took, ", ".join(facts.fast_paths)))
+        else:
+            self._loaded.show_text("")
 
     def _show_layout(self) -> None:
         state = self._session.state

@@ -6,9 +6,10 @@ from typing import get_args
 from numadeck.hardware.machine import Node, Topology
 from numadeck.planning.shards import MAX_THREADS, describe_shards
 from numadeck.service.machine_report import MachineReport
-from numadeck.settings import Store
+from numadeck.settings import Settings, Store
 from numadeck.units import format_bytes
-from numadeck_gui.formatting import counted, joined
+from numadeck_gui.carrying_over import differences
+from numadeck_gui.formatting import counted, joined, setting_names
 from numadeck_gui.node_colours import node_colour
 from numadeck_gui.panels.device_dialog import DeviceDialog
 from numadeck_gui.panels.form import (
@@ -23,14 +24,15 @@ from numadeck_gui.panels.form import (
 from numadeck_gui.panels.numa_page import STORE_HINT
 from numadeck_gui.session import Session
 from numadeck_gui.widgets.chips import ChipGrid, Face
-from numadeck_gui.widgets.controls import Button, Choice, Entry, Number, Option
+from numadeck_gui.widgets.controls import Button, Choice, Entry, Number, Option, set_available
 from numadeck_gui.widgets.layout import row
 from numadeck_gui.widgets.text import Line
 
-_SETTINGS = {
-    "device", "backend", "dtype", "isa", "compile", "layout", "memory_fraction", "batch",
-    "threads", "nodes", "cpus", "placement", "role_placement",
+_ADVANCED = {
+    "backend", "dtype", "isa", "compile", "layout", "memory_fraction", "batch", "cpus",
+    "role_placement",
 }  # fmt: skip
+_SETTINGS = {"device", "threads", "nodes", "placement", *_ADVANCED}
 
 
 class DevicePanel(Panel):
@@ -63,6 +65,10 @@ class DevicePanel(Panel):
         state = self.session.state
         settings, machine = state.settings, state.machine
         self.mark_changes(_SETTINGS)
+        # They are remembered like the others, but nothing else here would show them.
+        hidden = differences(settings, Settings()) & _ADVANCED
+        self.more.setText(f"Advanced ({len(hidden)} set)…" if hidden else "Advanced…")
+        set_available(self.more, "", f"Set there: {setting_names(hidden)}" if hidden else "")
         self.advice.setText(counted(len(state.advice), "tip"))
         self.advice.setVisible(bool(state.advice))
         if machine:
@@ -83,7 +89,7 @@ class DevicePanel(Panel):
         self.form.show("nodes", listed, "" if listed else against, explain(nodes_choice))
         self.form.show("threads", settings.threads, by_list, explain(threads_choice))
         self.form.show("placement", settings.placement, against)
-        show_failure(self.notice, device_failure(state))
+        show_failure(self.notice, device_failure(state), self.session)
 
     def _explanation(self) -> tuple[str, None, str]:
         state = self.session.state

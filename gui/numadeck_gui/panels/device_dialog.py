@@ -18,7 +18,7 @@ _MARGINS = (0, 14, 0, 0)
 class DeviceDialog(Dialog):
     def __init__(self, parent: QWidget, session: Session) -> None:
         super().__init__(parent, "Advanced device settings", "They take effect with the next load.")
-        self._state = session.state
+        self._session, self._state = session, session.state
         self.backend, self.numa = BackendPage(session), NumaPage(session)
         self.accelerators, self.advice = AcceleratorPage(session), AdviceList()
         self.notice = Notice()
@@ -35,7 +35,7 @@ class DeviceDialog(Dialog):
         for page in (self.backend, self.numa, self.accelerators):
             page.refresh()
         self.advice.show_advice(self._state.advice)
-        show_failure(self.notice, device_failure(self._state))
+        show_failure(self.notice, device_failure(self._state), self._session)
 
     def present_advice(self) -> None:
         self.tabs.setCurrentIndex(self.tabs.count() - 1)

@@ -28,6 +28,7 @@ class FileChoiceDialog(Dialog):
         self._choices: tuple[ModelChoice, ...] = ()
         self.fits: dict[str, ChoiceFit] = {}
         self._request = 0
+        self._unknown = "reading…"  # The fit of a file whose header has not come.
         self.table = Table("Files")
         self.table.activated.connect(self._use)
         self.use = Button("Use", self._use, kind="primary")
@@ -42,7 +43,7 @@ class FileChoiceDialog(Dialog):
         self._stop()
         settings = self._session.state.settings
         self._choices = tuple(sorted(choices, key=lambda choice: choice.size_bytes))
-        self.fits = {}
+        self.fits, self._unknown = {}, "reading…"
         self.subtitle.show_text(f"{settings.model} holds {len(choices)} models.", "muted")
         self._show_rows()
         self.table.selectRow(0)
@@ -64,12 +65,16 @@ class FileChoiceDialog(Dialog):
             self._show_rows()
 
     def _failed(self, failure: Failed) -> None:
+        if failure.id == self._request:
+            self._unknown = "not read"
+            self._show_rows()
         if not was_cancelled(failure):
             self.subtitle.show_text(f"{failure.cause} {failure.remedy}", "bad")
 
     def _show_rows(self) -> None:
         at = self.table.selected()
-        self.table.show_rows(_HEADERS, [_row(c, self.fits.get(c.model)) for c in self._choices])
+        rows = [_row(each, self.fits.get(each.model), self._unknown) for each in self._choices]
+        self.table.show_rows(_HEADERS, rows)
         if at is not None and at < len(self._choices):
             self.table.select(at)
 
@@ -90,10 +95,10 @@ class FileChoiceDialog(Dialog):
             self.accept()
 
 
-def _row(choice: ModelChoice, fit: ChoiceFit | None) -> Row:
+def _row(choice: ModelChoice, fit: ChoiceFit | None, unknown: str) -> Row:
     needs = (fit.weight_bytes, fit.peak_bytes) if fit else (0, 0)
     # A problem's whole sentence would squeeze the names, so it goes under the table.
-    verdict = "reading…" if fit is None else "cannot load" if fit.problem else fit.verdict
+    verdict = unknown if fit is None else "cannot load" if fit.problem else fit.verdict
     return (
         choice.name,
         Figure(choice.size_bytes, format_bytes(choice.size_bytes)),

@@ -7,6 +7,7 @@ from PySide6.QtWidgets import QLayout, QWidget
 
 from numadeck.planning import review
 from numadeck.service.events import Failed
+from numadeck_gui.formatting import setting_names
 from numadeck_gui.session import Session
 from numadeck_gui.state import State
 from numadeck_gui.widgets.controls import Control, Field, Option, set_available
@@ -63,9 +64,11 @@ def explain(choice: review.Choice | None) -> str:
     return f"{choice.value}: {choice.reason}." if choice else ""
 
 
-def show_failure(notice: Notice, failure: Failed | None) -> None:
+def show_failure(notice: Notice, failure: Failed | None, session: Session) -> None:
+    """Load is disabled meanwhile, so the notice offers the way on."""
     if failure:
-        notice.report(failure.cause, failure.remedy, closable=False)
+        verb = "Dismiss" if failure is session.state.rejected_edit else "Retry"
+        notice.report(failure.cause, failure.remedy, action=(verb, session.retry), closable=False)
     else:
         notice.hide()
 
@@ -109,7 +112,12 @@ class Panel(QWidget):
         self.setLayout(column(heading, *body, spacing=5, margins=(14, 7, 14, 8)))
 
     def mark_changes(self, own: Set[str]) -> None:
-        changed = sorted(self.session.state.changed & own)
-        names = ", ".join(name.replace("_", " ") for name in changed)
-        detail = f"Differs from the loaded model: {names}. Load again to apply it."
-        self.marker.show_text(f"• {names} changed" if names else "", detail=detail if names else "")
+        state = self.session.state
+        if names := setting_names(state.changed & own):
+            detail = f"Differs from the loaded model: {names}. Load again to apply it."
+            self.marker.show_text(f"• {names} changed", "warning", detail)
+        elif names := setting_names(state.tuned & own):
+            detail = f"Tune chose {names}. Another model takes that back."
+            self.marker.show_text(f"tuned: {names}", "accent", detail)
+        else:
+            self.marker.show_text("")

@@ -66,6 +66,7 @@ class LibraryDialog(Dialog):
             self.subtitle.show_text(f"{folder!a} is not a UTF-8 name. Rename the folder.", "bad")
             return
         preferences.model_folders = tuple(dict.fromkeys((*preferences.model_folders, folder)))
+        self._session.preferences_changed.emit()
         self._scan()
 
     def eventFilter(self, watched: QObject, event: QEvent) -> bool:
@@ -88,6 +89,7 @@ class LibraryDialog(Dialog):
     def _forget_folder(self, folder: str) -> None:
         preferences = self._session.preferences.of(self._session.state.remote)
         preferences.model_folders = tuple(f for f in preferences.model_folders if f != folder)
+        self._session.preferences_changed.emit()
         self._scan()
 
     def _scan(self) -> None:
@@ -106,7 +108,8 @@ class LibraryDialog(Dialog):
         self._models = [each.model for each in event.entries] + [s.model for s in self._shapes]
         where = machine_name(self._session.state.remote)
         shapes = f"{counted(len(self._shapes), 'shape')} to time without a download"
-        self.subtitle.show_text(f"{counted(len(event.entries), 'model')} on {where}, and {shapes}")
+        found = counted(len(event.entries), "model")
+        self.subtitle.show_text(f"{found} on {where}, and {shapes}", "muted")
         rows: list[Row] = [
             (
                 entry.name,
@@ -125,7 +128,8 @@ class LibraryDialog(Dialog):
         self._filter()
 
     def _show_failure(self, failure: Failed) -> None:
-        self.subtitle.show_text(f"{failure.cause} {failure.remedy}", "bad")
+        if failure.id == self._scan_number:
+            self.subtitle.show_text(f"{failure.cause} {failure.remedy}", "bad")
 
     def _filter(self) -> None:
         text = self.search.text().strip()

@@ -41,7 +41,7 @@ class ModelPanel(Panel):
         self._summary = frame(column(self.family, self.figures, self._warnings, spacing=1))
 
         self.task, self.draft = Choice(), Choice()
-        self.pooling = Choice(with_auto(("last", "mean"), "last"))
+        self.pooling = Choice()
         self.draft.edited.connect(self._choose_draft)
         draft_hint = "Proposes several tokens for each step to verify. The output stays the same."
         fields = (
@@ -99,13 +99,15 @@ class ModelPanel(Panel):
         self.task.set_options(
             with_auto(get_args(Task), preview and settings.task == "auto" and task)
         )
+        pooling = preview and settings.pooling == "auto" and preview.pooling
+        self.pooling.set_options(with_auto(("last", "mean"), pooling))
         drafts = [Option(None, "Off"), Option("lookup", "Lookup in the prompt")]
         if settings.draft not in (None, "lookup"):
             drafts.append(Option(settings.draft, short_name(settings.draft or "")))
         self.draft.set_options([*drafts, Option(_ANOTHER_MODEL, "A smaller model or draft head…")])
         can_draft = task in ("auto", "generate") or settings.draft
         self.form.show("task", settings.task, why="Auto follows the architecture's name.")
-        self.form.show("pooling", settings.pooling)
+        self.form.show("pooling", settings.pooling, why="Auto follows the model's files.")
         self.form.show("draft", settings.draft, "" if can_draft else "Only generation can draft.")
         self.form.fields["pooling"].setVisible(task == "embed")
 
@@ -120,7 +122,7 @@ class ModelPanel(Panel):
                 closable=False,
             )
         else:
-            show_failure(self.notice, failure)
+            show_failure(self.notice, failure, self.session)
 
     def _show_summary(self, summary: ModelSummary, download_bytes: int) -> None:
         is_sparse = summary.active_parameters < summary.parameters

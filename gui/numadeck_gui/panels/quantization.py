@@ -120,7 +120,7 @@ class QuantizationPanel(Panel):
 
     def _show_refinements(self, review: PlanReview | None) -> None:
         settings = self.session.state.settings
-        show_failure(self.notice, budget_failure(self.session.state))
+        show_failure(self.notice, budget_failure(self.session.state), self.session)
         self.calibrate.setChecked(settings.calibrate)
         self.budget.set_value(settings.weight_budget and round(settings.weight_budget / 2**20))
         sizes = {each.quant: each.weight_bytes for each in review.formats} if review else {}
@@ -167,9 +167,10 @@ class QuantizationPanel(Panel):
         self.parts.show_text(joined(*(f"{name} {format_bytes(n)}" for name, n in sizes.items())))
         self.verdict.set_tone("good" if fit.fits else "bad")
         if fit.fits:
-            self.verdict.setText(
-                f"Fits: at most {format_bytes(fit.peak_bytes)} with a full context"
-            )
+            idle = self.session.state.idle_torch_bytes
+            torch = f", of which torch holds {format_bytes(idle)}" if idle else ""
+            peak = format_bytes(fit.peak_bytes)
+            self.verdict.setText(f"Fits: at most {peak} with a full context{torch}")
         else:
             ways = f" It would fit with {', or '.join(review.would_fit)}." * bool(review.would_fit)
             self.verdict.setText(" ".join(fit.problems[:2]) + ways)

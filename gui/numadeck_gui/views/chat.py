@@ -31,7 +31,7 @@ class ChatView(PromptView):
         self.transcript = Transcript()
         examples = (Button(text, partial(self.ask, text)) for text in _SUGGESTIONS)
         self._suggestions = frame(row(STRETCH, *examples, STRETCH))
-        self.load = Button("Load", session.load, kind="primary", icon="load")
+        self.load = Button("Load", session.load_if_possible, kind="primary", icon="load")
         self._empty = EmptyState("", "", self._suggestions, row(STRETCH, self.load, STRETCH))
         self._pages = QStackedLayout()
         self._pages.addWidget(self._empty)
@@ -78,6 +78,7 @@ class ChatView(PromptView):
         self._pages.setCurrentIndex(int(bool(self.turns)))
         self._suggestions.setVisible(self.send.isEnabled())
         self.load.setVisible(bool(state.preview and not state.model and not state.is_loading))
+        set_available(self.load, self.session.obstacle_to_load)
         self.load.setText(f" Load {short_name(state.settings.model)[:60].replace('&', '&&')}")
         if state.is_loading:
             self._empty.show_text("Loading the model", "The Placement tab shows it filling memory.")
@@ -102,7 +103,7 @@ class ChatView(PromptView):
 
     def _replied(self, turn: Turn, event: Replied) -> None:
         state = self.session.state
-        turn.footnote = describe_reply(event.stats, joined(state.model_name, state.model_format))
+        turn.footnote = describe_reply(event.stats, joined(state.model_name, state.model_formats))
         self.transcript.show_turns(self.turns)
         self.session.note_reply(event.stats)
         self.session.log(f"Replied at {' '.join(turn.footnote.split())}")

@@ -39,6 +39,7 @@ class PlacementView(QWidget):
         at_start = QCheckBox("Measure when the window opens")
         at_start.setChecked(session.preferences.measure_bandwidth)
         at_start.toggled.connect(lambda on: setattr(session.preferences, "measure_bandwidth", on))
+        at_start.toggled.connect(session.preferences_changed)
 
         main = column(
             row((self.verdict, 1), self.check),
@@ -77,7 +78,8 @@ class PlacementView(QWidget):
         text, tone = _verdict(state)
         self.verdict.setText(text)
         self.verdict.set_tone(tone)
-        self.check.setVisible(state.proof is not None)
+        is_native = state.model is not None and state.model.preview.device.backend == "native"
+        self.check.setVisible(is_native and (state.proof is not None or not state.is_proving))
         self.nodes.show_nodes(state.topology, plan, state.proof)
         self.tensors.setVisible(plan is not None)
         if plan:
@@ -109,7 +111,8 @@ def _verdict(state: State) -> tuple[str, Tone]:
         return f"torch places the memory on {preview.device.label} itself.", "muted"
     where = describe_shards(preview.review.plan.shards)
     if state.model:
-        return f"Loaded on {where}. Asking the kernel where the pages are…", "text"
+        asking = " Asking the kernel where the pages are…" * state.is_proving
+        return f"Loaded on {where}.{asking}", "text"
     if state.incoming:
         return f"Loading onto {where}…", "text"
     return f"Planned for {where}. Load the model to see where its pages land.", "muted"

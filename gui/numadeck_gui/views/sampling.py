@@ -54,6 +54,7 @@ class SamplingControls(QWidget):
         texts = row((Field("System prompt", self.system), 4), (Field("Stop at", self.stop), 3))
         self.defaults = Button("Model's defaults", self._use_defaults)
         texts.addWidget(self.defaults, alignment=Qt.AlignmentFlag.AlignBottom)
+        self.changed.connect(session.preferences_changed)
         session.changed.connect(self._refresh)
         self._refresh()
         self.setLayout(column(row(*((each, 1) for each in self.fields.values())), texts, spacing=6))

@@ -86,10 +86,13 @@ class ServeView(QWidget):
         self.copy_url.setVisible(status is not None)
         if status is None:
             text = "Starting…" if busy else "Stopped. Start serves the model to OpenAI clients."
+        elif state.is_silent:
+            text = "The engine is not answering"
         else:
             text = f"Serving at {self._url()}" + ("" if status.model else ", without a model")
         self.headline.show_text(text, "text" if status else "muted")
-        self._light.set_tone("muted" if status is None else "good" if status.model else "warning")
+        is_ready = status and status.model and not state.is_silent
+        self._light.set_tone("muted" if status is None else "good" if is_ready else "warning")
         self._show_snippet()
 
     def _arrange(self) -> None:
@@ -131,7 +134,9 @@ class ServeView(QWidget):
 
     def _edited(self) -> None:
         address = self.address.text().strip() or self.address.placeholderText()
-        self._session.preferences.server = ServerOptions(address, int(self.port.number() or 0))
+        preferences, port = self._session.preferences, int(self.port.number() or 0)
+        preferences.server = replace(preferences.server, address=address, port=port)
+        self._session.preferences_changed.emit()
         self.refresh()
 
     def _start(self) -> None:
@@ -146,6 +151,7 @@ class ServeView(QWidget):
             self.refresh()
 
     def _switched(self, event: events.ServerDescribed) -> None:
+        self._show_nothing_running()
         self._is_switching, self.status = False, event.status
         if event.status:
             self.traffic.clear()
@@ -170,9 +176,13 @@ class ServeView(QWidget):
         elif isinstance(event, events.EngineEnded):
             self._lose_server()
 
-    def _lose_server(self) -> None:
+    def _show_nothing_running(self) -> None:
         if self.status:
             self.traffic.show_status(replace(self.status, running=0, waiting=0))
+
+    def _lose_server(self) -> None:
+        if self.status:
+            self._show_nothing_running()
             self.notice.report(
                 "The server ended with its engine.", "Start it again.", tone="warning"
             )

@@ -65,6 +65,12 @@ class Button(QPushButton):
             self.clicked.connect(lambda: action())
         self._colour_icon()
 
+    def relabel(self, text: str, icon: str = "") -> None:
+        self._icon = icon
+        self.setText(f" {text}" if icon else text)
+        self.setAccessibleName(text)
+        self._colour_icon()
+
     def changeEvent(self, event: QEvent) -> None:
         if event.type() == QEvent.Type.StyleChange:
             self._colour_icon()

@@ -22,6 +22,8 @@ class BenchButton(Button):
         return self._session.state.model is not None and not self._session.state.changed
 
     def _start(self) -> None:
+        if self._session.obstacle_to_work:
+            return  # The click entered a value that was rejected.
         if self._is_loaded():
             self._measure()
         else:
@@ -51,5 +53,5 @@ class BenchButton(Button):
         report, state = event.report, self._session.state
         speeds = f"Bench: decode {rate(report.decode_tps)}", f"prefill {rate(report.prefill_tps)}"
         read = f"reading {report.read_gbps:.3g} GB/s" if report.read_gbps else ""
-        self._session.log(joined(*speeds, read, state.model_name, state.model_format))
+        self._session.log(joined(*speeds, read, state.model_name, state.model_formats))
         self._session.note_bench(report)

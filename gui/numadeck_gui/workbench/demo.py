@@ -16,6 +16,7 @@ from numadeck_gui import theme
 from numadeck_gui.formatting import joined, short_name
 from numadeck_gui.requests import was_cancelled
 from numadeck_gui.session import Session
+from numadeck_gui.silence import SilenceNotice
 from numadeck_gui.widgets.controls import Button, Choice, Option, set_available
 from numadeck_gui.widgets.layout import clear, column, row
 from numadeck_gui.widgets.notice import Notice
@@ -37,7 +38,7 @@ class Demo(QDialog):
         self.cards: dict[str, LaneCard] = {}
         self._number: int | None = None
         self._started = 0.0
-        self._recorded_model = ""
+        self._model = session.state.settings.model
         self._zoom = _ZOOMS.index(1.0 if self.screen().size().height() < 1000 else 1.45)
         self.timer = QTimer(self, interval=_FRAME_MS)
         self.timer.timeout.connect(self._play)
@@ -47,17 +48,18 @@ class Demo(QDialog):
         heading = row(
             self._logo, (column(self.title, self.machine, spacing=0), 1), self.badge, spacing=16
         )
-        parts = heading, self.notice, (self._lanes, 1), self.caption, self._build_controls()
+        notices = SilenceNotice(session), self.notice
+        parts = heading, *notices, (self._lanes, 1), self.caption, self._build_controls()
         self.setLayout(column(*parts, spacing=14, margins=(28, 22, 28, 18)))
         for keys, step in (("Ctrl++", 1), ("Ctrl+=", 1), ("Ctrl+-", -1)):
             QShortcut(QKeySequence(keys), self).activated.connect(partial(self.zoom, step))
         QShortcut(QKeySequence("F5"), self).activated.connect(self.replay.click)
-        session.requests.work_changed.connect(self._refresh)
+        for signal in (session.changed, session.requests.work_changed):
+            signal.connect(self._follow_model)
+        session.moved.connect(self._clear_lanes)
         self._clear_lanes()
 
     def present(self) -> None:
-        if self._recorded_model != self._session.state.settings.model:
-            self._clear_lanes()
         self.resize(self.screen().size())  # For a display without a window manager.
         self.showFullScreen()
         self.activateWindow()
@@ -121,14 +123,22 @@ class Demo(QDialog):
         self.zoom(0)
         self._refresh()
 
+    def _follow_model(self) -> None:
+        """A recording is never shown under another model's name."""
+        model = self._session.state.settings.model
+        if model != self._model and self._number is None:
+            self._model = model
+            self._clear_lanes()
+        self._refresh()
+
     def _refresh(self) -> None:
         state, is_recording = self._session.state, self._number is not None
-        self.title.setText(short_name(state.settings.model))
+        self.title.setText(short_name(self._model))
         if topology := state.topology:
             self.machine.setText(joined("numadeck", describe_machine(topology)))
         reason = self._session.obstacle_to_work or ("" if self.cards else "Choose a format.")
         set_available(self.start, "" if is_recording else reason)
-        self.start.setText(" Stop" if is_recording else " Race")
+        self.start.relabel(*(("Stop", "stop") if is_recording else ("Race", "load")))
         has_lanes = any(card.lane for card in self.cards.values()) and not is_recording
         set_available(self.replay, "" if has_lanes else "Nothing is recorded yet.", "F5")
         for control in (self.prompt, *self.formats.values()):
@@ -141,7 +151,6 @@ class Demo(QDialog):
             return
         self.notice.hide()
         self._clear_lanes()
-        self._recorded_model = settings.model
         self.caption.setText("Recording. Each format has the machine to itself.")
         for card in self.cards.values():
             card.show_status("Waiting")

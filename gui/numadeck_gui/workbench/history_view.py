@@ -18,7 +18,7 @@ from numadeck.tuning.history_export import export_runs
 from numadeck.tuning.runs import Run, RunKind
 from numadeck.tuning.tune_report import TuneReport
 from numadeck_gui import theme
-from numadeck_gui.formatting import counted, joined, short_name
+from numadeck_gui.formatting import counted, formats_label, joined, short_name
 from numadeck_gui.session import Session
 from numadeck_gui.timers import single_shot
 from numadeck_gui.widgets.controls import Button, Choice, Option, set_available
@@ -233,7 +233,7 @@ def _row(run: Run) -> Row:
     return (
         short_name(run.model),
         RUN_NAMES[run.kind],
-        run.setup.get("quant", "–"),
+        formats_label(run.setup.get("quant", "–"), run.settings),
         wording.number_cell(metrics.get("decode_tps")),
         wording.number_cell(metrics.get("prefill_tps")),
         wording.bytes_cell(metrics.get("peak_bytes")),

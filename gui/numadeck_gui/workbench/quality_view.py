@@ -149,7 +149,7 @@ class QualityView(QWidget):
 
     def _fail(self, failure: Failed) -> None:
         self._number = None
-        if not was_cancelled(failure) and failure.kind != "EngineError":
+        if not was_cancelled(failure):
             self._report_error(failure)
 
     def _show(self, settings: Settings, event: events.QualityMeasured) -> None:
@@ -174,8 +174,9 @@ class QualityView(QWidget):
         settings, is_running = self._session.state.settings, self._number is not None
         is_random = random_source(settings.model) is not None
         reason = "Random weights have no quality to lose." if is_random else ""
-        self.start.setText("Stop" if is_running else "Measure")
-        self.start.setAccessibleName(self.start.text())
+        self.start.relabel("Stop" if is_running else "Measure")
+        if self._session.state.ended:
+            self.notice.hide()  # The banner explains it.
         hint = "Compare the settings on the left with the source weights"
         set_available(
             self.start, "" if is_running else reason or self._session.obstacle_to_work, hint

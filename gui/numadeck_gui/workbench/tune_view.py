@@ -119,6 +119,7 @@ class TuneView(QWidget):
         memory_cap = int(cap * 2**20) if cap else None
         request = TuneRequest(goal, self.budget.value(), memory_cap, self.floor.number())
         session.preferences.tune = request
+        session.preferences_changed.emit()
         self.notice.hide()
         session.mark("tune")
         self._number = session.send(
@@ -143,10 +144,11 @@ class TuneView(QWidget):
         report = event.report
         best = f"Best: {wording.describe_setup(report.winner.setup)}" if report.winner else ""
         self._session.log(joined(f"Tuned {report.model}", best or "no trial met the limits"))
+        self._session.note_search(event)
         self._finish(report if report.trials else self._earlier)
 
     def _fail(self, failure: Failed) -> None:
-        if not was_cancelled(failure) and failure.kind != "EngineError":
+        if not was_cancelled(failure):
             self.notice.report(failure.cause, failure.remedy)
         self._finish(self.report or self._earlier)
 
@@ -159,15 +161,16 @@ class TuneView(QWidget):
 
     def _refresh(self) -> None:
         state, is_running = self._session.state, self.is_running
-        self.start.setText("Stop" if is_running else "Tune")
-        self.start.setAccessibleName(self.start.text())
+        self.start.relabel("Stop" if is_running else "Tune")
+        if state.ended:
+            self.notice.hide()  # The banner explains it.
         hint = "Stop, and keep what was measured (Esc)" if is_running else "Unloads the model first"
         set_available(self.start, "" if is_running else self._session.obstacle_to_work, hint)
         for control in (self.goal, self.cap, self.floor, self.budget):
             control.setEnabled(not is_running)
         trial = self._trial()
         reason = "" if trial and trial.decode_tps else "Select a trial that was measured."
-        set_available(self.apply, self._session.obstacle_to_work or reason, "Load these settings")
+        set_available(self.apply, self._session.obstacle_to_engine or reason, "Load these settings")
         if is_running:
             self.empty.show_text("Measuring the first trial…", "It starts from your settings.")
         else:
