@@ -20,11 +20,11 @@ import numpy as np
 import psutil
 
 from numadeck.cli.exits import INTERRUPTED
-from numadeck.generation.options import Sampling
 from numadeck.generation.sampling import Sampler
 from numadeck.service import commands, events
 from numadeck.service.client import EngineClient
 from numadeck.settings import Settings
+from numadeck.settings.sampling import Sampling
 from numadeck.tuning.bench_report import Workload
 
 Kind = TypeVar("Kind", bound=events.Event)

@@ -24,7 +24,7 @@ from numadeck.checkpoints.opening import open_checkpoint
 from numadeck.export.writing import load_and_export
 from numadeck.generation.sampling import log_softmax
 from numadeck.monitor import Monitor
-from numadeck.settings_parser import parse_settings
+from numadeck.settings.parser import parse_settings
 
 MODELS = {
     "135m": ("HuggingFaceTB/SmolLM2-135M-Instruct", ("f16", "q8_0", "q4_0", "q4_k_m")),

@@ -17,12 +17,12 @@ from itertools import pairwise
 from PySide6.QtCore import QEventLoop, Qt, QTimer
 from PySide6.QtWidgets import QApplication
 
-from numadeck.generation.options import Sampling
 from numadeck.service.client import EngineClient
 from numadeck.service.commands import Chat, ChatMessage, Load
 from numadeck.service.events import Replied
 from numadeck.settings import DEFAULT_MODEL, Settings
-from numadeck.settings_parser import parse_settings
+from numadeck.settings.parser import parse_settings
+from numadeck.settings.sampling import Sampling
 from numadeck_gui.window import Window, open_window
 
 PROMPT = "Write a long story about a lighthouse keeper and the storm of the century."

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from numadeck.errors import SettingsError
 from numadeck.settings import Settings
-from numadeck.settings_parser import parse_settings
+from numadeck.settings.parser import parse_settings
 
 
 def differences(one: Settings, other: Settings) -> set[str]:

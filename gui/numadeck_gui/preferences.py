@@ -7,10 +7,10 @@ import msgspec
 
 from numadeck.errors import StorageError
 from numadeck.folders import user_folder
-from numadeck.generation.options import Sampling
 from numadeck.service.remote import Remote
 from numadeck.service.server_report import ServerOptions
 from numadeck.settings import Settings
+from numadeck.settings.sampling import Sampling
 from numadeck.storage import write_atomically
 from numadeck.tuning.tune_report import TuneRequest
 

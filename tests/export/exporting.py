@@ -4,7 +4,7 @@ from numadeck.export.writing import export_model
 from numadeck.generation import tasks
 from numadeck.generation.loading import load_runner
 from numadeck.monitor import Monitor
-from numadeck.settings_parser import parse_settings
+from numadeck.settings.parser import parse_settings
 from tests.checkpoints.samples import Recorder
 from tests.support.tiny_models import tiny_tokens
 

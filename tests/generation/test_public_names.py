@@ -6,8 +6,8 @@ from pathlib import Path
 import pytest
 
 import numadeck
-from numadeck.generation.options import SamplingKeywords
 from numadeck.generation.results import LabelScore, Piece, ReplyStats, Reward, TokenLogprob
+from numadeck.settings.sampling import SamplingKeywords
 
 PROMISED = {
     "package": """load Model Piece accelerator NumadeckError CancelledError CheckpointError

@@ -6,9 +6,9 @@ from hypothesis import strategies as st
 from transformers.generation import logits_process
 
 from numadeck import SettingsError
-from numadeck.generation.options import Sampling, parse_sampling
 from numadeck.generation.sampling import Sampler
 from numadeck.generation.stopping import StopFilter
+from numadeck.settings.sampling import Sampling, parse_sampling
 
 
 def make_logits(size, spread, seed=0):

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from numadeck import SettingsError
 from numadeck.settings import Settings, WeightLayout
-from numadeck.settings_parser import format_cpus, parse_settings
+from numadeck.settings.parser import format_cpus, parse_settings
 
 
 @pytest.mark.parametrize(

@@ -6,7 +6,7 @@ from numadeck.hardware.devices import ResolvedDevice, resolve_device
 from numadeck.planning.fit import credit_for
 from numadeck.planning.review import require_fit
 from numadeck.settings import Settings
-from numadeck.settings_parser import parse_settings
+from numadeck.settings.parser import parse_settings
 from numadeck.units import format_bytes
 from tests.devices.hardware import AMPERE, FakeProbe
 from tests.planning.machines import GIB, FakeNode, cgroup_v2, cores, machine, two_sockets

@@ -7,10 +7,10 @@ import pytest
 from msgspec.structs import replace
 
 import numadeck
-from numadeck.generation.options import Sampling
 from numadeck.planning.ceiling import decode_ceiling
 from numadeck.service import commands, events
 from numadeck.settings import Settings
+from numadeck.settings.sampling import Sampling
 from numadeck.tuning.bench_report import Workload
 from tests.service.waiting import only, until, until_a, until_result
 from tests.support.tiny_models import tiny_model

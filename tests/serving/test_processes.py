@@ -9,11 +9,11 @@ import openai
 import pytest
 
 from numadeck.errors import SettingsError
-from numadeck.generation.options import Sampling
 from numadeck.monitor import Monitor
 from numadeck.service import commands, events
 from numadeck.service.client import EngineClient
 from numadeck.service.server_report import ServerOptions
+from numadeck.settings.sampling import Sampling
 from numadeck.tuning.history import History
 from tests.service.waiting import only, until, until_result
 from tests.serving.clients import ENDLESS, HELLO, TIMEOUT_S, client_for, fetch

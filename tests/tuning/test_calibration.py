@@ -11,7 +11,7 @@ from numadeck.generation.loading import prepare
 from numadeck.generation.sections import SectionLoader
 from numadeck.monitor import Monitor
 from numadeck.settings import Settings
-from numadeck.settings_parser import format_size, parse_size
+from numadeck.settings.parser import format_size, parse_size
 from numadeck.tuning.quality import evaluation_text, measure_quality
 from tests.support.tiny_models import tiny_model, tiny_tokens
 from tests.tuning.helpers import Listener

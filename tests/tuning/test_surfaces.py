@@ -5,10 +5,10 @@ import csv
 import pytest
 
 import numadeck
-from numadeck.generation.options import Sampling
 from numadeck.service import commands, events
 from numadeck.service.client import EngineClient
 from numadeck.settings import Settings
+from numadeck.settings.sampling import Sampling
 from numadeck.tuning.bench_report import Workload
 from numadeck.tuning.history import History
 from numadeck.tuning.profiles import load_profile, save_profile

@@ -13,7 +13,7 @@ from numadeck.cli.output import print_facts, print_json
 from numadeck.errors import SettingsError
 from numadeck.monitor import Monitor
 from numadeck.settings import Settings
-from numadeck.settings_parser import parse_settings
+from numadeck.settings.parser import parse_settings
 from numadeck.tuning.bench_report import Workload
 
 _DEFAULT = Workload()

@@ -10,10 +10,10 @@ import typer
 from numadeck.cli.exits import UsageError
 from numadeck.cli.terminal import TerminalMonitor, run_interruptibly
 from numadeck.errors import SettingsError
-from numadeck.generation.options import Sampling, SamplingKeywords, parse_sampling
 from numadeck.monitor import Monitor
 from numadeck.settings import Settings
-from numadeck.settings_parser import parse_settings
+from numadeck.settings.parser import parse_settings
+from numadeck.settings.sampling import Sampling, SamplingKeywords, parse_sampling
 
 # Only the settings that the user gave, validated.
 GivenSettings = NewType("GivenSettings", dict[str, object])

@@ -7,7 +7,7 @@ import typer
 from numadeck.cli.exits import UsageError
 from numadeck.cli.flags import GivenSettings, model_argument
 from numadeck.errors import SettingsError
-from numadeck.settings_parser import parse_settings
+from numadeck.settings.parser import parse_settings
 
 
 def gui(

@@ -10,7 +10,7 @@ from numadeck.cli.exits import UsageError
 from numadeck.cli.flags import AsJson, GivenSettings
 from numadeck.cli.output import print_facts, print_json, print_table
 from numadeck.settings import Settings
-from numadeck.settings_parser import parse_settings
+from numadeck.settings.parser import parse_settings
 
 
 def profiles(

@@ -10,10 +10,10 @@ from numadeck.cli.exits import UsageError
 from numadeck.cli.flags import AsJson, model_argument
 from numadeck.cli.output import print_json, print_table
 from numadeck.errors import PromptError
-from numadeck.generation.options import SamplingKeywords, parse_sampling
 from numadeck.generation.results import ReplyStats
 from numadeck.monitor import Monitor
 from numadeck.settings import Settings
+from numadeck.settings.sampling import SamplingKeywords, parse_sampling
 
 if TYPE_CHECKING:
     from numadeck.generation.runner import Reply, Runner

@@ -12,7 +12,7 @@ from numadeck.cli.output import print_facts, print_json, print_table
 from numadeck.errors import FitError, SettingsError
 from numadeck.monitor import Monitor
 from numadeck.settings import Settings
-from numadeck.settings_parser import parse_size
+from numadeck.settings.parser import parse_size
 from numadeck.tuning.quality_report import Estimate
 from numadeck.tuning.tune_report import Goal, Trial, TuneReport, TuneRequest
 

@@ -8,10 +8,10 @@ from numadeck.errors import ContextError, PromptError
 from numadeck.generation.cache import PrefixCache
 from numadeck.generation.drafter import Drafter
 from numadeck.generation.meter import Meter
-from numadeck.generation.options import Sampling
 from numadeck.generation.results import FinishReason, ReplyStats
 from numadeck.generation.sampling import Sampler
 from numadeck.monitor import Monitor
+from numadeck.settings.sampling import Sampling
 
 
 class Decoding:

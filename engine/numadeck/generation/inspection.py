@@ -21,7 +21,7 @@ from numadeck.planning.fit import Credit
 from numadeck.planning.mixing import choose_raised
 from numadeck.planning.review import review_plan
 from numadeck.settings import Auto, Settings, Task
-from numadeck.settings_parser import parse_settings
+from numadeck.settings.parser import parse_settings
 
 
 @dataclass(frozen=True)

@@ -5,11 +5,11 @@ from typing import Any, Self, Unpack
 
 from numadeck.arrays import Floats
 from numadeck.generation import tasks
-from numadeck.generation.options import SamplingKeywords, parse_sampling
 from numadeck.generation.results import LabelScore, Piece, Reward
 from numadeck.generation.runner import Runner
 from numadeck.monitor import Monitor
 from numadeck.settings import Task
+from numadeck.settings.sampling import SamplingKeywords, parse_sampling
 
 
 class Model:

@@ -4,11 +4,11 @@ import msgspec
 
 from numadeck.architectures.summary import ModelSummary, TensorRow
 from numadeck.checkpoints.choices import ModelChoice
-from numadeck.generation.options import Sampling
 from numadeck.hardware.advice import Advice
 from numadeck.hardware.devices import ResolvedDevice
 from numadeck.planning.review import PlanReview
 from numadeck.settings import CompileMode, Settings, WeightLayout
+from numadeck.settings.sampling import Sampling
 
 
 class Preview(msgspec.Struct, frozen=True):

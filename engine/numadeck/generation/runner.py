@@ -14,7 +14,6 @@ from numadeck.generation.embedding import Embedder, choose_recipe
 from numadeck.generation.heap import release_free_memory
 from numadeck.generation.inspection import Inspection
 from numadeck.generation.meter import Meter
-from numadeck.generation.options import Sampling
 from numadeck.generation.preview import LoadFacts, Preview
 from numadeck.generation.results import Piece
 from numadeck.generation.streaming import ReplyText
@@ -22,6 +21,7 @@ from numadeck.generation.turns import Turns
 from numadeck.monitor import Monitor
 from numadeck.planning.placement import Placement
 from numadeck.settings import Task
+from numadeck.settings.sampling import Sampling
 
 Reply = Generator[Piece, None, None]
 Prompt = str | Sequence[int]

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from numadeck.arrays import Floats
-from numadeck.generation.options import Sampling
+from numadeck.settings.sampling import Sampling
 
 Indices = NDArray[np.intp]
 

@@ -5,9 +5,9 @@ from typing import Literal
 import msgspec
 
 from numadeck.checkpoints.choices import ModelChoice
-from numadeck.generation.options import Sampling
 from numadeck.service.server_report import ServerOptions
 from numadeck.settings import Auto, Quant, Settings
+from numadeck.settings.sampling import Sampling
 from numadeck.tuning.bench_report import Workload
 from numadeck.tuning.quality_report import DEFAULT_TOKENS
 from numadeck.tuning.tune_report import TuneRequest

@@ -5,7 +5,7 @@ import os
 from numadeck.generation.loading import load_runner
 from numadeck.generation.model import Model
 from numadeck.monitor import Monitor
-from numadeck.settings_parser import parse_settings
+from numadeck.settings.parser import parse_settings
 
 
 def load(

@@ -9,7 +9,7 @@ from numadeck import _native
 from numadeck.hardware.topology import read_topology
 from numadeck.monitor import Monitor
 from numadeck.settings import Settings
-from numadeck.settings_parser import parse_settings
+from numadeck.settings.parser import parse_settings
 from numadeck.tuning.profiles import Profile, adapt_profile, load_profile
 
 

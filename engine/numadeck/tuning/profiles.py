@@ -15,7 +15,7 @@ from numadeck.folders import user_folder
 from numadeck.hardware.kernel_files import format_ids
 from numadeck.hardware.machine import Topology
 from numadeck.settings import Settings
-from numadeck.settings_parser import format_cpus, format_size, parse_settings
+from numadeck.settings.parser import format_cpus, format_size, parse_settings
 from numadeck.storage import write_atomically
 from numadeck.tuning.text_files import read_text_file
 

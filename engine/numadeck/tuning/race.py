@@ -3,10 +3,10 @@
 import time
 from itertools import pairwise
 
-from numadeck.generation.options import Sampling
 from numadeck.generation.runner import Runner
 from numadeck.monitor import Monitor
 from numadeck.settings import Quant
+from numadeck.settings.sampling import Sampling
 from numadeck.tuning.race_report import Lane, Moment
 from numadeck.tuning.recording import Recorder
 

@@ -6,7 +6,7 @@ import msgspec
 from PySide6.QtCore import Qt, Signal
 from PySide6.QtWidgets import QWidget
 
-from numadeck.generation.options import Sampling
+from numadeck.settings.sampling import Sampling
 from numadeck_gui.formatting import joined
 from numadeck_gui.session import Session
 from numadeck_gui.widgets.controls import Button, Entry, Field, Number, set_available

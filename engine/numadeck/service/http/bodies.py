@@ -5,9 +5,9 @@ from typing import Annotated, Any, Literal, TypeVar, cast
 import msgspec
 
 from numadeck.errors import SettingsError
-from numadeck.generation.options import MAX_LOGPROBS, Sampling, SamplingKeywords, parse_sampling
 from numadeck.generation.runner import Prompt
 from numadeck.service.http.failures import ApiError, invalid
+from numadeck.settings.sampling import MAX_LOGPROBS, Sampling, SamplingKeywords, parse_sampling
 
 BODY_BYTES = 8 << 20
 MAX_CHOICES = 128
