@@ -11,7 +11,7 @@ import sys
 from statistics import median
 
 import numadeck
-from numadeck.generation.results import ReplyStats
+from numadeck.protocol.results import ReplyStats
 
 NOTICE = (
     "The library on Mill Street will close on Monday for repairs to its roof. While it is closed, "

@@ -21,11 +21,11 @@ import psutil
 
 from numadeck.cli.exits import INTERRUPTED
 from numadeck.generation.sampling import Sampler
-from numadeck.service import commands, events
-from numadeck.service.client import EngineClient
+from numadeck.protocol import commands, events
+from numadeck.protocol.bench_report import Workload
+from numadeck.protocol.client import EngineClient
 from numadeck.settings import Settings
 from numadeck.settings.sampling import Sampling
-from numadeck.tuning.bench_report import Workload
 
 Kind = TypeVar("Kind", bound=events.Event)
 STORY = "Here is a long story about a lighthouse keeper.\n\nChapter 1\n\n"

@@ -16,10 +16,10 @@ from typing import Any
 import psutil
 
 from numadeck.hardware.topology import read_topology
-from numadeck.service import commands, events
-from numadeck.service.client import LOCAL_ENGINE, EngineClient
+from numadeck.protocol import commands, events
+from numadeck.protocol.bench_report import Workload
+from numadeck.protocol.client import LOCAL_ENGINE, EngineClient
 from numadeck.settings import DEFAULT_MODEL, Settings
-from numadeck.tuning.bench_report import Workload
 
 LARGE_MODEL = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 IDLE_SECONDS = 10

@@ -22,13 +22,13 @@ from PySide6.QtCore import QEventLoop, QTimer
 from PySide6.QtWidgets import QApplication
 from window import PROMPT, finish_work
 
-from numadeck.generation.results import ReplyStats
-from numadeck.service.commands import Bench
-from numadeck.service.events import Benched, Event, Replied
+from numadeck.protocol.bench_report import Workload
+from numadeck.protocol.commands import Bench
+from numadeck.protocol.events import Benched, Event, Replied
+from numadeck.protocol.results import ReplyStats
 from numadeck.settings import DEFAULT_MODEL, Settings
 from numadeck.settings.parser import parse_settings
 from numadeck.settings.sampling import Sampling
-from numadeck.tuning.bench_report import Workload
 from numadeck.tuning.history import History
 from numadeck_gui.conversation import Turn
 from numadeck_gui.window import Window, open_window

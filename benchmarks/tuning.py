@@ -28,11 +28,11 @@ from numadeck.generation.sections import WINDOW
 from numadeck.hardware.topology import read_topology
 from numadeck.monitor import Monitor
 from numadeck.planning.plan import LoadPlan
+from numadeck.protocol.bench_report import Workload
+from numadeck.protocol.quality_report import QualityReport
 from numadeck.settings import DEFAULT_MODEL, Settings
 from numadeck.tuning.bench import run_bench
-from numadeck.tuning.bench_report import Workload
 from numadeck.tuning.quality import measure_quality
-from numadeck.tuning.quality_report import QualityReport
 from numadeck.tuning.space import Space
 
 FINALISTS = 4

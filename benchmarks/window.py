@@ -17,9 +17,9 @@ from itertools import pairwise
 from PySide6.QtCore import QEventLoop, Qt, QTimer
 from PySide6.QtWidgets import QApplication
 
-from numadeck.service.client import EngineClient
-from numadeck.service.commands import Chat, ChatMessage, Load
-from numadeck.service.events import Replied
+from numadeck.protocol.client import EngineClient
+from numadeck.protocol.commands import Chat, ChatMessage, Load
+from numadeck.protocol.events import Replied
 from numadeck.settings import DEFAULT_MODEL, Settings
 from numadeck.settings.parser import parse_settings
 from numadeck.settings.sampling import Sampling

@@ -40,7 +40,7 @@ __all__ = [
 if TYPE_CHECKING:
     from numadeck import accelerator
     from numadeck.generation.model import Model
-    from numadeck.generation.results import Piece
+    from numadeck.protocol.results import Piece
     from numadeck.tuning.api import load
 else:
     # The window imports this package too, and must not pay for the engine.

@@ -6,7 +6,7 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from numadeck.service.remote import Remote
+from numadeck.protocol.remote import Remote
 from numadeck.settings import Settings
 from numadeck_gui.display import check_display
 

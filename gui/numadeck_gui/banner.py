@@ -1,6 +1,6 @@
 """The notice above the charts, for what belongs to no panel."""
 
-from numadeck.service.events import EngineEnded, Failed
+from numadeck.protocol.events import EngineEnded, Failed
 from numadeck_gui.session import Session
 from numadeck_gui.widgets.notice import Notice
 

@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass
 
-from numadeck.generation.results import ReplyStats
-from numadeck.service.commands import ChatMessage
+from numadeck.protocol.commands import ChatMessage
+from numadeck.protocol.results import ReplyStats
 from numadeck_gui.formatting import duration, rate
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from pathlib import PurePosixPath
 
-from numadeck.generation.shapes import random_source
+from numadeck.protocol.shapes import random_source
 from numadeck.settings import Settings
 from numadeck.units import format_bytes
 

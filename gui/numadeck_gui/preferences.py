@@ -7,12 +7,12 @@ import msgspec
 
 from numadeck.errors import StorageError
 from numadeck.folders import user_folder
-from numadeck.service.remote import Remote
-from numadeck.service.server_report import ServerOptions
+from numadeck.protocol.remote import Remote
+from numadeck.protocol.server_report import ServerOptions
+from numadeck.protocol.tune_report import TuneRequest
 from numadeck.settings import Settings
 from numadeck.settings.sampling import Sampling
 from numadeck.storage import write_atomically
-from numadeck.tuning.tune_report import TuneRequest
 
 VERSION = 1
 

@@ -9,9 +9,9 @@ import msgspec
 from PySide6.QtCore import QObject, Qt, Signal
 
 from numadeck.errors import CancelledError
-from numadeck.service.commands import Command
-from numadeck.service.events import Event, Failed, Progress, Result, Text
-from numadeck.service.remote import Remote
+from numadeck.protocol.commands import Command
+from numadeck.protocol.events import Event, Failed, Progress, Result, Text
+from numadeck.protocol.remote import Remote
 from numadeck_gui.timers import single_shot
 from numadeck_gui.worker import Worker
 

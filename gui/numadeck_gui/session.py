@@ -10,12 +10,12 @@ from typing import Any
 from PySide6.QtCore import QObject, Signal
 
 from numadeck.errors import NumadeckError, SettingsError, StorageError
-from numadeck.generation.results import ReplyStats
-from numadeck.service import commands, events
-from numadeck.service.events import Event, Failed
-from numadeck.service.remote import Remote
+from numadeck.protocol import commands, events
+from numadeck.protocol.bench_report import BenchReport
+from numadeck.protocol.events import Event, Failed
+from numadeck.protocol.remote import Remote
+from numadeck.protocol.results import ReplyStats
 from numadeck.settings import Settings
-from numadeck.tuning.bench_report import BenchReport
 from numadeck.units import format_bytes
 from numadeck_gui.carrying_over import apply_edit, before_tuning, differences
 from numadeck_gui.formatting import duration, setting_names, short_name

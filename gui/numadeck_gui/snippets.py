@@ -5,7 +5,7 @@ import shlex
 from typing import Literal
 from urllib.parse import urlsplit
 
-from numadeck.service.remote import Remote
+from numadeck.protocol.remote import Remote
 
 Language = Literal["Python", "curl"]
 _EVERY_ADDRESS = {"0.0.0.0": "127.0.0.1", "::": "[::1]"}

@@ -4,15 +4,15 @@ from collections import deque
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
-from numadeck.generation.preview import Preview
 from numadeck.hardware.advice import Advice
 from numadeck.hardware.devices import ResolvedDevice
 from numadeck.hardware.machine import Topology
 from numadeck.planning.ceiling import Bandwidth, Ceiling, decode_ceiling
 from numadeck.planning.placement import Placement
-from numadeck.service.events import EngineEnded, Failed, Loaded
-from numadeck.service.machine_report import MachineReport
-from numadeck.service.remote import Remote
+from numadeck.protocol.events import EngineEnded, Failed, Loaded
+from numadeck.protocol.machine_report import MachineReport
+from numadeck.protocol.preview import Preview
+from numadeck.protocol.remote import Remote
 from numadeck.settings import Settings
 from numadeck_gui.carrying_over import differences
 from numadeck_gui.formatting import formats_label, short_name

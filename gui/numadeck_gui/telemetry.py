@@ -5,7 +5,7 @@ from collections import deque
 from collections.abc import Callable
 from typing import NamedTuple
 
-from numadeck.service.events import Sample
+from numadeck.protocol.events import Sample
 
 _MOST_POINTS = 480
 _MOST_MARKS = 24

@@ -8,7 +8,7 @@ from PySide6.QtGui import QCloseEvent
 from PySide6.QtWidgets import QDialog, QMainWindow, QSplitter, QTabWidget
 
 from numadeck.errors import StorageError
-from numadeck.service.remote import Remote
+from numadeck.protocol.remote import Remote
 from numadeck.settings import Settings
 from numadeck_gui import theme
 from numadeck_gui.banner import Banner

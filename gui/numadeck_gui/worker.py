@@ -8,10 +8,10 @@ from functools import partial
 
 from PySide6.QtCore import QThread, Signal
 
-from numadeck.service.client import EngineClient
-from numadeck.service.commands import Command
-from numadeck.service.events import EngineEnded, Event, Result
-from numadeck.service.remote import Remote, connect
+from numadeck.protocol.client import EngineClient
+from numadeck.protocol.commands import Command
+from numadeck.protocol.events import EngineEnded, Event, Result
+from numadeck.protocol.remote import Remote, connect
 
 # Every delivery costs a repaint, on a core that the model would like to have.
 _DELIVERY_INTERVAL_S = 0.125

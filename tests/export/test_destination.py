@@ -12,8 +12,8 @@ from numadeck.errors import CancelledError, StorageError
 from numadeck.export.destination import whole_file
 from numadeck.export.writing import export_model
 from numadeck.monitor import Monitor
-from numadeck.service import commands, events
-from numadeck.service.client import EngineClient
+from numadeck.protocol import commands, events
+from numadeck.protocol.client import EngineClient
 from numadeck.settings import Settings
 from tests.export.exporting import loaded
 from tests.service.waiting import only

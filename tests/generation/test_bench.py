@@ -5,9 +5,9 @@ import pytest
 from numadeck import SettingsError
 from numadeck.generation.loading import load_runner
 from numadeck.monitor import Monitor
+from numadeck.protocol.bench_report import Workload
 from numadeck.settings import Settings
 from numadeck.tuning.bench import run_bench
-from numadeck.tuning.bench_report import Workload
 from tests.support.tiny_models import tiny_model
 
 

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 import numadeck
-from numadeck.generation.results import LabelScore, Piece, ReplyStats, Reward, TokenLogprob
+from numadeck.protocol.results import LabelScore, Piece, ReplyStats, Reward, TokenLogprob
 from numadeck.settings.sampling import SamplingKeywords
 
 PROMISED = {

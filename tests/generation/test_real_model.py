@@ -99,7 +99,7 @@ def test_the_native_path_imports_nothing_heavy():
     script = (
         "import sys, numadeck\n"
         "assert 'numpy' not in sys.modules\n"
-        "import numadeck.service.client\n"
+        "import numadeck.protocol.client\n"
         "assert not {'numadeck._native', 'tokenizers'} & sys.modules.keys()\n"
         "model = numadeck.load(device='cpu', quant='q4_0')\n"
         f"list(model.chat({QUESTION}, max_tokens=2))\n"

@@ -10,7 +10,7 @@ from PySide6.QtCore import Qt
 from PySide6.QtWidgets import QLabel
 
 from numadeck.errors import DeviceError
-from numadeck.service.events import Progress, Sample
+from numadeck.protocol.events import Progress, Sample
 from numadeck_gui import display
 from numadeck_gui.conversation import Turn
 from numadeck_gui.requests import Request

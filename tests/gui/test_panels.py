@@ -11,7 +11,7 @@ from PySide6.QtWidgets import QAbstractButton, QAbstractSpinBox, QComboBox
 from numadeck.errors import StorageError
 from numadeck.hardware.device_report import DeviceSample
 from numadeck.hardware.devices import ResolvedDevice
-from numadeck.service.events import Sample
+from numadeck.protocol.events import Sample
 from numadeck_gui import theme
 from numadeck_gui.preferences import preferences_path, read_preferences
 from numadeck_gui.widgets.chips import Chip

@@ -6,7 +6,7 @@ import sys
 import psutil
 import pytest
 
-from numadeck.service import events
+from numadeck.protocol import events
 from numadeck.tuning.history import History
 from numadeck_gui.preferences import Preferences, write_preferences
 from tests.gui.driving import PATIENCE_MS, window_process

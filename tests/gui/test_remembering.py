@@ -8,7 +8,7 @@ import pytest
 
 from numadeck.errors import StorageError
 from numadeck.folders import user_folder
-from numadeck.service.remote import parse_remote
+from numadeck.protocol.remote import parse_remote
 from numadeck.settings import Settings
 from numadeck_gui.preferences import (
     Preferences,

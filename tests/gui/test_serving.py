@@ -10,7 +10,7 @@ import pytest
 from PySide6.QtCore import Qt
 from PySide6.QtWidgets import QApplication
 
-from numadeck.service.remote import parse_remote
+from numadeck.protocol.remote import parse_remote
 from numadeck_gui.preferences import preferences_path
 from numadeck_gui.snippets import client_snippet, client_url
 from tests.serving.clients import fetch

@@ -9,7 +9,7 @@ import pytest
 from msgspec.structs import replace
 from PySide6.QtCore import Qt
 
-from numadeck.service import commands
+from numadeck.protocol import commands
 from numadeck_gui import requests, theme
 
 

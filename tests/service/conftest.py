@@ -1,6 +1,6 @@
 import pytest
 
-from numadeck.service.client import EngineClient
+from numadeck.protocol.client import EngineClient
 from numadeck.settings import Settings
 from tests.support.tiny_models import tiny_model
 

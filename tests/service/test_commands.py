@@ -8,10 +8,10 @@ from msgspec.structs import replace
 
 import numadeck
 from numadeck.planning.ceiling import decode_ceiling
-from numadeck.service import commands, events
+from numadeck.protocol import commands, events
+from numadeck.protocol.bench_report import Workload
 from numadeck.settings import Settings
 from numadeck.settings.sampling import Sampling
-from numadeck.tuning.bench_report import Workload
 from tests.service.waiting import only, until, until_a, until_result
 from tests.support.tiny_models import tiny_model
 

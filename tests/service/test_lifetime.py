@@ -10,9 +10,9 @@ import psutil
 import pytest
 
 import numadeck
-from numadeck.service import commands, events
-from numadeck.service.client import LOCAL_ENGINE, EngineClient
-from numadeck.tuning.bench_report import Workload
+from numadeck.protocol import commands, events
+from numadeck.protocol.bench_report import Workload
+from numadeck.protocol.client import LOCAL_ENGINE, EngineClient
 from tests.service.waiting import TIMEOUT_S, only, until, until_a, until_result
 
 # Blocks for ever inside C, holding the GIL, as a misbehaving library might.

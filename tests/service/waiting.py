@@ -1,6 +1,6 @@
 import time
 
-from numadeck.service.events import Result
+from numadeck.protocol.events import Result
 
 TIMEOUT_S = 120
 

@@ -4,8 +4,8 @@ import pytest
 
 from numadeck.generation.loading import load_runner
 from numadeck.monitor import Monitor
+from numadeck.protocol.server_report import ServerOptions
 from numadeck.service.http.server import HttpServer
-from numadeck.service.server_report import ServerOptions
 from numadeck.service.turnstile import Turnstile
 from numadeck.settings import Settings
 from tests.serving.clients import LONG_CONTEXT, client_for

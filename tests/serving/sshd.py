@@ -14,7 +14,7 @@ from pathlib import Path
 
 import pytest
 
-from numadeck.service.remote import parse_remote
+from numadeck.protocol.remote import parse_remote
 
 SSHD = shutil.which("sshd", path=f"{os.environ['PATH']}:/usr/sbin")
 

@@ -12,8 +12,8 @@ import transformers
 
 from numadeck.generation.loading import load_runner
 from numadeck.monitor import Monitor
+from numadeck.protocol.server_report import ServerOptions
 from numadeck.service.http.server import HttpServer
-from numadeck.service.server_report import ServerOptions
 from numadeck.settings import DEFAULT_MODEL, Settings
 from tests.serving.clients import HELLO, LONG_CONTEXT, client_for, eventually, fetch
 

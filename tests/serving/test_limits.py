@@ -8,9 +8,9 @@ import pytest
 
 from numadeck.errors import SettingsError
 from numadeck.monitor import Monitor
+from numadeck.protocol.server_report import ServerOptions
 from numadeck.service.http.bodies import BODY_BYTES
 from numadeck.service.http.server import HttpServer
-from numadeck.service.server_report import ServerOptions
 from tests.serving.clients import ENDLESS, HELLO, LONG_CONTEXT, client_for, eventually, fetch, sent
 
 PATH = "/v1/completions"

@@ -10,9 +10,9 @@ import pytest
 
 from numadeck.errors import SettingsError
 from numadeck.monitor import Monitor
-from numadeck.service import commands, events
-from numadeck.service.client import EngineClient
-from numadeck.service.server_report import ServerOptions
+from numadeck.protocol import commands, events
+from numadeck.protocol.client import EngineClient
+from numadeck.protocol.server_report import ServerOptions
 from numadeck.settings.sampling import Sampling
 from numadeck.tuning.history import History
 from tests.service.waiting import only, until, until_result

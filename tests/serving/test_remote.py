@@ -5,8 +5,8 @@ import pytest
 
 from numadeck.errors import EngineError, SettingsError
 from numadeck.monitor import Monitor
-from numadeck.service import commands, events
-from numadeck.service.remote import connect, parse_remote
+from numadeck.protocol import commands, events
+from numadeck.protocol.remote import connect, parse_remote
 from numadeck.settings.sampling import Sampling
 from tests.service.waiting import until_a
 from tests.serving.clients import eventually

@@ -1,8 +1,8 @@
 import msgspec
 
 from numadeck.monitor import Monitor
+from numadeck.protocol.runs import Run
 from numadeck.settings import Settings
-from numadeck.tuning.runs import Run
 
 
 class Listener(Monitor):

@@ -12,11 +12,11 @@ import msgspec
 import pytest
 
 from numadeck.errors import SettingsError, StorageError
+from numadeck.protocol.runs import Run
 from numadeck.settings import Settings, WeightLayout
 from numadeck.tuning import profiles
 from numadeck.tuning.history import History
 from numadeck.tuning.history_export import export_runs
-from numadeck.tuning.runs import Run
 from tests.planning.machines import two_sockets
 from tests.tuning.helpers import Listener, a_run
 
@@ -53,7 +53,7 @@ import itertools, sys
 from numadeck.settings import Settings
 from numadeck.tuning.history import History
 from numadeck.tuning.profiles import save_profile
-from numadeck.tuning.runs import Run
+from numadeck.protocol.runs import Run
 for n in itertools.count(1):
     samples = {"kl": (0.5,) * 20_000}
     run = Run(f"{sys.argv[1]}-{n}", "bench", n, "m", False, Settings(), {}, "", "", {}, samples)

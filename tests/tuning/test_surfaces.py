@@ -5,14 +5,14 @@ import csv
 import pytest
 
 import numadeck
-from numadeck.service import commands, events
-from numadeck.service.client import EngineClient
+from numadeck.protocol import commands, events
+from numadeck.protocol.bench_report import Workload
+from numadeck.protocol.client import EngineClient
+from numadeck.protocol.tune_report import TuneRequest
 from numadeck.settings import Settings
 from numadeck.settings.sampling import Sampling
-from numadeck.tuning.bench_report import Workload
 from numadeck.tuning.history import History
 from numadeck.tuning.profiles import load_profile, save_profile
-from numadeck.tuning.tune_report import TuneRequest
 from tests.cli.test_commands import cli, report  # noqa: F401
 from tests.service.waiting import only, until, until_result
 

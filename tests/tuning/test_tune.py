@@ -11,14 +11,14 @@ from numadeck.generation.tasks import logits
 from numadeck.hardware.devices import ResolvedDevice
 from numadeck.monitor import Monitor
 from numadeck.planning.planner import build_plan
+from numadeck.protocol.quality_report import Estimate
+from numadeck.protocol.tune_report import Trial, TuneRequest
 from numadeck.settings import Settings
 from numadeck.tuning.quality import measure_quality
-from numadeck.tuning.quality_report import Estimate
 from numadeck.tuning.ranking import estimate_rate, frontier, rank
 from numadeck.tuning.rig import Rig
 from numadeck.tuning.space import Space
 from numadeck.tuning.tune import tune
-from numadeck.tuning.tune_report import Trial, TuneRequest
 from tests.planning.machines import two_sockets
 
 AMPLE = 3600  # A tiny model's search ends long before.

@@ -12,9 +12,9 @@ from numadeck.cli.flags import AsJson, model_argument
 from numadeck.cli.output import print_facts, print_json
 from numadeck.errors import SettingsError
 from numadeck.monitor import Monitor
+from numadeck.protocol.bench_report import Workload
 from numadeck.settings import Settings
 from numadeck.settings.parser import parse_settings
-from numadeck.tuning.bench_report import Workload
 
 _DEFAULT = Workload()
 

@@ -112,8 +112,8 @@ def _check_machine() -> str:
 
 
 def _check_engine() -> str:
-    from numadeck.service.client import EngineClient
-    from numadeck.service.commands import DescribeMachine
+    from numadeck.protocol.client import EngineClient
+    from numadeck.protocol.commands import DescribeMachine
 
     with EngineClient() as engine:
         engine.call(DescribeMachine(Settings()))

@@ -21,7 +21,7 @@ def gui(
     ] = None,
 ) -> None:
     """Open the window. Without a model or a flag, it starts from its last settings."""
-    from numadeck.service.remote import parse_remote
+    from numadeck.protocol.remote import parse_remote
     from numadeck_gui.app import main
 
     settings = parse_settings(given) if given else None

@@ -14,7 +14,7 @@ from numadeck.cli.output import print_facts, print_json, print_table
 from numadeck.monitor import Monitor
 
 if TYPE_CHECKING:
-    from numadeck.tuning.runs import Run
+    from numadeck.protocol.runs import Run
 
 _LISTED = 20
 
@@ -38,9 +38,9 @@ def history(
     as_json: AsJson = False,
 ) -> None:
     """List, compare, export or delete recorded runs, the newest first."""
+    from numadeck.protocol.runs import RunKind
     from numadeck.tuning.history import History
     from numadeck.tuning.history_export import export_runs
-    from numadeck.tuning.runs import RunKind
 
     kinds: dict[str, RunKind] = {name: name for name in get_args(RunKind)}
     wanted = kinds.get(kind.strip().lower()) if kind else None

@@ -11,7 +11,7 @@ from numadeck.hardware.devices import ResolvedDevice
 from numadeck.hardware.kernel_files import format_ids
 from numadeck.hardware.machine import Topology
 from numadeck.planning.ceiling import Bandwidth
-from numadeck.service.machine_report import MachineReport
+from numadeck.protocol.machine_report import MachineReport
 from numadeck.units import format_bytes
 
 

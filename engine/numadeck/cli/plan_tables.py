@@ -6,13 +6,13 @@ from collections.abc import Iterable
 
 from numadeck.cli.machine_tables import device_choices, print_advice
 from numadeck.cli.output import print_facts, print_table
-from numadeck.generation.preview import Preview
 from numadeck.hardware.kernel_files import format_ids
 from numadeck.planning.ceiling import Ceiling
 from numadeck.planning.fit import shard_weight_bytes
 from numadeck.planning.placement import Placement
 from numadeck.planning.plan import LoadPlan
 from numadeck.planning.review import PlanReview
+from numadeck.protocol.preview import Preview
 from numadeck.units import format_bytes
 
 

@@ -45,8 +45,8 @@ def profiles(
 def save_here(name: str, settings: Settings) -> Path:
     """Saves a profile of this machine, which then works from any folder."""
     from numadeck.hardware.topology import read_topology
+    from numadeck.protocol.runs import describe_machine
     from numadeck.tuning.profiles import save_profile
-    from numadeck.tuning.runs import describe_machine
 
     paths = {key: Path(getattr(settings, key) or "") for key in ("model", "draft")}
     local = {key: path.absolute() for key, path in paths.items() if path.parts and _exists(path)}

@@ -9,8 +9,8 @@ import typer
 from numadeck.cli.flags import AsJson, model_argument
 from numadeck.cli.output import print_facts, print_json, print_table
 from numadeck.monitor import Monitor
+from numadeck.protocol.quality_report import DEFAULT_TOKENS, MOST_TOKENS, Estimate, QualityReport
 from numadeck.settings import Settings
-from numadeck.tuning.quality_report import DEFAULT_TOKENS, MOST_TOKENS, Estimate, QualityReport
 
 _WORST = 8
 _TOKENS_BEFORE = 6

@@ -10,8 +10,8 @@ from numadeck.cli.exits import UsageError
 from numadeck.cli.flags import AsJson, model_argument
 from numadeck.cli.output import print_json, print_table
 from numadeck.errors import PromptError
-from numadeck.generation.results import ReplyStats
 from numadeck.monitor import Monitor
+from numadeck.protocol.results import ReplyStats
 from numadeck.settings import Settings
 from numadeck.settings.sampling import SamplingKeywords, parse_sampling
 

@@ -10,7 +10,7 @@ from numadeck.cli.flags import AsJson, model_argument
 from numadeck.cli.output import print_json
 from numadeck.cli.terminal import TerminalMonitor
 from numadeck.monitor import Monitor
-from numadeck.service.server_report import ServedRequest, ServerOptions
+from numadeck.protocol.server_report import ServedRequest, ServerOptions
 from numadeck.settings import Settings
 
 if TYPE_CHECKING:

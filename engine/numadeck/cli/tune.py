@@ -11,10 +11,10 @@ from numadeck.cli.flags import AsJson, model_argument
 from numadeck.cli.output import print_facts, print_json, print_table
 from numadeck.errors import FitError, SettingsError
 from numadeck.monitor import Monitor
+from numadeck.protocol.quality_report import Estimate
+from numadeck.protocol.tune_report import Goal, Trial, TuneReport, TuneRequest
 from numadeck.settings import Settings
 from numadeck.settings.parser import parse_size
-from numadeck.tuning.quality_report import Estimate
-from numadeck.tuning.tune_report import Goal, Trial, TuneReport, TuneRequest
 
 _SETUP = ("backend", "quant", "head_quant", "kv", "threads", "nodes", "placement", "batch")
 _OUTCOMES = {

@@ -17,14 +17,14 @@ from numadeck.checkpoints.gguf.header import Strings
 from numadeck.errors import UnsupportedModelError
 from numadeck.export.description import Description, describe
 from numadeck.export.destination import resolve_destination, whole_file
-from numadeck.export.report import ExportReport, export_obstacle
 from numadeck.export.tensors import Tensor, plan_tensors, tensor_bytes, widening_notices
 from numadeck.export.vocabulary import describe_text
 from numadeck.generation.inspection import Inspection, inspect_model, preview_load
 from numadeck.generation.loading import load_runner
-from numadeck.generation.preview import Preview
 from numadeck.generation.runner import Runner
 from numadeck.monitor import Monitor
+from numadeck.protocol.export_report import ExportReport, export_obstacle
+from numadeck.protocol.preview import Preview
 from numadeck.settings import Settings
 
 _STAGE = "Exporting"

@@ -8,9 +8,9 @@ from numadeck.errors import ContextError, PromptError
 from numadeck.generation.cache import PrefixCache
 from numadeck.generation.drafter import Drafter
 from numadeck.generation.meter import Meter
-from numadeck.generation.results import FinishReason, ReplyStats
 from numadeck.generation.sampling import Sampler
 from numadeck.monitor import Monitor
+from numadeck.protocol.results import FinishReason, ReplyStats
 from numadeck.settings.sampling import Sampling
 
 

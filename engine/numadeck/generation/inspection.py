@@ -11,15 +11,15 @@ from numadeck.checkpoints.opening import open_checkpoint
 from numadeck.errors import SettingsError
 from numadeck.generation.drafting.opening import Draft, open_draft
 from numadeck.generation.embedding import choose_recipe, require_usable
-from numadeck.generation.preview import Preview
 from numadeck.generation.random_weights import open_random
-from numadeck.generation.shapes import random_source
 from numadeck.hardware.devices import resolve_device
 from numadeck.hardware.topology import read_topology
 from numadeck.monitor import Monitor, WarningCollector
 from numadeck.planning.fit import Credit
 from numadeck.planning.mixing import choose_raised
 from numadeck.planning.review import review_plan
+from numadeck.protocol.preview import Preview
+from numadeck.protocol.shapes import random_source
 from numadeck.settings import Auto, Settings, Task
 from numadeck.settings.parser import parse_settings
 

@@ -23,7 +23,6 @@ from numadeck.generation.drafting.opening import require_same_tokens
 from numadeck.generation.heap import release_free_memory, trim_heap
 from numadeck.generation.inspection import Inspection, inspect_model, preview_load
 from numadeck.generation.meter import Meter
-from numadeck.generation.preview import LoadFacts, Preview
 from numadeck.generation.random_weights import RandomCheckpoint
 from numadeck.generation.runner import Runner
 from numadeck.hardware.advice import advise
@@ -32,6 +31,7 @@ from numadeck.monitor import Monitor
 from numadeck.planning.fit import Credit
 from numadeck.planning.mixing import raisable, rounded_to_4_bits
 from numadeck.planning.review import require_fit
+from numadeck.protocol.preview import LoadFacts, Preview
 from numadeck.settings import Settings
 from numadeck.settings.sampling import Sampling, SamplingKeywords, parse_sampling
 

@@ -5,9 +5,9 @@ from typing import Any, Self, Unpack
 
 from numadeck.arrays import Floats
 from numadeck.generation import tasks
-from numadeck.generation.results import LabelScore, Piece, Reward
 from numadeck.generation.runner import Runner
 from numadeck.monitor import Monitor
+from numadeck.protocol.results import LabelScore, Piece, Reward
 from numadeck.settings import Task
 from numadeck.settings.sampling import SamplingKeywords, parse_sampling
 

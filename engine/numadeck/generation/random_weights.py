@@ -23,9 +23,9 @@ from numadeck.checkpoints.text.chat_formats import Transcript
 from numadeck.checkpoints.text.model_text import ModelText
 from numadeck.checkpoints.text.tokenizer import Tokenizer
 from numadeck.errors import CheckpointError
-from numadeck.generation.shapes import PREFIX, bundled_shapes
 from numadeck.monitor import Monitor
 from numadeck.planning.plan import LoadPlan
+from numadeck.protocol.shapes import PREFIX, bundled_shapes
 from numadeck.settings import Auto, Task
 
 _CONFIG = "config.json"

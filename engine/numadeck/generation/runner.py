@@ -14,12 +14,12 @@ from numadeck.generation.embedding import Embedder, choose_recipe
 from numadeck.generation.heap import release_free_memory
 from numadeck.generation.inspection import Inspection
 from numadeck.generation.meter import Meter
-from numadeck.generation.preview import LoadFacts, Preview
-from numadeck.generation.results import Piece
 from numadeck.generation.streaming import ReplyText
 from numadeck.generation.turns import Turns
 from numadeck.monitor import Monitor
 from numadeck.planning.placement import Placement
+from numadeck.protocol.preview import LoadFacts, Preview
+from numadeck.protocol.results import Piece
 from numadeck.settings import Task
 from numadeck.settings.sampling import Sampling
 

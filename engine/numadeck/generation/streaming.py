@@ -7,9 +7,9 @@ import numpy as np
 from numadeck.arrays import Floats
 from numadeck.checkpoints.text.tokenizer import Tokenizer
 from numadeck.generation.decoding import Decoding
-from numadeck.generation.results import Piece, TokenLogprob
 from numadeck.generation.sampling import log_softmax, top_tokens
 from numadeck.generation.stopping import StopFilter
+from numadeck.protocol.results import Piece, TokenLogprob
 
 
 class ReplyText:

@@ -8,10 +8,10 @@ import numpy as np
 from numadeck.arrays import Floats
 from numadeck.backends.backend import Output
 from numadeck.generation.embedding import EmbeddingInput
-from numadeck.generation.results import LabelScore, Reward
 from numadeck.generation.runner import Prompt, Runner
 from numadeck.generation.sampling import log_softmax
 from numadeck.monitor import Monitor
+from numadeck.protocol.results import LabelScore, Reward
 
 
 def logits(runner: Runner, prompt: Prompt, monitor: Monitor) -> Floats:

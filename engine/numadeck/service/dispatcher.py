@@ -6,8 +6,8 @@ import traceback
 from collections.abc import Callable
 
 from numadeck.errors import CancelledError, EngineError, FitError, NumadeckError
-from numadeck.service.commands import Cancel, Command, Plan, Query
-from numadeck.service.events import Event, Failed, Result
+from numadeck.protocol.commands import Cancel, Command, Plan, Query
+from numadeck.protocol.events import Event, Failed, Result
 from numadeck.service.job import Job
 
 

@@ -11,11 +11,12 @@ from numadeck.checkpoints.library import scan_library
 from numadeck.errors import FitError
 from numadeck.generation import tasks
 from numadeck.generation.choosing import fit_choices
-from numadeck.generation.results import Piece, TokenLogprob
 from numadeck.hardware import compiling, device_report
 from numadeck.hardware.topology import read_topology
-from numadeck.service import commands, events, workbench
-from numadeck.service.events import Result
+from numadeck.protocol import commands, events
+from numadeck.protocol.events import Result
+from numadeck.protocol.results import Piece, TokenLogprob
+from numadeck.service import workbench
 from numadeck.service.idle_torch import idle_torch_bytes, with_idle_torch
 from numadeck.service.job import Job
 from numadeck.service.session import Session

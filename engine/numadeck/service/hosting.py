@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING
 from numadeck.errors import SettingsError
 from numadeck.generation.runner import Runner
 from numadeck.monitor import Monitor
-from numadeck.service.events import Event, RunRecorded, ServerChanged
-from numadeck.service.server_report import ServerOptions, ServerStatus
+from numadeck.protocol.events import Event, RunRecorded, ServerChanged
+from numadeck.protocol.server_report import ServerOptions, ServerStatus
 from numadeck.service.turnstile import Turnstile
 
 if TYPE_CHECKING:

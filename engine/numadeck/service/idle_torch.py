@@ -4,8 +4,8 @@ import sys
 
 from msgspec.structs import replace
 
-from numadeck.generation.preview import Preview
 from numadeck.planning.fit import TORCH_BYTES
+from numadeck.protocol.preview import Preview
 
 
 def holds_torch() -> bool:

@@ -7,8 +7,8 @@ from collections.abc import Callable
 import msgspec
 
 from numadeck.monitor import Monitor, Unit
-from numadeck.service.commands import Command
-from numadeck.service.events import Event, Progress, Result, Text, Warned, WeightsLoaded
+from numadeck.protocol.commands import Command
+from numadeck.protocol.events import Event, Progress, Result, Text, Warned, WeightsLoaded
 
 # Every event wakes the window, on a core that the model would like to have.
 _COALESCE_S = 0.05

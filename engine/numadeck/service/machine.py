@@ -11,7 +11,7 @@ from numadeck.hardware.device_report import describe_devices
 from numadeck.hardware.devices import resolve_device
 from numadeck.hardware.topology import read_topology
 from numadeck.planning.shards import choose_shards
-from numadeck.service.machine_report import MachineReport
+from numadeck.protocol.machine_report import MachineReport
 from numadeck.settings import CompileMode, Settings
 
 

@@ -14,13 +14,13 @@ import msgspec
 
 from numadeck.errors import NumadeckError, SettingsError
 from numadeck.generation.heap import use_one_heap
-from numadeck.service.commands import AnyCommand, KeepAlive
+from numadeck.protocol.commands import AnyCommand, KeepAlive
+from numadeck.protocol.events import Event, Failed, Ready
+from numadeck.protocol.wire import GREETING, encode_frame, read_frames
 from numadeck.service.dispatcher import Dispatcher
-from numadeck.service.events import Event, Failed, Ready
 from numadeck.service.handlers import handle
 from numadeck.service.session import Session
 from numadeck.service.telemetry import Telemetry
-from numadeck.service.wire import GREETING, encode_frame, read_frames
 
 _PR_SET_PDEATHSIG = 1
 _CLEAN_UP_S = 0.5

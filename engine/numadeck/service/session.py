@@ -8,13 +8,13 @@ from numadeck.errors import EngineError
 from numadeck.generation.inspection import Inspection, inspect_model, preview_load
 from numadeck.generation.loading import load_prepared, prepare
 from numadeck.generation.meter import Meter
-from numadeck.generation.preview import Preview
 from numadeck.generation.runner import Runner
 from numadeck.hardware.memory_sampler import MemorySampler
 from numadeck.hardware.topology import read_topology
 from numadeck.planning.fit import Credit, credit_for
 from numadeck.planning.review import PlanReview
-from numadeck.service.events import LoadStarted, ModelUnloaded
+from numadeck.protocol.events import LoadStarted, ModelUnloaded
+from numadeck.protocol.preview import Preview
 from numadeck.service.hosting import Hosting
 from numadeck.service.job import Job
 from numadeck.settings import Settings

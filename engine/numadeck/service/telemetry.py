@@ -5,8 +5,8 @@ from collections.abc import Callable
 
 from numadeck.errors import DeviceError
 from numadeck.hardware.device_report import DeviceSample, sample_device
+from numadeck.protocol.events import Event, Log, Sample
 from numadeck.service.dispatcher import Dispatcher
-from numadeck.service.events import Event, Log, Sample
 from numadeck.service.session import Session
 
 _TICK_S = 0.25

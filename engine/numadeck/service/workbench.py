@@ -4,16 +4,16 @@ from msgspec.structs import replace
 
 from numadeck.errors import FitError, SettingsError
 from numadeck.generation.heap import release_free_memory
-from numadeck.service import commands, events
-from numadeck.service.events import Result
+from numadeck.protocol import commands, events
+from numadeck.protocol.events import Result
+from numadeck.protocol.race_report import Lane
+from numadeck.protocol.tune_report import TuneReport
 from numadeck.service.idle_torch import holds_torch
 from numadeck.service.job import Job
 from numadeck.service.session import Session
 from numadeck.settings.sampling import Sampling
 from numadeck.tuning import quality, race, tune
-from numadeck.tuning.race_report import Lane
 from numadeck.tuning.recording import Recorder
-from numadeck.tuning.tune_report import TuneReport
 
 
 def recorder_for(job: Job) -> Recorder:

@@ -10,7 +10,7 @@ from numadeck.generation.meter import Meter
 from numadeck.generation.runner import Runner
 from numadeck.monitor import Monitor
 from numadeck.planning.traffic import count_traffic
-from numadeck.tuning.bench_report import BenchReport, Workload
+from numadeck.protocol.bench_report import BenchReport, Workload
 
 _WARM_UP_STEPS = 4
 

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from numadeck.arrays import Floats, TokenIds
-from numadeck.tuning.quality_report import Estimate
+from numadeck.protocol.quality_report import Estimate
 
 CHUNK = 32  # Positions whose logits are held at once.
 

@@ -10,7 +10,7 @@ import msgspec
 from numadeck.errors import NumadeckError, StorageError
 from numadeck.folders import user_folder
 from numadeck.monitor import Monitor
-from numadeck.tuning.runs import Run, RunKind
+from numadeck.protocol.runs import Run, RunKind
 
 VERSION = 1
 _BUSY_S = 10.0

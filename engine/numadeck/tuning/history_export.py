@@ -9,9 +9,9 @@ from pathlib import Path
 import msgspec
 
 from numadeck.errors import SettingsError
+from numadeck.protocol.runs import Run
 from numadeck.storage import write_atomically
 from numadeck.tuning.history import VERSION
-from numadeck.tuning.runs import Run
 
 _FIRST = ("id", "kind", "time", "model", "random_weights")
 _LAST = ("machine", "version", "settings", "samples")

@@ -23,17 +23,17 @@ from numadeck.generation.sections import (
     cut_windows,
     squared_drift,
 )
-from numadeck.generation.shapes import random_source
 from numadeck.monitor import Monitor, Quiet
-from numadeck.settings import Format, Settings
-from numadeck.tuning.divergence import CHUNK, Divergence
-from numadeck.tuning.quality_report import (
+from numadeck.protocol.quality_report import (
     DEFAULT_TOKENS,
     MOST_TOKENS,
     QualityReport,
     TokenDifference,
     WeightError,
 )
+from numadeck.protocol.shapes import random_source
+from numadeck.settings import Format, Settings
+from numadeck.tuning.divergence import CHUNK, Divergence
 
 _STAGE = "Comparing layers"
 _EXACT: dict[str, Format] = {"fp16": "fp16", "bf16": "bf16"}

@@ -5,9 +5,9 @@ from itertools import pairwise
 
 from numadeck.generation.runner import Runner
 from numadeck.monitor import Monitor
+from numadeck.protocol.race_report import Lane, Moment
 from numadeck.settings import Quant
 from numadeck.settings.sampling import Sampling
-from numadeck.tuning.race_report import Lane, Moment
 from numadeck.tuning.recording import Recorder
 
 

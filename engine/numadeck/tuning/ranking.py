@@ -4,8 +4,8 @@ import math
 import statistics
 from collections.abc import Sequence
 
-from numadeck.tuning.quality_report import Estimate
-from numadeck.tuning.tune_report import Goal, Trial
+from numadeck.protocol.quality_report import Estimate
+from numadeck.protocol.tune_report import Goal, Trial
 
 _ERRORS = 2.0  # Standard errors of a difference, within which it is noise.
 _DRIFT = 0.02  # Repeats that follow one another agree better than the machine does over a minute.

@@ -9,18 +9,18 @@ import msgspec
 
 import numadeck
 from numadeck.errors import StorageError
-from numadeck.generation.preview import Preview
-from numadeck.generation.results import Piece, ReplyStats
 from numadeck.generation.runner import Runner
-from numadeck.generation.shapes import random_source
 from numadeck.hardware.topology import read_topology
 from numadeck.monitor import Monitor
+from numadeck.protocol.bench_report import BenchReport
+from numadeck.protocol.preview import Preview
+from numadeck.protocol.quality_report import QualityReport
+from numadeck.protocol.results import Piece, ReplyStats
+from numadeck.protocol.runs import Run, RunKind, describe_machine
+from numadeck.protocol.shapes import random_source
+from numadeck.protocol.tune_report import TuneReport
 from numadeck.settings import Settings
-from numadeck.tuning.bench_report import BenchReport
 from numadeck.tuning.history import History
-from numadeck.tuning.quality_report import QualityReport
-from numadeck.tuning.runs import Run, RunKind, describe_machine
-from numadeck.tuning.tune_report import TuneReport
 
 _SAMPLE_TOKENS = 4  # Of a reply, for each sample of its speed.
 

@@ -9,15 +9,15 @@ from numadeck.checkpoints.text.model_text import ModelText
 from numadeck.generation.inspection import Inspection
 from numadeck.generation.loading import Prepared, load_prepared, refine
 from numadeck.generation.meter import Meter
-from numadeck.generation.preview import Preview
 from numadeck.generation.runner import Runner
 from numadeck.generation.sections import cut_windows
 from numadeck.hardware.memory_sampler import MemorySampler
 from numadeck.hardware.topology import read_topology
 from numadeck.monitor import Monitor
 from numadeck.planning.fit import Credit, credit_for
+from numadeck.protocol.bench_report import BenchReport, Workload
+from numadeck.protocol.preview import Preview
 from numadeck.tuning.bench import run_bench
-from numadeck.tuning.bench_report import BenchReport, Workload
 from numadeck.tuning.divergence import CHUNK, Divergence
 from numadeck.tuning.quality import evaluation_text, source_logits
 

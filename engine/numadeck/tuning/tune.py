@@ -17,19 +17,19 @@ from numadeck.errors import (
 from numadeck.generation.drafting.opening import require_same_tokens
 from numadeck.generation.inspection import inspect_model, preview_load
 from numadeck.generation.meter import Meter
-from numadeck.generation.preview import Preview
 from numadeck.hardware.topology import read_topology
 from numadeck.monitor import Monitor, Quiet
 from numadeck.planning.mixing import rounded_to_4_bits
 from numadeck.planning.plan import LoadPlan
+from numadeck.protocol.bench_report import Workload
+from numadeck.protocol.preview import Preview
+from numadeck.protocol.tune_report import Outcome, Trial, TuneReport, TuneRequest
 from numadeck.settings import Settings
-from numadeck.tuning.bench_report import Workload
 from numadeck.tuning.quality import obstacle_to_quality
 from numadeck.tuning.ranking import estimate_rate, frontier, rank, speed
 from numadeck.tuning.recording import describe_setup
 from numadeck.tuning.rig import Rig
 from numadeck.tuning.space import Dimension, Space
-from numadeck.tuning.tune_report import Outcome, Trial, TuneReport, TuneRequest
 from numadeck.units import format_bytes
 
 _SEARCH_SHARE = 0.8  # Of the budget. The rest is kept for measuring the leaders again.

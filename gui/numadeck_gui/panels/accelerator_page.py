@@ -7,8 +7,8 @@ import msgspec
 from PySide6.QtWidgets import QFileDialog, QWidget
 
 from numadeck.hardware.device_report import DeviceCard, DeviceReport
-from numadeck.service.commands import DeviceAction
-from numadeck.service.events import Done, Failed
+from numadeck.protocol.commands import DeviceAction
+from numadeck.protocol.events import Done, Failed
 from numadeck.units import format_bytes
 from numadeck_gui.formatting import joined
 from numadeck_gui.panels.form import Form, section

@@ -6,8 +6,8 @@ from typing import get_args
 import msgspec
 from PySide6.QtWidgets import QWidget
 
-from numadeck.service.commands import ClearCompileCache
-from numadeck.service.events import Done
+from numadeck.protocol.commands import ClearCompileCache
+from numadeck.protocol.events import Done
 from numadeck.settings import CompileMode, Dtype
 from numadeck_gui.formatting import duration, joined
 from numadeck_gui.panels.form import Form, auto_text, native_only, section, torch_only, with_auto

@@ -5,8 +5,8 @@ from functools import partial
 from PySide6.QtWidgets import QLayout, QWidget
 
 from numadeck.errors import SettingsError
-from numadeck.service.events import EngineEnded, Event, Ready
-from numadeck.service.remote import Remote, parse_remote
+from numadeck.protocol.events import EngineEnded, Event, Ready
+from numadeck.protocol.remote import Remote, parse_remote
 from numadeck_gui.session import Session
 from numadeck_gui.state import machine_name
 from numadeck_gui.widgets.controls import Button, Entry, Field, set_available

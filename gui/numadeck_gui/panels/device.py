@@ -5,7 +5,7 @@ from typing import get_args
 
 from numadeck.hardware.machine import Node, Topology
 from numadeck.planning.shards import MAX_THREADS, describe_shards
-from numadeck.service.machine_report import MachineReport
+from numadeck.protocol.machine_report import MachineReport
 from numadeck.settings import Settings, Store
 from numadeck.units import format_bytes
 from numadeck_gui.carrying_over import differences

@@ -2,9 +2,9 @@
 
 from PySide6.QtWidgets import QCheckBox, QFileDialog, QLayout, QWidget
 
-from numadeck.export.report import export_obstacle
-from numadeck.service.commands import Export
-from numadeck.service.events import Exported, Failed
+from numadeck.protocol.commands import Export
+from numadeck.protocol.events import Exported, Failed
+from numadeck.protocol.export_report import export_obstacle
 from numadeck.units import format_bytes
 from numadeck_gui.footer import Footer
 from numadeck_gui.formatting import counted, joined

@@ -3,9 +3,9 @@
 from PySide6.QtWidgets import QWidget
 
 from numadeck.checkpoints.choices import ModelChoice
-from numadeck.generation.preview import ChoiceFit
-from numadeck.service.commands import FitChoices
-from numadeck.service.events import ChoiceFitted, Event, Failed
+from numadeck.protocol.commands import FitChoices
+from numadeck.protocol.events import ChoiceFitted, Event, Failed
+from numadeck.protocol.preview import ChoiceFit
 from numadeck.units import format_bytes
 from numadeck_gui.requests import was_cancelled
 from numadeck_gui.session import Session

@@ -6,7 +6,7 @@ from typing import Any
 from PySide6.QtWidgets import QLayout, QWidget
 
 from numadeck.planning import review
-from numadeck.service.events import Failed
+from numadeck.protocol.events import Failed
 from numadeck_gui.formatting import setting_names
 from numadeck_gui.session import Session
 from numadeck_gui.state import State

@@ -7,9 +7,9 @@ from PySide6.QtCore import QEvent, QObject, Qt
 from PySide6.QtGui import QKeyEvent
 from PySide6.QtWidgets import QApplication, QFileDialog, QLineEdit, QStackedLayout, QWidget
 
-from numadeck.generation.shapes import PREFIX, bundled_shapes
-from numadeck.service.commands import ListLibrary
-from numadeck.service.events import Failed, LibraryListed
+from numadeck.protocol.commands import ListLibrary
+from numadeck.protocol.events import Failed, LibraryListed
+from numadeck.protocol.shapes import PREFIX, bundled_shapes
 from numadeck.units import format_bytes
 from numadeck_gui.formatting import counted, short_name
 from numadeck_gui.panels.paths import ask_engine_path

@@ -6,7 +6,7 @@ from typing import get_args
 from PySide6.QtWidgets import QFileDialog, QMenu
 
 from numadeck.architectures.summary import ModelSummary
-from numadeck.service.events import Failed
+from numadeck.protocol.events import Failed
 from numadeck.settings import Task
 from numadeck.units import format_bytes
 from numadeck_gui.formatting import counted, joined, large_count, short_name

@@ -4,7 +4,7 @@ from math import prod
 
 from PySide6.QtWidgets import QLineEdit, QTabWidget, QWidget
 
-from numadeck.generation.preview import Preview
+from numadeck.protocol.preview import Preview
 from numadeck.units import format_bytes
 from numadeck_gui.formatting import byte_change, counted, joined
 from numadeck_gui.session import Session

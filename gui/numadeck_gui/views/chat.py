@@ -4,8 +4,8 @@ from functools import partial
 
 from PySide6.QtWidgets import QStackedLayout
 
-from numadeck.service.commands import Chat
-from numadeck.service.events import Event, Failed, Replied, Text
+from numadeck.protocol.commands import Chat
+from numadeck.protocol.events import Event, Failed, Replied, Text
 from numadeck_gui.conversation import Turn, as_messages, describe_reply
 from numadeck_gui.formatting import joined, short_name
 from numadeck_gui.requests import was_cancelled

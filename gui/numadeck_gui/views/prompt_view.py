@@ -3,7 +3,7 @@
 from PySide6.QtCore import Qt
 from PySide6.QtWidgets import QWidget
 
-from numadeck.service.events import Failed
+from numadeck.protocol.events import Failed
 from numadeck_gui.requests import was_cancelled
 from numadeck_gui.session import Session
 from numadeck_gui.views.composer import Composer

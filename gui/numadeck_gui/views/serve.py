@@ -7,9 +7,9 @@ from msgspec.structs import replace
 from PySide6.QtCore import Qt
 from PySide6.QtWidgets import QLineEdit, QPlainTextEdit, QTabBar, QWidget
 
-from numadeck.service import events
-from numadeck.service.commands import Command, StartServer, StopServer
-from numadeck.service.server_report import ServerOptions, ServerStatus
+from numadeck.protocol import events
+from numadeck.protocol.commands import Command, StartServer, StopServer
+from numadeck.protocol.server_report import ServerOptions, ServerStatus
 from numadeck_gui import theme
 from numadeck_gui.requests import was_cancelled
 from numadeck_gui.session import Session

@@ -8,7 +8,7 @@ from PySide6.QtCore import Qt
 from PySide6.QtGui import QShowEvent
 from PySide6.QtWidgets import QStackedLayout, QWidget
 
-from numadeck.service.server_report import ServedRequest, ServerStatus
+from numadeck.protocol.server_report import ServedRequest, ServerStatus
 from numadeck_gui.formatting import duration, joined, large_count
 from numadeck_gui.theme import Tone
 from numadeck_gui.timers import single_shot

@@ -5,8 +5,8 @@ from functools import partial
 from PySide6.QtCore import Signal
 from PySide6.QtWidgets import QStackedLayout, QStackedWidget
 
-from numadeck.service import commands
-from numadeck.service.events import Classified, Embedded, Loaded, Rewarded
+from numadeck.protocol import commands
+from numadeck.protocol.events import Classified, Embedded, Loaded, Rewarded
 from numadeck.settings import Task
 from numadeck_gui.session import Session
 from numadeck_gui.views.chat import ChatView

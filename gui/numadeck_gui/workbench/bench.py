@@ -1,7 +1,7 @@
 """The Bench action: time the present settings, loading them first if need be."""
 
-from numadeck.service import commands, events
-from numadeck.tuning.bench_report import Workload
+from numadeck.protocol import commands, events
+from numadeck.protocol.bench_report import Workload
 from numadeck_gui.formatting import joined, rate
 from numadeck_gui.session import Session
 from numadeck_gui.widgets.controls import Button, set_available

@@ -8,10 +8,10 @@ from PySide6.QtCore import Qt, QTimer
 from PySide6.QtGui import QKeySequence, QShortcut
 from PySide6.QtWidgets import QCheckBox, QDialog, QLabel, QLineEdit, QSizePolicy, QWidget
 
-from numadeck.service import commands, events
-from numadeck.service.events import Event, Failed
+from numadeck.protocol import commands, events
+from numadeck.protocol.events import Event, Failed
+from numadeck.protocol.runs import describe_machine
 from numadeck.settings import Quant
-from numadeck.tuning.runs import describe_machine
 from numadeck_gui import theme
 from numadeck_gui.formatting import joined, short_name
 from numadeck_gui.requests import was_cancelled

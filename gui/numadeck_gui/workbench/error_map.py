@@ -6,8 +6,8 @@ from PySide6.QtCore import QEvent, QRectF, Qt
 from PySide6.QtGui import QHelpEvent, QPainter, QPaintEvent
 from PySide6.QtWidgets import QFrame, QToolTip
 
+from numadeck.protocol.quality_report import QualityReport, WeightError
 from numadeck.settings import Role
-from numadeck.tuning.quality_report import QualityReport, WeightError
 from numadeck_gui import theme
 from numadeck_gui.widgets.text import CENTRE, RIGHT, draw_text, tip
 

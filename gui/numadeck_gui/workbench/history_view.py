@@ -12,11 +12,11 @@ from PySide6.QtWidgets import QFileDialog, QLineEdit, QMenu, QStackedLayout, QWi
 
 from numadeck.errors import NumadeckError
 from numadeck.monitor import WarningCollector
+from numadeck.protocol.runs import Run, RunKind
+from numadeck.protocol.tune_report import TuneReport
 from numadeck.storage import write_atomically
 from numadeck.tuning.history import History
 from numadeck.tuning.history_export import export_runs
-from numadeck.tuning.runs import Run, RunKind
-from numadeck.tuning.tune_report import TuneReport
 from numadeck_gui import theme
 from numadeck_gui.formatting import counted, formats_label, joined, short_name
 from numadeck_gui.session import Session

@@ -14,7 +14,7 @@ from PySide6.QtGui import (
 )
 from PySide6.QtWidgets import QFrame, QPlainTextEdit, QSizePolicy, QWidget
 
-from numadeck.tuning.race_report import Lane
+from numadeck.protocol.race_report import Lane
 from numadeck.units import format_bytes
 from numadeck_gui import theme
 from numadeck_gui.formatting import duration

@@ -7,7 +7,7 @@ import numpy as np
 import pyqtgraph as pg
 from PySide6.QtGui import QColor
 
-from numadeck.tuning.runs import Run
+from numadeck.protocol.runs import Run
 from numadeck_gui import theme
 from numadeck_gui.charts.chart import Chart, Key, Legend, pen, quarters, round_limit
 from numadeck_gui.formatting import joined, short_name

@@ -6,10 +6,10 @@ from functools import cached_property, partial
 from PySide6.QtGui import QShowEvent
 from PySide6.QtWidgets import QSizePolicy, QTabWidget, QWidget
 
-from numadeck.service import events
+from numadeck.protocol import events
+from numadeck.protocol.tune_report import TuneReport
 from numadeck.settings import Settings
 from numadeck.tuning.history import History
-from numadeck.tuning.tune_report import TuneReport
 from numadeck_gui.session import Session
 from numadeck_gui.widgets.controls import Button, set_available
 from numadeck_gui.widgets.layout import column, frame, row, tab_in_reading_order

@@ -6,9 +6,9 @@ from functools import cached_property, partial
 from PySide6.QtWidgets import QFileDialog, QLineEdit, QMenu, QStackedLayout, QWidget
 
 from numadeck.errors import NumadeckError
+from numadeck.protocol.runs import describe_machine
 from numadeck.tuning import profiles
 from numadeck.tuning.profiles import Profile, ProfileEntry
-from numadeck.tuning.runs import describe_machine
 from numadeck_gui.formatting import joined, short_name
 from numadeck_gui.session import Session
 from numadeck_gui.state import State

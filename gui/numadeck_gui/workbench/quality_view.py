@@ -8,11 +8,11 @@ from PySide6.QtGui import QPainter, QPaintEvent
 from PySide6.QtWidgets import QFileDialog, QStackedLayout, QWidget
 
 from numadeck.errors import NumadeckError
-from numadeck.generation.shapes import random_source
-from numadeck.service import commands, events
-from numadeck.service.events import Event, Failed
+from numadeck.protocol import commands, events
+from numadeck.protocol.events import Event, Failed
+from numadeck.protocol.quality_report import DEFAULT_TOKENS, MOST_TOKENS, Estimate, QualityReport
+from numadeck.protocol.shapes import random_source
 from numadeck.settings import Settings
-from numadeck.tuning.quality_report import DEFAULT_TOKENS, MOST_TOKENS, Estimate, QualityReport
 from numadeck.tuning.text_files import read_text_file
 from numadeck.units import format_bytes
 from numadeck_gui import theme

@@ -8,7 +8,7 @@ from PySide6.QtCore import QEvent, Qt
 from PySide6.QtGui import QTextBlockFormat, QTextCharFormat, QTextCursor
 from PySide6.QtWidgets import QFrame, QSizePolicy, QTextEdit
 
-from numadeck.tuning.quality_report import TokenDifference
+from numadeck.protocol.quality_report import TokenDifference
 from numadeck_gui import theme
 from numadeck_gui.charts.chart import Key, Legend
 from numadeck_gui.formatting import joined

@@ -6,10 +6,10 @@ from msgspec.structs import replace
 from PySide6.QtGui import QShowEvent
 from PySide6.QtWidgets import QStackedLayout, QWidget
 
-from numadeck.service import commands, events
-from numadeck.service.events import Event, Failed
+from numadeck.protocol import commands, events
+from numadeck.protocol.events import Event, Failed
+from numadeck.protocol.tune_report import Trial, TuneReport, TuneRequest
 from numadeck.settings import Settings
-from numadeck.tuning.tune_report import Trial, TuneReport, TuneRequest
 from numadeck.units import format_bytes
 from numadeck_gui.formatting import counted, duration, joined, rate, short_name
 from numadeck_gui.requests import was_cancelled

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Mapping, Sequence
 
-from numadeck.tuning.quality_report import Estimate
+from numadeck.protocol.quality_report import Estimate
 from numadeck.units import format_bytes
 from numadeck_gui.formatting import joined
 from numadeck_gui.widgets.table import Figure

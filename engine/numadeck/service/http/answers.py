@@ -15,12 +15,12 @@ from msgspec.structs import replace
 
 from numadeck.generation import tasks
 from numadeck.generation.embedding import EmbeddingInput
-from numadeck.generation.results import Piece, ReplyStats, TokenLogprob
 from numadeck.generation.runner import Reply, Runner
 from numadeck.monitor import Monitor
+from numadeck.protocol.results import Piece, ReplyStats, TokenLogprob
+from numadeck.protocol.server_report import ServedRequest
 from numadeck.service.http.bodies import ChatBody, CompletionBody, EmbeddingBody, ReplyBody
 from numadeck.service.http.failures import invalid
-from numadeck.service.server_report import ServedRequest
 from numadeck.settings.sampling import Sampling
 
 Json = dict[str, Any]

@@ -14,13 +14,13 @@ from starlette.types import Receive, Scope, Send
 
 from numadeck.generation.runner import Runner
 from numadeck.monitor import Monitor
+from numadeck.protocol.server_report import ServedRequest
 from numadeck.service.http import failures
 from numadeck.service.http.answers import Json
 from numadeck.service.http.bodies import BODY_BYTES, Body, ReplyBody, parse_body
 from numadeck.service.http.failures import ApiError
 from numadeck.service.http.periods import Periods
 from numadeck.service.http.traffic import Traffic
-from numadeck.service.server_report import ServedRequest
 from numadeck.service.turnstile import Ticket, Turnstile
 
 Answer = Callable[[Runner, Any, ServedRequest, Monitor], Iterator[Json]]

@@ -6,12 +6,12 @@ from collections import Counter, deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from numadeck.generation.preview import LoadFacts, Preview
 from numadeck.generation.runner import Runner
 from numadeck.monitor import Monitor
-from numadeck.service.server_report import ServedRequest
+from numadeck.protocol.preview import LoadFacts, Preview
+from numadeck.protocol.runs import Run
+from numadeck.protocol.server_report import ServedRequest
 from numadeck.tuning.recording import Recorder
-from numadeck.tuning.runs import Run
 
 _SAVE_EVERY_S = 5.0
 _SAMPLES = 1024

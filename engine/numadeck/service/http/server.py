@@ -10,9 +10,9 @@ import uvicorn
 
 from numadeck.errors import SettingsError
 from numadeck.generation.runner import Runner
+from numadeck.protocol.server_report import ServedRequest, ServerOptions, ServerStatus
 from numadeck.service.http.app import build_app
 from numadeck.service.http.exchange import Serving
-from numadeck.service.server_report import ServedRequest, ServerOptions, ServerStatus
 from numadeck.service.turnstile import Turnstile
 
 _MAX_QUEUE = 1024

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping
 
 from msgspec.structs import replace
 
-from numadeck.service.server_report import ServedRequest
+from numadeck.protocol.server_report import ServedRequest
 
 _RECENT = 256
 _BUCKETS_S = (0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300, float("inf"))

@@ -10,10 +10,10 @@ from typing import Self
 import msgspec
 
 from numadeck.errors import CancelledError, EngineError, NumadeckError, SettingsError
-from numadeck.service.commands import Cancel, Command, Query
-from numadeck.service.events import EngineEnded, Event, Failed, Result
-from numadeck.service.link import Explain, Link
-from numadeck.service.wire import encode_frame
+from numadeck.protocol.commands import Cancel, Command, Query
+from numadeck.protocol.events import EngineEnded, Event, Failed, Result
+from numadeck.protocol.link import Explain, Link
+from numadeck.protocol.wire import encode_frame
 
 # -P keeps a stray numadeck folder in the working directory from being imported.
 LOCAL_ENGINE = (sys.executable, "-P", "-m", "numadeck.service")

@@ -5,12 +5,12 @@ from typing import Literal
 import msgspec
 
 from numadeck.checkpoints.choices import ModelChoice
-from numadeck.service.server_report import ServerOptions
+from numadeck.protocol.bench_report import Workload
+from numadeck.protocol.quality_report import DEFAULT_TOKENS
+from numadeck.protocol.server_report import ServerOptions
+from numadeck.protocol.tune_report import TuneRequest
 from numadeck.settings import Auto, Quant, Settings
 from numadeck.settings.sampling import Sampling
-from numadeck.tuning.bench_report import Workload
-from numadeck.tuning.quality_report import DEFAULT_TOKENS
-from numadeck.tuning.tune_report import TuneRequest
 
 
 class Command(msgspec.Struct, frozen=True, tag=True, kw_only=True):

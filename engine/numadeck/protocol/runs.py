@@ -5,8 +5,8 @@ from typing import Literal
 import msgspec
 
 from numadeck.hardware.machine import Topology
+from numadeck.protocol.tune_report import TuneReport
 from numadeck.settings import Settings
-from numadeck.tuning.tune_report import TuneReport
 
 RunKind = Literal["bench", "quality", "tune", "generate", "serve"]
 

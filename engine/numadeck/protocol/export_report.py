@@ -2,7 +2,7 @@
 
 import msgspec
 
-from numadeck.generation.preview import Preview
+from numadeck.protocol.preview import Preview
 
 # Each family's architecture in llama.cpp.
 ARCHITECTURES = {

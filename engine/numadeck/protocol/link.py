@@ -14,9 +14,9 @@ import msgspec
 
 import numadeck
 from numadeck.errors import EngineError
-from numadeck.service.commands import KeepAlive
-from numadeck.service.events import AnyEvent, Event, Log
-from numadeck.service.wire import GREETING, GREETING_PREFIX, encode_frame, read_frames
+from numadeck.protocol.commands import KeepAlive
+from numadeck.protocol.events import AnyEvent, Event, Log
+from numadeck.protocol.wire import GREETING, GREETING_PREFIX, encode_frame, read_frames
 
 _TAIL_LINES = 20
 _LINE_LIMIT = 1 << 14

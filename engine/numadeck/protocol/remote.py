@@ -5,7 +5,7 @@ import shlex
 from dataclasses import dataclass
 
 from numadeck.errors import EngineError, SettingsError
-from numadeck.service.client import EngineClient
+from numadeck.protocol.client import EngineClient
 
 _CONNECT_S = 15
 _CANCEL_GRACE_S = 3.0  # A cancel has to cross the network twice.

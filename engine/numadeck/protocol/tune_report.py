@@ -6,9 +6,9 @@ from typing import Literal
 import msgspec
 
 from numadeck.errors import SettingsError
+from numadeck.protocol.bench_report import Workload
+from numadeck.protocol.quality_report import Estimate
 from numadeck.settings import Settings
-from numadeck.tuning.bench_report import Workload
-from numadeck.tuning.quality_report import Estimate
 
 Goal = Literal["decode", "prefill", "memory"]
 # Only "ok" can win. "below_floor" was measured too; "skipped" and "failed" were not.

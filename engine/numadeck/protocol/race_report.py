@@ -2,7 +2,7 @@
 
 import msgspec
 
-from numadeck.generation.results import ReplyStats
+from numadeck.protocol.results import ReplyStats
 from numadeck.settings import Quant
 
 

@@ -7,20 +7,20 @@ import msgspec
 from numadeck import errors
 from numadeck.checkpoints.choices import ChoiceNeededError, ModelChoice
 from numadeck.checkpoints.library_entry import LibraryEntry
-from numadeck.export.report import ExportReport
-from numadeck.generation.preview import ChoiceFit, LoadFacts, Preview
-from numadeck.generation.results import LabelScore, ReplyStats, Reward, TokenLogprob
 from numadeck.hardware.device_report import DeviceSample
 from numadeck.monitor import Unit
 from numadeck.planning.ceiling import Bandwidth
 from numadeck.planning.placement import Placement
-from numadeck.service.machine_report import MachineReport
-from numadeck.service.server_report import ServedRequest, ServerStatus
-from numadeck.tuning.bench_report import BenchReport
-from numadeck.tuning.quality_report import QualityReport
-from numadeck.tuning.race_report import Lane
-from numadeck.tuning.runs import Run
-from numadeck.tuning.tune_report import TuneReport
+from numadeck.protocol.bench_report import BenchReport
+from numadeck.protocol.export_report import ExportReport
+from numadeck.protocol.machine_report import MachineReport
+from numadeck.protocol.preview import ChoiceFit, LoadFacts, Preview
+from numadeck.protocol.quality_report import QualityReport
+from numadeck.protocol.race_report import Lane
+from numadeck.protocol.results import LabelScore, ReplyStats, Reward, TokenLogprob
+from numadeck.protocol.runs import Run
+from numadeck.protocol.server_report import ServedRequest, ServerStatus
+from numadeck.protocol.tune_report import TuneReport
 
 
 class Event(msgspec.Struct, frozen=True, tag=True, kw_only=True):

@@ -1,0 +1,1 @@
+"""Commands, events and reports: what the window and the engine say to each other."""
