@@ -7,8 +7,8 @@ from transformers.generation import logits_process
 
 from numadeck import SettingsError
 from numadeck.generation.sampling import Sampler
-from numadeck.generation.stopping import StopFilter
 from numadeck.settings.sampling import Sampling, parse_sampling
+from numadeck.text.stopping import StopFilter
 
 
 def make_logits(size, spread, seed=0):

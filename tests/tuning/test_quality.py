@@ -12,8 +12,8 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 import numadeck
 from numadeck.monitor import Monitor
 from numadeck.settings import DEFAULT_MODEL, Settings
+from numadeck.text_files import read_text_file
 from numadeck.tuning.quality import evaluation_text, measure_quality
-from numadeck.tuning.text_files import read_text_file
 from tests.support.tiny_cases import FAMILY_CASES
 from tests.support.tiny_models import tiny_model
 

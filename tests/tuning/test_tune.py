@@ -3,7 +3,6 @@ from contextlib import closing
 import pytest
 from msgspec.structs import replace
 
-from numadeck.checkpoints.text.model_text import ModelText
 from numadeck.errors import SettingsError
 from numadeck.generation.inspection import inspect_model, preview_load
 from numadeck.generation.loading import load_runner
@@ -14,6 +13,7 @@ from numadeck.planning.planner import build_plan
 from numadeck.protocol.quality_report import Estimate
 from numadeck.protocol.tune_report import Trial, TuneRequest
 from numadeck.settings import Settings
+from numadeck.text.model_text import ModelText
 from numadeck.tuning.quality import measure_quality
 from numadeck.tuning.ranking import estimate_rate, frontier, rank
 from numadeck.tuning.rig import Rig

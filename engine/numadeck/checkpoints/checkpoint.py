@@ -11,8 +11,8 @@ from numpy.typing import NDArray
 
 from numadeck.arrays import Bytes, Floats
 from numadeck.checkpoints.embedding import EmbeddingRecipe
-from numadeck.checkpoints.text.model_text import ModelText
 from numadeck.monitor import Monitor
+from numadeck.text.model_text import ModelText
 
 
 @dataclass(frozen=True, slots=True)

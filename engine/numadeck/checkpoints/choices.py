@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 import msgspec
 
-from numadeck.checkpoints.limits import MIB
 from numadeck.errors import CheckpointError
+from numadeck.limits import MIB
 
 
 class ModelChoice(msgspec.Struct, frozen=True):

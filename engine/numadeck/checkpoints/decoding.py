@@ -4,7 +4,7 @@ import json
 import re
 from typing import Any
 
-from numadeck.checkpoints import limits
+from numadeck import limits
 from numadeck.errors import CheckpointError
 
 _LFS_POINTER = b"version https://git-lfs"

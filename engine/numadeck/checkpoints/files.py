@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
+from numadeck import limits
 from numadeck.arrays import Bytes
-from numadeck.checkpoints import limits
 from numadeck.checkpoints.decoding import decode_object, decode_text
 from numadeck.errors import CheckpointError
 from numadeck.monitor import Monitor

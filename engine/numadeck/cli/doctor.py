@@ -70,7 +70,7 @@ def _check_libraries() -> str:
 
 
 def _check_tokenizers() -> str:
-    from numadeck.checkpoints.text.samples import SAMPLES, require_tokenizing
+    from numadeck.text.samples import SAMPLES, require_tokenizing
 
     for library in SAMPLES:
         require_tokenizing(library)

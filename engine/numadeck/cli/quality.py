@@ -33,9 +33,9 @@ def quality(
     as_json: AsJson = False,
 ) -> None:
     """Measure what the formats lose against the source weights, one layer at a time."""
+    from numadeck.text_files import read_text_file
     from numadeck.tuning.quality import measure_quality
     from numadeck.tuning.recording import Recorder, describe_setup
-    from numadeck.tuning.text_files import read_text_file
     from numadeck.units import format_bytes
 
     content, guess = read_text_file(text, encoding) if text else (None, None)

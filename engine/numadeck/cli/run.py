@@ -62,7 +62,7 @@ def run(
 
 
 def _read_input() -> str:
-    from numadeck.checkpoints.limits import TEXT_CHARACTERS
+    from numadeck.limits import TEXT_CHARACTERS
 
     if sys.stdin is None:
         raise UsageError("Standard input is closed.", "Pipe a text in, or give it with --prompt.")

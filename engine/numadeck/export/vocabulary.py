@@ -15,16 +15,16 @@ from numadeck.checkpoints.gguf.text import NAMED_TOKENS, SAMPLING_KEYS
 from numadeck.checkpoints.gguf.tokenizer_kinds import KEY, PRE_TOKENIZERS
 from numadeck.checkpoints.gguf.vocabulary import build_tokenizer, library_for, named_pipeline
 from numadeck.checkpoints.ollama.checkpoint import OllamaCheckpoint
-from numadeck.checkpoints.text.model_text import ModelText
 from numadeck.checkpoints.text.options import as_list, token_ids
-from numadeck.checkpoints.text.piece_model import Piece, TokenKind
-from numadeck.checkpoints.text.piece_tokenizers import SentencePieceTokenizer
-from numadeck.checkpoints.text.pipeline_tokenizer import PipelineTokenizer
-from numadeck.checkpoints.text.samples import require_tokenizing
-from numadeck.checkpoints.text.template import TemplateChat
-from numadeck.checkpoints.text.tokenizer import Tokenizer
 from numadeck.errors import PromptError, UnsupportedModelError
 from numadeck.monitor import Monitor
+from numadeck.text.model_text import ModelText
+from numadeck.text.piece_model import Piece, TokenKind
+from numadeck.text.piece_tokenizers import SentencePieceTokenizer
+from numadeck.text.pipeline_tokenizer import PipelineTokenizer
+from numadeck.text.samples import require_tokenizing
+from numadeck.text.template import TemplateChat
+from numadeck.text.tokenizer import Tokenizer
 
 # Tells pre-tokenizers apart, and shows whether a rebuilt tokenizer agrees with its source.
 _PROBE = (

@@ -8,10 +8,10 @@ import numpy as np
 from numadeck.arrays import Floats
 from numadeck.checkpoints.embedding import EmbeddingRecipe, Pooling
 from numadeck.checkpoints.stored.sentence_modules import unit_vector
-from numadeck.checkpoints.text.model_text import ModelText
 from numadeck.errors import UnsupportedModelError
 from numadeck.monitor import Monitor
 from numadeck.settings import Settings
+from numadeck.text.model_text import ModelText
 
 _POOLERS: dict[Pooling, Callable[[Floats, int], Floats]] = {
     "first": lambda states, first: states[first],

@@ -15,7 +15,6 @@ from numadeck.architectures.program import Program
 from numadeck.arrays import Floats
 from numadeck.backends.backend import Backend, LoadRequest
 from numadeck.checkpoints.checkpoint import Checkpoint
-from numadeck.checkpoints.text.model_text import ModelText
 from numadeck.errors import FitError, SettingsError
 from numadeck.generation.creation import create_backend
 from numadeck.generation.drafter import Drafter
@@ -34,6 +33,7 @@ from numadeck.planning.review import require_fit
 from numadeck.protocol.preview import LoadFacts, Preview
 from numadeck.settings import Settings
 from numadeck.settings.sampling import Sampling, SamplingKeywords, parse_sampling
+from numadeck.text.model_text import ModelText
 
 
 @dataclass(frozen=True)

@@ -19,14 +19,14 @@ from numadeck.checkpoints.addresses import parse_address
 from numadeck.checkpoints.checkpoint import Checkpoint, TensorInfo
 from numadeck.checkpoints.files import ModelFiles
 from numadeck.checkpoints.hub.repository import open_folder, open_repository
-from numadeck.checkpoints.text.chat_formats import Transcript
-from numadeck.checkpoints.text.model_text import ModelText
-from numadeck.checkpoints.text.tokenizer import Tokenizer
 from numadeck.errors import CheckpointError
 from numadeck.monitor import Monitor
 from numadeck.planning.plan import LoadPlan
 from numadeck.protocol.shapes import PREFIX, bundled_shapes
 from numadeck.settings import Auto, Task
+from numadeck.text.chat_formats import Transcript
+from numadeck.text.model_text import ModelText
+from numadeck.text.tokenizer import Tokenizer
 
 _CONFIG = "config.json"
 _BLOCK = 32

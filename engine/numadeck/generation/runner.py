@@ -5,7 +5,6 @@ from contextlib import contextmanager
 from functools import cached_property
 
 from numadeck.backends.backend import Backend
-from numadeck.checkpoints.text.model_text import Message, ModelText
 from numadeck.errors import DeviceError, EngineError, PromptError
 from numadeck.generation.cache import PrefixCache
 from numadeck.generation.decoding import Decoding
@@ -22,6 +21,7 @@ from numadeck.protocol.preview import LoadFacts, Preview
 from numadeck.protocol.results import Piece
 from numadeck.settings import Task
 from numadeck.settings.sampling import Sampling
+from numadeck.text.model_text import Message, ModelText
 
 Reply = Generator[Piece, None, None]
 Prompt = str | Sequence[int]

@@ -12,7 +12,6 @@ from numadeck.architectures.program import Program
 from numadeck.arrays import Floats, TokenIds
 from numadeck.backends.backend import Backend, LoadRequest
 from numadeck.checkpoints.checkpoint import Checkpoint
-from numadeck.checkpoints.text.tokenizer import Tokenizer
 from numadeck.errors import PromptError
 from numadeck.generation.creation import create_backend
 from numadeck.hardware.devices import resolve_device
@@ -21,6 +20,7 @@ from numadeck.monitor import Monitor, Quiet
 from numadeck.planning.plan import LoadPlan
 from numadeck.planning.planner import build_plan
 from numadeck.settings import Format, Quant, Settings
+from numadeck.text.tokenizer import Tokenizer
 
 WINDOW = 512  # Tokens that are read together, from an empty cache.
 _CHARACTERS_PER_TOKEN = 32  # Far above any real text, so that no more is tokenized than needed.

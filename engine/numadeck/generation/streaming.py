@@ -5,11 +5,11 @@ from collections.abc import Collection, Sequence
 import numpy as np
 
 from numadeck.arrays import Floats
-from numadeck.checkpoints.text.tokenizer import Tokenizer
 from numadeck.generation.decoding import Decoding
 from numadeck.generation.sampling import log_softmax, top_tokens
-from numadeck.generation.stopping import StopFilter
 from numadeck.protocol.results import Piece, TokenLogprob
+from numadeck.text.stopping import StopFilter
+from numadeck.text.tokenizer import Tokenizer
 
 
 class ReplyText:

@@ -17,7 +17,7 @@ from numadeck.hardware.machine import Topology
 from numadeck.settings import Settings
 from numadeck.settings.parser import format_cpus, format_size, parse_settings
 from numadeck.storage import write_atomically
-from numadeck.tuning.text_files import read_text_file
+from numadeck.text_files import read_text_file
 
 VERSION = 1
 _SUFFIX = ".toml"

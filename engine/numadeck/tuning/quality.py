@@ -12,7 +12,6 @@ from numadeck.architectures.reading import read_weight
 from numadeck.arrays import Floats, TokenIds
 from numadeck.backends.backend import Backend
 from numadeck.bundled import resource
-from numadeck.checkpoints.text.tokenizer import StreamDecoder, Tokenizer
 from numadeck.errors import PromptError, SettingsError
 from numadeck.generation.inspection import Inspection, inspect_model, preview_load
 from numadeck.generation.loading import Prepared, refine
@@ -33,6 +32,7 @@ from numadeck.protocol.quality_report import (
 )
 from numadeck.protocol.shapes import random_source
 from numadeck.settings import Format, Settings
+from numadeck.text.tokenizer import StreamDecoder, Tokenizer
 from numadeck.tuning.divergence import CHUNK, Divergence
 
 _STAGE = "Comparing layers"

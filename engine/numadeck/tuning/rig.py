@@ -5,7 +5,6 @@ import math
 import numpy as np
 
 from numadeck.arrays import Floats, TokenIds
-from numadeck.checkpoints.text.model_text import ModelText
 from numadeck.generation.inspection import Inspection
 from numadeck.generation.loading import Prepared, load_prepared, refine
 from numadeck.generation.meter import Meter
@@ -17,6 +16,7 @@ from numadeck.monitor import Monitor
 from numadeck.planning.fit import Credit, credit_for
 from numadeck.protocol.bench_report import BenchReport, Workload
 from numadeck.protocol.preview import Preview
+from numadeck.text.model_text import ModelText
 from numadeck.tuning.bench import run_bench
 from numadeck.tuning.divergence import CHUNK, Divergence
 from numadeck.tuning.quality import evaluation_text, source_logits

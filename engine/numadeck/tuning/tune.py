@@ -5,7 +5,6 @@ from collections.abc import Callable
 
 from msgspec.structs import replace
 
-from numadeck.checkpoints.text.model_text import ModelText
 from numadeck.errors import (
     CancelledError,
     DeviceError,
@@ -25,6 +24,7 @@ from numadeck.protocol.bench_report import Workload
 from numadeck.protocol.preview import Preview
 from numadeck.protocol.tune_report import Outcome, Trial, TuneReport, TuneRequest
 from numadeck.settings import Settings
+from numadeck.text.model_text import ModelText
 from numadeck.tuning.quality import obstacle_to_quality
 from numadeck.tuning.ranking import estimate_rate, frontier, rank, speed
 from numadeck.tuning.recording import describe_setup

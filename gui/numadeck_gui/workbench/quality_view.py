@@ -13,7 +13,7 @@ from numadeck.protocol.events import Event, Failed
 from numadeck.protocol.quality_report import DEFAULT_TOKENS, MOST_TOKENS, Estimate, QualityReport
 from numadeck.protocol.shapes import random_source
 from numadeck.settings import Settings
-from numadeck.tuning.text_files import read_text_file
+from numadeck.text_files import read_text_file
 from numadeck.units import format_bytes
 from numadeck_gui import theme
 from numadeck_gui.charts.tiles import Tile

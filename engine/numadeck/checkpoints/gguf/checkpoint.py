@@ -8,8 +8,8 @@ from typing import Any, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
+from numadeck import limits
 from numadeck.arrays import Bytes, Floats
-from numadeck.checkpoints import limits
 from numadeck.checkpoints.checkpoint import Checkpoint, FileSpan, TensorInfo
 from numadeck.checkpoints.files import ModelFiles
 from numadeck.checkpoints.gguf.config import build_config
@@ -21,9 +21,9 @@ from numadeck.checkpoints.gguf.types import TensorType
 from numadeck.checkpoints.gguf.views import View, build_views, stored_places
 from numadeck.checkpoints.stored.layout import numbered_shards
 from numadeck.checkpoints.stored.tensors import check_rows
-from numadeck.checkpoints.text.model_text import ModelText
 from numadeck.errors import CheckpointError
 from numadeck.monitor import Monitor
+from numadeck.text.model_text import ModelText
 
 Element = TypeVar("Element", bound=np.generic)
 

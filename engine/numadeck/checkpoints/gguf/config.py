@@ -4,7 +4,7 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
-from numadeck.checkpoints import limits
+from numadeck import limits
 from numadeck.checkpoints.gguf.header import GgufTensor
 from numadeck.checkpoints.gguf.metadata import Metadata
 from numadeck.errors import CheckpointError, UnsupportedModelError

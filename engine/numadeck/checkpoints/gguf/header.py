@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from numadeck.checkpoints import limits
+from numadeck import limits
 from numadeck.checkpoints.decoding import refuse_lfs_pointer
 from numadeck.checkpoints.files import ModelFiles
 from numadeck.checkpoints.gguf.types import TensorType, tensor_type

@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from numadeck.checkpoints import limits
+from numadeck import limits
 from numadeck.errors import CheckpointError
 
 T = TypeVar("T")

@@ -7,14 +7,14 @@ import numpy as np
 from numadeck.checkpoints.gguf.metadata import Metadata
 from numadeck.checkpoints.gguf.tokenizer_kinds import KEY, MODELS
 from numadeck.checkpoints.gguf.vocabulary import build_tokenizer, library_for, named_id
-from numadeck.checkpoints.text.chat_formats import Transcript
-from numadeck.checkpoints.text.marks import ending_marks
-from numadeck.checkpoints.text.model_text import ChatFormat, ModelText
 from numadeck.checkpoints.text.options import sampling_defaults, token_ids, warn_of_unapplied
-from numadeck.checkpoints.text.samples import require_tokenizing
-from numadeck.checkpoints.text.template import TemplateChat
 from numadeck.errors import CheckpointError
 from numadeck.monitor import Monitor
+from numadeck.text.chat_formats import Transcript
+from numadeck.text.marks import ending_marks
+from numadeck.text.model_text import ChatFormat, ModelText
+from numadeck.text.samples import require_tokenizing
+from numadeck.text.template import TemplateChat
 
 NAMED_TOKENS = {"bos": "bos", "eos": "eos", "unk": "unknown", "pad": "padding"}
 SAMPLING_KEYS = {

@@ -3,8 +3,9 @@
 from dataclasses import dataclass, replace
 
 from numadeck.checkpoints.gguf.metadata import Metadata
-from numadeck.checkpoints.text import patterns
-from numadeck.checkpoints.text.patterns import (
+from numadeck.errors import UnsupportedModelError
+from numadeck.text import patterns
+from numadeck.text.patterns import (
     BLANKS,
     CONTRACTION,
     DIGIT,
@@ -16,7 +17,6 @@ from numadeck.checkpoints.text.patterns import (
     THREE_DIGITS,
     WORDS,
 )
-from numadeck.errors import UnsupportedModelError
 
 KEY = "tokenizer.ggml."
 MODELS = ("llama", "gpt2", "gemma4", "bert")

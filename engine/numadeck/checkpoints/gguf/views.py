@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from numadeck.checkpoints import limits
+from numadeck import limits
 from numadeck.checkpoints.gguf.header import GgufTensor
 from numadeck.errors import CheckpointError
 

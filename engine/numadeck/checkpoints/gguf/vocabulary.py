@@ -7,22 +7,22 @@ import numpy as np
 import tokenizers
 from tokenizers import decoders, models, normalizers, pre_tokenizers
 
-from numadeck.checkpoints import limits
+from numadeck import limits
 from numadeck.checkpoints.gguf.header import Strings
 from numadeck.checkpoints.gguf.metadata import Metadata
 from numadeck.checkpoints.gguf.tokenizer_kinds import KEY, PRE_TOKENIZERS, pre_tokenizer_name
-from numadeck.checkpoints.text.marks import ending_marks
 from numadeck.checkpoints.text.options import token_ids
-from numadeck.checkpoints.text.piece_model import Piece, TokenKind, piece_model
-from numadeck.checkpoints.text.piece_tokenizers import SentencePieceTokenizer
-from numadeck.checkpoints.text.pipeline_tokenizer import (
+from numadeck.errors import CheckpointError
+from numadeck.text.marks import ending_marks
+from numadeck.text.piece_model import Piece, TokenKind, piece_model
+from numadeck.text.piece_tokenizers import SentencePieceTokenizer
+from numadeck.text.pipeline_tokenizer import (
     PipelineTokenizer,
     byte_level_pipeline,
     merge_pairs,
     splits,
 )
-from numadeck.checkpoints.text.tokenizer import Tokenizer
-from numadeck.errors import CheckpointError
+from numadeck.text.tokenizer import Tokenizer
 
 _SET_APART = {TokenKind.UNKNOWN, TokenKind.CONTROL, TokenKind.USER_DEFINED}
 _USUAL_IDS = {

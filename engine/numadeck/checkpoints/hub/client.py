@@ -18,7 +18,7 @@ from numadeck import __version__
 from numadeck.checkpoints.hub.background import in_background, pause
 from numadeck.checkpoints.hub.cache import Hash, Listing
 from numadeck.checkpoints.hub.failures import ForeignAnswerError, NetworkError, gated
-from numadeck.checkpoints.limits import MIB
+from numadeck.limits import MIB
 from numadeck.monitor import Monitor
 
 if TYPE_CHECKING:

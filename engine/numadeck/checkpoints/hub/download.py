@@ -12,8 +12,8 @@ from pathlib import Path
 from numadeck.checkpoints.hub.background import POLL_SECONDS
 from numadeck.checkpoints.hub.cache import CachedRepo, RemoteFile, size_of
 from numadeck.checkpoints.hub.client import stream_range
-from numadeck.checkpoints.limits import MIB
 from numadeck.errors import CheckpointError
+from numadeck.limits import MIB
 from numadeck.monitor import Monitor
 
 Report = Callable[[str, int], None]  # A stage, and the bytes of the file that it has reached.

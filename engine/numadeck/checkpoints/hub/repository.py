@@ -12,8 +12,8 @@ from numadeck.checkpoints.hub.cache import WEIGHT_SUFFIXES, CachedRepo, Listing,
 from numadeck.checkpoints.hub.client import list_repo, stream_range
 from numadeck.checkpoints.hub.download import DOWNLOADING, bytes_present, download
 from numadeck.checkpoints.hub.failures import MAKE_ROOM, explain_saving
-from numadeck.checkpoints.limits import MIB
 from numadeck.errors import CheckpointError
+from numadeck.limits import MIB
 from numadeck.monitor import Monitor
 
 

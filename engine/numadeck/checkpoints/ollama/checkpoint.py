@@ -2,12 +2,12 @@
 
 from pathlib import Path
 
-from numadeck.checkpoints import limits
+from numadeck import limits
 from numadeck.checkpoints.gguf.checkpoint import GgufCheckpoint
 from numadeck.checkpoints.ollama.manifest import read_manifest
-from numadeck.checkpoints.text.model_text import ModelText
 from numadeck.errors import CheckpointError, UnsupportedModelError
 from numadeck.monitor import Monitor
+from numadeck.text.model_text import ModelText
 
 _USED = {"model", "template", "prompt", "system", "messages", "params"}
 # Images are refused, a draft only adds speed, and Ollama itself ignores "embed".

@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-from numadeck.checkpoints import limits
+from numadeck import limits
 
 _STRING = r'"(?:[^"\\\n]|\\.)*+"|`[^`]*+`'
 _ACTION = re.compile(rf"\{{\{{(-\s)?(\s*+/\*.*?\*/|(?:{_STRING}|[^\"`])*?)(\s-)?\}}\}}", re.DOTALL)

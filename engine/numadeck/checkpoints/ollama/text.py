@@ -6,14 +6,14 @@ from typing import Any
 
 import msgspec
 
-from numadeck.checkpoints import limits
+from numadeck import limits
 from numadeck.checkpoints.ollama.go_template import GoTemplateError, translate
 from numadeck.checkpoints.ollama.manifest import Manifest
-from numadeck.checkpoints.text.model_text import ChatFormat, Message, ModelText
 from numadeck.checkpoints.text.options import as_list, sampling_defaults, warn_of_unapplied
-from numadeck.checkpoints.text.template import TemplateChat, UnreadableTemplate
 from numadeck.errors import CheckpointError
 from numadeck.monitor import Monitor
+from numadeck.text.model_text import ChatFormat, Message, ModelText
+from numadeck.text.template import TemplateChat, UnreadableTemplate
 
 _PARAMETERS = {"repeat_penalty": "repetition_penalty", "num_predict": "max_new_tokens"}
 

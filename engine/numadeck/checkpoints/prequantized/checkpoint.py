@@ -12,8 +12,8 @@ from numadeck.checkpoints.prequantized.layers import GptqLayer
 from numadeck.checkpoints.prequantized.methods import find_layers
 from numadeck.checkpoints.stored.checkpoint import StoredCheckpoint
 from numadeck.checkpoints.stored.tensors import check_rows
-from numadeck.checkpoints.text.model_text import ModelText
 from numadeck.monitor import Monitor
+from numadeck.text.model_text import ModelText
 
 # These tell other engines how to narrow activations and the KV cache. Ours choose their own scales.
 _ACTIVATION_SCALES = {

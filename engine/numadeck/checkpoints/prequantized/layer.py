@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from numadeck import limits
 from numadeck.arrays import Bytes, Floats
-from numadeck.checkpoints import limits
 from numadeck.checkpoints.prequantized.packing import BLOCK, pack_blocks
 from numadeck.checkpoints.stored.checkpoint import StoredCheckpoint
 from numadeck.checkpoints.stored.tensors import matrix_shape, to_floats

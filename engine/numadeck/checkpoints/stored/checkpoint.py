@@ -8,8 +8,8 @@ from typing import Any
 
 from numpy.typing import NDArray
 
+from numadeck import limits
 from numadeck.arrays import Floats
-from numadeck.checkpoints import limits
 from numadeck.checkpoints.checkpoint import Checkpoint, FileSpan
 from numadeck.checkpoints.files import ModelFiles
 from numadeck.checkpoints.stored.config import Config
@@ -18,9 +18,9 @@ from numadeck.checkpoints.stored.safetensors import read_safetensors
 from numadeck.checkpoints.stored.sentence_modules import read_recipe
 from numadeck.checkpoints.stored.tensors import StoredTensor, to_floats
 from numadeck.checkpoints.text.file_names import fetch_text_files
-from numadeck.checkpoints.text.model_text import ModelText
 from numadeck.errors import CheckpointError
 from numadeck.monitor import Monitor
+from numadeck.text.model_text import ModelText
 
 _PARALLEL_REQUESTS = 8
 _HEAD = "lm_head.weight"

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
-from numadeck.checkpoints import limits
+from numadeck import limits
 from numadeck.checkpoints.files import ModelFiles
 from numadeck.errors import CheckpointError
 

@@ -5,7 +5,7 @@ from collections.abc import Collection
 from dataclasses import dataclass, field
 from pathlib import PurePosixPath
 
-from numadeck.checkpoints import limits
+from numadeck import limits
 from numadeck.checkpoints.files import ModelFiles, stays_inside
 from numadeck.errors import CheckpointError
 

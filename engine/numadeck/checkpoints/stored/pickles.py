@@ -14,7 +14,7 @@ from typing import IO
 
 import torch
 
-from numadeck.checkpoints import limits
+from numadeck import limits
 from numadeck.checkpoints.checkpoint import TensorInfo
 from numadeck.checkpoints.decoding import refuse_lfs_pointer
 from numadeck.checkpoints.files import COPY_AGAIN, ModelFiles

@@ -7,7 +7,7 @@ import math
 
 import msgspec
 
-from numadeck.checkpoints import limits
+from numadeck import limits
 from numadeck.checkpoints.checkpoint import TensorInfo
 from numadeck.checkpoints.decoding import decode_object, refuse_lfs_pointer
 from numadeck.checkpoints.files import ModelFiles

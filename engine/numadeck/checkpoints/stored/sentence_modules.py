@@ -9,8 +9,8 @@ from typing import Any
 import msgspec
 import numpy as np
 
+from numadeck import limits
 from numadeck.arrays import Floats
-from numadeck.checkpoints import limits
 from numadeck.checkpoints.embedding import EmbeddingRecipe, Pooling, Stage, Transform
 from numadeck.checkpoints.files import ModelFiles, stays_inside
 from numadeck.checkpoints.stored.safetensors import read_safetensors

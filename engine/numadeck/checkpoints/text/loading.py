@@ -4,11 +4,9 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-from numadeck.checkpoints import limits
+from numadeck import limits
 from numadeck.checkpoints.files import ModelFiles
-from numadeck.checkpoints.text import chat_formats
 from numadeck.checkpoints.text.file_names import fetch_text_files, vocabulary_files
-from numadeck.checkpoints.text.model_text import ChatFormat, ModelText
 from numadeck.checkpoints.text.options import (
     as_list,
     sampling_defaults,
@@ -18,12 +16,14 @@ from numadeck.checkpoints.text.options import (
     turn_end_ids,
     warn_of_unapplied,
 )
-from numadeck.checkpoints.text.piece_tokenizers import PieceTokenizer, SentencePieceTokenizer
-from numadeck.checkpoints.text.template import TemplateChat, UnreadableTemplate
-from numadeck.checkpoints.text.tokenizer import Tokenizer
 from numadeck.checkpoints.text.tokenizer_files import TokenizerSource, build_tokenizer
 from numadeck.errors import CheckpointError
 from numadeck.monitor import Monitor
+from numadeck.text import chat_formats
+from numadeck.text.model_text import ChatFormat, ModelText
+from numadeck.text.piece_tokenizers import PieceTokenizer, SentencePieceTokenizer
+from numadeck.text.template import TemplateChat, UnreadableTemplate
+from numadeck.text.tokenizer import Tokenizer
 
 
 def load_text(files: ModelFiles, config: Mapping[str, Any], monitor: Monitor) -> ModelText:

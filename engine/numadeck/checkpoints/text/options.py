@@ -6,9 +6,9 @@ from typing import Any
 
 import msgspec
 
-from numadeck.checkpoints.text.marks import turn_ends
-from numadeck.checkpoints.text.tokenizer import Tokenizer
 from numadeck.monitor import Monitor
+from numadeck.text.marks import turn_ends
+from numadeck.text.tokenizer import Tokenizer
 
 # Our name, and the range that makes sense, for each of transformers' options.
 _SAMPLING = {

@@ -6,18 +6,18 @@ from typing import Any
 
 import tokenizers
 
-from numadeck.checkpoints import limits
+from numadeck import limits
 from numadeck.checkpoints.decoding import refuse_lfs_pointer
 from numadeck.checkpoints.files import ModelFiles
-from numadeck.checkpoints.text import patterns
 from numadeck.checkpoints.text.file_names import GLM_CODE
 from numadeck.checkpoints.text.options import as_list, token_ids
-from numadeck.checkpoints.text.piece_model import without_leading_space
-from numadeck.checkpoints.text.piece_tokenizers import RankTokenizer, SentencePieceTokenizer
-from numadeck.checkpoints.text.pipeline_tokenizer import PipelineTokenizer, byte_level_pipeline
-from numadeck.checkpoints.text.samples import require_tokenizing
-from numadeck.checkpoints.text.tokenizer import Tokenizer
 from numadeck.errors import CheckpointError
+from numadeck.text import patterns
+from numadeck.text.piece_model import without_leading_space
+from numadeck.text.piece_tokenizers import RankTokenizer, SentencePieceTokenizer
+from numadeck.text.pipeline_tokenizer import PipelineTokenizer, byte_level_pipeline
+from numadeck.text.samples import require_tokenizing
+from numadeck.text.tokenizer import Tokenizer
 
 _QWEN_SPECIALS = (
     "<|endoftext|>", "<|im_start|>", "<|im_end|>", *(f"<|extra_{n}|>" for n in range(205)),

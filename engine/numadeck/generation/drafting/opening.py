@@ -7,9 +7,9 @@ from numadeck.architectures.mapping import map_checkpoint
 from numadeck.architectures.program import Program
 from numadeck.checkpoints.checkpoint import Checkpoint
 from numadeck.checkpoints.opening import open_checkpoint
-from numadeck.checkpoints.text.tokenizer import Tokenizer
 from numadeck.errors import SettingsError
 from numadeck.monitor import Monitor, WarningCollector
+from numadeck.text.tokenizer import Tokenizer
 
 
 @dataclass(frozen=True)

@@ -6,8 +6,8 @@ from collections.abc import Mapping, Sequence
 import tokenizers
 from tokenizers import decoders, models, pre_tokenizers
 
-from numadeck.checkpoints.text.tokenizer import Tokenizer
 from numadeck.errors import PromptError
+from numadeck.text.tokenizer import Tokenizer
 
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 # Byte-level vocabularies spell a visible byte as itself, and the others from U+0100 on.

@@ -5,12 +5,12 @@ from collections.abc import Callable
 
 import tokenizers
 
-from numadeck.checkpoints.text import patterns
-from numadeck.checkpoints.text.piece_model import TokenKind, piece_model
-from numadeck.checkpoints.text.piece_tokenizers import RankTokenizer, SentencePieceTokenizer
-from numadeck.checkpoints.text.pipeline_tokenizer import PipelineTokenizer, byte_level_pipeline
-from numadeck.checkpoints.text.tokenizer import Tokenizer
 from numadeck.libraries import require_working
+from numadeck.text import patterns
+from numadeck.text.piece_model import TokenKind, piece_model
+from numadeck.text.piece_tokenizers import RankTokenizer, SentencePieceTokenizer
+from numadeck.text.pipeline_tokenizer import PipelineTokenizer, byte_level_pipeline
+from numadeck.text.tokenizer import Tokenizer
 
 
 def _pipeline() -> Tokenizer:

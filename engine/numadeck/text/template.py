@@ -11,12 +11,12 @@ import weakref
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from numadeck.checkpoints import limits
-from numadeck.checkpoints.text.model_text import ChatFormat, Message
-from numadeck.checkpoints.text.tokenizer import Tokenizer, check_text
+from numadeck import limits
 from numadeck.errors import PromptError
 from numadeck.libraries import require_working
 from numadeck.monitor import Monitor
+from numadeck.text.model_text import ChatFormat, Message
+from numadeck.text.tokenizer import Tokenizer, check_text
 
 
 class TemplateChat(ChatFormat):

@@ -3,11 +3,11 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from numadeck.checkpoints.text.model_text import ChatFormat, Message
-from numadeck.checkpoints.text.piece_tokenizers import PieceTokenizer
-from numadeck.checkpoints.text.tokenizer import Tokenizer
 from numadeck.errors import PromptError
 from numadeck.monitor import Monitor
+from numadeck.text.model_text import ChatFormat, Message
+from numadeck.text.piece_tokenizers import PieceTokenizer
+from numadeck.text.tokenizer import Tokenizer
 
 
 class Transcript(ChatFormat):

@@ -5,9 +5,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from numadeck.checkpoints.text.tokenizer import Tokenizer
 from numadeck.errors import PromptError
 from numadeck.monitor import Monitor
+from numadeck.text.tokenizer import Tokenizer
 
 Message = Mapping[str, Any]  # At least "role" and "content".
 

@@ -5,9 +5,9 @@ from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterable, Sequence
 from functools import cached_property
 
-from numadeck.checkpoints import limits
-from numadeck.checkpoints.text.marks import structures_reply
+from numadeck import limits
 from numadeck.errors import ContextError, PromptError
+from numadeck.text.marks import structures_reply
 
 _SLICE_CHARACTERS = 50_000
 

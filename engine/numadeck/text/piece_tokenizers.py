@@ -6,9 +6,9 @@ import unicodedata
 from abc import abstractmethod
 from collections.abc import Collection, Mapping, Sequence
 
-from numadeck.checkpoints.text.piece_model import without_leading_space
-from numadeck.checkpoints.text.tokenizer import Tokenizer, check_text
 from numadeck.errors import PromptError
+from numadeck.text.piece_model import without_leading_space
+from numadeck.text.tokenizer import Tokenizer, check_text
 
 
 class PieceTokenizer(Tokenizer):
