@@ -20,10 +20,10 @@ import numpy as np
 import psutil
 
 from numadeck.cli.exits import INTERRUPTED
-from numadeck.generation.sampling import Sampler
 from numadeck.protocol import commands, events
 from numadeck.protocol.bench_report import Workload
 from numadeck.protocol.client import EngineClient
+from numadeck.runtime.sampling import Sampler
 from numadeck.settings import Settings
 from numadeck.settings.sampling import Sampling
 

@@ -22,8 +22,8 @@ from numadeck.arrays import Floats
 from numadeck.bundled import resource
 from numadeck.checkpoints.opening import open_checkpoint
 from numadeck.export.writing import load_and_export
-from numadeck.generation.sampling import log_softmax
 from numadeck.monitor import Monitor
+from numadeck.runtime.sampling import log_softmax
 from numadeck.settings.parser import parse_settings
 
 MODELS = {

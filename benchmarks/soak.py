@@ -26,10 +26,10 @@ from numadeck.protocol.bench_report import Workload
 from numadeck.protocol.commands import Bench
 from numadeck.protocol.events import Benched, Event, Replied
 from numadeck.protocol.results import ReplyStats
+from numadeck.records.history import History
 from numadeck.settings import DEFAULT_MODEL, Settings
 from numadeck.settings.parser import parse_settings
 from numadeck.settings.sampling import Sampling
-from numadeck.tuning.history import History
 from numadeck_gui.conversation import Turn
 from numadeck_gui.window import Window, open_window
 from numadeck_gui.worker import Worker

@@ -22,14 +22,14 @@ import msgspec
 from msgspec.structs import replace
 
 from numadeck.bundled import resource
-from numadeck.generation.inspection import inspect_model, preview_load
-from numadeck.generation.loading import load_runner
-from numadeck.generation.sections import WINDOW
 from numadeck.hardware.topology import read_topology
+from numadeck.loading.inspection import inspect_model, preview_load
+from numadeck.loading.sections import WINDOW
 from numadeck.monitor import Monitor
 from numadeck.planning.plan import LoadPlan
 from numadeck.protocol.bench_report import Workload
 from numadeck.protocol.quality_report import QualityReport
+from numadeck.runtime.starting import load_runner
 from numadeck.settings import DEFAULT_MODEL, Settings
 from numadeck.tuning.bench import run_bench
 from numadeck.tuning.quality import measure_quality

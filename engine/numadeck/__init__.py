@@ -39,15 +39,15 @@ __all__ = [
 
 if TYPE_CHECKING:
     from numadeck import accelerator
-    from numadeck.generation.model import Model
     from numadeck.protocol.results import Piece
+    from numadeck.runtime.model import Model
     from numadeck.tuning.api import load
 else:
     # The window imports this package too, and must not pay for the engine.
     _HOMES = {
         "load": "tuning.api",
-        "Model": "generation.model",
-        "Piece": "generation.results",
+        "Model": "runtime.model",
+        "Piece": "protocol.results",
     }
 
     def __getattr__(name: str) -> object:

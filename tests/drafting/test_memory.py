@@ -4,11 +4,11 @@ import pytest
 from msgspec.structs import replace
 
 from numadeck.errors import FitError
-from numadeck.generation import inspection
-from numadeck.generation.loading import prepare
 from numadeck.hardware.topology import read_topology
+from numadeck.loading import inspection
 from numadeck.monitor import Monitor
 from numadeck.planning.fit import credit_for
+from numadeck.runtime.starting import prepare
 from numadeck.settings import Settings
 from tests.support.tiny_models import tiny_model
 

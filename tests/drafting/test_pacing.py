@@ -3,8 +3,8 @@
 import numpy as np
 import pytest
 
-from numadeck.generation.drafting.pacing import Pacer
-from numadeck.generation.drafting.source import DraftSource
+from numadeck.runtime.drafting.pacing import Pacer
+from numadeck.runtime.drafting.source import DraftSource
 
 LONGEST = 8
 

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import numadeck
-from numadeck.generation.drafting.pacing import Pacer
+from numadeck.runtime.drafting.pacing import Pacer
 from tests.drafting import draft_heads
 from tests.support.tiny_models import tiny_model
 

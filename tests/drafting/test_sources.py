@@ -9,10 +9,10 @@ from hypothesis import strategies as st
 
 import numadeck
 from numadeck.errors import CheckpointError, SettingsError, UnsupportedModelError
-from numadeck.generation.drafting.loading import load_drafter
-from numadeck.generation.drafting.lookup import Lookup
-from numadeck.generation.drafting.opening import open_draft
+from numadeck.loading.draft import open_draft
 from numadeck.monitor import Monitor
+from numadeck.runtime.drafting.loading import load_drafter
+from numadeck.runtime.drafting.lookup import Lookup
 from tests.drafting import draft_heads
 from tests.support.running import EXECUTORS, ONE_SHARD, load_backend, load_program
 from tests.support.tiny_models import tiny_model, tiny_tokens
@@ -102,7 +102,7 @@ def test_heads_for_another_model_are_refused():
 
 
 def test_a_model_with_another_tokenizer_is_refused_before_any_weight_loads(monkeypatch):
-    monkeypatch.delattr("numadeck.generation.loading.create_backend")
+    monkeypatch.delattr("numadeck.runtime.starting.create_backend")
     target = tiny_model(tokenizer=True)
     other = target.variant()
     file = other.path / "tokenizer.json"

@@ -1,9 +1,9 @@
 import contextlib
 
 from numadeck.export.writing import export_model
-from numadeck.generation import tasks
-from numadeck.generation.loading import load_runner
 from numadeck.monitor import Monitor
+from numadeck.runtime import tasks
+from numadeck.runtime.starting import load_runner
 from numadeck.settings.parser import parse_settings
 from tests.checkpoints.samples import Recorder
 from tests.support.tiny_models import tiny_tokens

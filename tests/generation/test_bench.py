@@ -3,9 +3,9 @@ import statistics
 import pytest
 
 from numadeck import SettingsError
-from numadeck.generation.loading import load_runner
 from numadeck.monitor import Monitor
 from numadeck.protocol.bench_report import Workload
+from numadeck.runtime.starting import load_runner
 from numadeck.settings import Settings
 from numadeck.tuning.bench import run_bench
 from tests.support.tiny_models import tiny_model

@@ -7,8 +7,8 @@ import psutil
 import pytest
 
 import numadeck
-from numadeck.generation.loading import load_runner
 from numadeck.monitor import Monitor
+from numadeck.runtime.starting import load_runner
 from numadeck.settings import DEFAULT_MODEL, Settings
 from tests.support.tiny_models import tiny_model
 

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 from transformers.generation import logits_process
 
 from numadeck import SettingsError
-from numadeck.generation.sampling import Sampler
+from numadeck.runtime.sampling import Sampler
 from numadeck.settings.sampling import Sampling, parse_sampling
 from numadeck.text.stopping import StopFilter
 

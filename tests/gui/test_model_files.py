@@ -10,7 +10,7 @@ from gguf import GGMLQuantizationType as Type
 from PySide6.QtCore import Qt
 
 from numadeck.checkpoints.choices import ModelChoice
-from numadeck.generation.choosing import fit_choices
+from numadeck.loading.choosing import fit_choices
 from numadeck.monitor import Monitor
 from numadeck.settings import Settings
 from numadeck.units import format_bytes
@@ -84,7 +84,7 @@ def test_plan_lists_several_files_with_their_fit(quants):
 
 def test_a_choice_is_judged_against_the_machine(quants, monkeypatch):
     small = two_sockets(gibibytes=1)
-    monkeypatch.setattr("numadeck.generation.inspection.read_topology", lambda: small)
+    monkeypatch.setattr("numadeck.loading.inspection.read_topology", lambda: small)
     choices = [ModelChoice("acme/quants/q4_0.gguf", "q4_0.gguf", 0, downloaded=False)]
     for context, verdict in ((64, "fits"), (1 << 24, "does not fit")):
         [fit] = fit_choices(choices, Settings(device="cpu", context=context), Monitor())

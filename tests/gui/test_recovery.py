@@ -7,7 +7,7 @@ import psutil
 import pytest
 
 from numadeck.protocol import events
-from numadeck.tuning.history import History
+from numadeck.records.history import History
 from numadeck_gui.preferences import Preferences, write_preferences
 from tests.gui.driving import PATIENCE_MS, window_process
 from tests.serving.test_remote import has_ended

@@ -10,9 +10,9 @@ from PySide6.QtCore import Qt
 from PySide6.QtGui import QImage
 
 from numadeck.protocol.runs import Run
+from numadeck.records.history import History
+from numadeck.records.profiles import list_profiles, load_profile, save_profile
 from numadeck.settings import Settings
-from numadeck.tuning.history import History
-from numadeck.tuning.profiles import list_profiles, load_profile, save_profile
 from numadeck_gui.workbench.history_view import PAGE
 from tests.gui.test_remote import connect
 

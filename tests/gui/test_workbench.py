@@ -5,7 +5,7 @@ import signal
 
 from PySide6.QtCore import Qt
 
-from numadeck.tuning.history import History
+from numadeck.records.history import History
 
 
 def cells(table, column):

@@ -2,11 +2,11 @@ import contextlib
 
 import pytest
 
-from numadeck.generation.loading import load_runner
+from numadeck.http.server import HttpServer
+from numadeck.http.turnstile import Turnstile
 from numadeck.monitor import Monitor
 from numadeck.protocol.server_report import ServerOptions
-from numadeck.service.http.server import HttpServer
-from numadeck.service.turnstile import Turnstile
+from numadeck.runtime.starting import load_runner
 from numadeck.settings import Settings
 from tests.serving.clients import LONG_CONTEXT, client_for
 from tests.serving.sshd import sshd  # noqa: F401

@@ -10,10 +10,10 @@ import pytest
 import torch
 import transformers
 
-from numadeck.generation.loading import load_runner
+from numadeck.http.server import HttpServer
 from numadeck.monitor import Monitor
 from numadeck.protocol.server_report import ServerOptions
-from numadeck.service.http.server import HttpServer
+from numadeck.runtime.starting import load_runner
 from numadeck.settings import DEFAULT_MODEL, Settings
 from tests.serving.clients import HELLO, LONG_CONTEXT, client_for, eventually, fetch
 

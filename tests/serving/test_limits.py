@@ -7,10 +7,10 @@ import openai
 import pytest
 
 from numadeck.errors import SettingsError
+from numadeck.http.bodies import BODY_BYTES
+from numadeck.http.server import HttpServer
 from numadeck.monitor import Monitor
 from numadeck.protocol.server_report import ServerOptions
-from numadeck.service.http.bodies import BODY_BYTES
-from numadeck.service.http.server import HttpServer
 from tests.serving.clients import ENDLESS, HELLO, LONG_CONTEXT, client_for, eventually, fetch, sent
 
 PATH = "/v1/completions"

@@ -13,8 +13,8 @@ from numadeck.monitor import Monitor
 from numadeck.protocol import commands, events
 from numadeck.protocol.client import EngineClient
 from numadeck.protocol.server_report import ServerOptions
+from numadeck.records.history import History
 from numadeck.settings.sampling import Sampling
-from numadeck.tuning.history import History
 from tests.service.waiting import only, until, until_result
 from tests.serving.clients import ENDLESS, HELLO, TIMEOUT_S, client_for, fetch
 

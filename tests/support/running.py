@@ -6,8 +6,8 @@ import numpy as np
 
 from numadeck.architectures.mapping import map_checkpoint
 from numadeck.backends.backend import LoadRequest
+from numadeck.backends.creation import create_backend
 from numadeck.checkpoints.opening import open_checkpoint
-from numadeck.generation.creation import create_backend
 from numadeck.hardware.devices import resolve_device
 from numadeck.hardware.topology import read_topology
 from numadeck.monitor import Monitor

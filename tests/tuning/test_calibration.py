@@ -7,9 +7,9 @@ from transformers import AutoTokenizer
 import numadeck
 from numadeck.bundled import resource
 from numadeck.folders import user_folder
-from numadeck.generation.loading import prepare
-from numadeck.generation.sections import SectionLoader
+from numadeck.loading.sections import SectionLoader
 from numadeck.monitor import Monitor
+from numadeck.runtime.starting import prepare
 from numadeck.settings import Settings
 from numadeck.settings.parser import format_size, parse_size
 from numadeck.tuning.quality import evaluation_text, measure_quality

@@ -5,11 +5,11 @@ import numpy as np
 import pytest
 
 import numadeck
-from numadeck.generation.inspection import inspect_model, preview_load
-from numadeck.generation.loading import Prepared, load_prepared
-from numadeck.generation.tasks import logits
+from numadeck.loading.inspection import inspect_model, preview_load
 from numadeck.monitor import Monitor
 from numadeck.protocol.shapes import bundled_shapes
+from numadeck.runtime.starting import Prepared, load_prepared
+from numadeck.runtime.tasks import logits
 from numadeck.settings import Settings
 from tests.support.tiny_cases import FAMILY_CASES
 from tests.support.tiny_models import tiny_model, tiny_tokens

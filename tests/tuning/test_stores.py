@@ -13,10 +13,10 @@ import pytest
 
 from numadeck.errors import SettingsError, StorageError
 from numadeck.protocol.runs import Run
+from numadeck.records import profiles
+from numadeck.records.history import History
+from numadeck.records.history_export import export_runs
 from numadeck.settings import Settings, WeightLayout
-from numadeck.tuning import profiles
-from numadeck.tuning.history import History
-from numadeck.tuning.history_export import export_runs
 from tests.planning.machines import two_sockets
 from tests.tuning.helpers import Listener, a_run
 
@@ -51,8 +51,8 @@ EVERYTHING = Settings(
 WRITER = """
 import itertools, sys
 from numadeck.settings import Settings
-from numadeck.tuning.history import History
-from numadeck.tuning.profiles import save_profile
+from numadeck.records.history import History
+from numadeck.records.profiles import save_profile
 from numadeck.protocol.runs import Run
 for n in itertools.count(1):
     samples = {"kl": (0.5,) * 20_000}

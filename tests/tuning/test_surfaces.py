@@ -9,10 +9,10 @@ from numadeck.protocol import commands, events
 from numadeck.protocol.bench_report import Workload
 from numadeck.protocol.client import EngineClient
 from numadeck.protocol.tune_report import TuneRequest
+from numadeck.records.history import History
+from numadeck.records.profiles import load_profile, save_profile
 from numadeck.settings import Settings
 from numadeck.settings.sampling import Sampling
-from numadeck.tuning.history import History
-from numadeck.tuning.profiles import load_profile, save_profile
 from tests.cli.test_commands import cli, report  # noqa: F401
 from tests.service.waiting import only, until, until_result
 

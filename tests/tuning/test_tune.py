@@ -4,14 +4,14 @@ import pytest
 from msgspec.structs import replace
 
 from numadeck.errors import SettingsError
-from numadeck.generation.inspection import inspect_model, preview_load
-from numadeck.generation.loading import load_runner
-from numadeck.generation.tasks import logits
 from numadeck.hardware.devices import ResolvedDevice
+from numadeck.loading.inspection import inspect_model, preview_load
 from numadeck.monitor import Monitor
 from numadeck.planning.planner import build_plan
 from numadeck.protocol.quality_report import Estimate
 from numadeck.protocol.tune_report import Trial, TuneRequest
+from numadeck.runtime.starting import load_runner
+from numadeck.runtime.tasks import logits
 from numadeck.settings import Settings
 from numadeck.text.model_text import ModelText
 from numadeck.tuning.quality import measure_quality

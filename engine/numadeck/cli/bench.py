@@ -31,7 +31,7 @@ def bench(
     as_json: AsJson = False,
 ) -> None:
     """Measure prefill and decode speed. The context is by default just large enough."""
-    from numadeck.generation.loading import load_without_text
+    from numadeck.runtime.starting import load_without_text
     from numadeck.tuning.bench import run_bench
     from numadeck.tuning.recording import Recorder
 

@@ -92,7 +92,7 @@ def command(function: Callable[..., None]) -> Callable[..., None]:
         if setting_flags and values.get("model") is not None:
             given["model"] = values["model"]
         if (profile := given.pop("profile", None)) is not None:
-            from numadeck.tuning.local_profiles import with_profile
+            from numadeck.records.local_profiles import with_profile
 
             given = with_profile(str(profile), given, TerminalMonitor())
         if needs_model:

@@ -39,8 +39,8 @@ def history(
 ) -> None:
     """List, compare, export or delete recorded runs, the newest first."""
     from numadeck.protocol.runs import RunKind
-    from numadeck.tuning.history import History
-    from numadeck.tuning.history_export import export_runs
+    from numadeck.records.history import History
+    from numadeck.records.history_export import export_runs
 
     kinds: dict[str, RunKind] = {name: name for name in get_args(RunKind)}
     wanted = kinds.get(kind.strip().lower()) if kind else None

@@ -42,7 +42,7 @@ def plan(
 def _show_choices(
     choices: Sequence[ModelChoice], settings: Settings, monitor: Monitor, as_json: bool
 ) -> None:
-    from numadeck.generation.choosing import fit_choices
+    from numadeck.loading.choosing import fit_choices
     from numadeck.units import format_bytes
 
     fits = list(fit_choices(sorted(choices, key=lambda each: each.size_bytes), settings, monitor))
@@ -60,10 +60,10 @@ def _show_plan(
     settings: Settings, monitor: Monitor, tensors: bool, prove: bool, bandwidth: bool, as_json: bool
 ) -> None:
     from numadeck.cli.plan_tables import print_preview, print_proof
-    from numadeck.generation.inspection import inspect_model, preview_load
-    from numadeck.generation.loading import load_without_text
     from numadeck.hardware.topology import read_topology
+    from numadeck.loading.inspection import inspect_model, preview_load
     from numadeck.planning.ceiling import decode_ceiling
+    from numadeck.runtime.starting import load_without_text
 
     proof = ceiling = None
     if prove:

@@ -21,7 +21,7 @@ def profiles(
     as_json: AsJson = False,
 ) -> None:
     """List, show, save or delete named settings. Other commands take them as --profile NAME."""
-    from numadeck.tuning.profiles import delete_profile
+    from numadeck.records.profiles import delete_profile
 
     action = action.strip().lower()
     if given and action != "save":
@@ -46,7 +46,7 @@ def save_here(name: str, settings: Settings) -> Path:
     """Saves a profile of this machine, which then works from any folder."""
     from numadeck.hardware.topology import read_topology
     from numadeck.protocol.runs import describe_machine
-    from numadeck.tuning.profiles import save_profile
+    from numadeck.records.profiles import save_profile
 
     paths = {key: Path(getattr(settings, key) or "") for key in ("model", "draft")}
     local = {key: path.absolute() for key, path in paths.items() if path.parts and _exists(path)}
@@ -61,7 +61,7 @@ def _exists(path: Path) -> bool:
 
 
 def _list(as_json: bool) -> None:
-    from numadeck.tuning.profiles import list_profiles, spell_settings
+    from numadeck.records.profiles import list_profiles, spell_settings
 
     entries = list_profiles()
     if as_json:
@@ -89,8 +89,8 @@ def _list(as_json: bool) -> None:
 
 
 def _show(name: str, as_json: bool) -> None:
-    from numadeck.tuning.local_profiles import adapt_to_this_machine
-    from numadeck.tuning.profiles import load_profile, spell_settings
+    from numadeck.records.local_profiles import adapt_to_this_machine
+    from numadeck.records.profiles import load_profile, spell_settings
 
     profile = load_profile(name)
     values, notes = spell_settings(profile.settings), adapt_to_this_machine(profile)[1]

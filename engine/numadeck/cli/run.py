@@ -16,7 +16,7 @@ from numadeck.settings import Settings
 from numadeck.settings.sampling import SamplingKeywords, parse_sampling
 
 if TYPE_CHECKING:
-    from numadeck.generation.runner import Reply, Runner
+    from numadeck.runtime.runner import Reply, Runner
 
 Report = dict[str, object]
 
@@ -34,7 +34,7 @@ def run(
     as_json: AsJson = False,
 ) -> None:
     """Generate a reply, or embed, classify or score the prompt, by the model's task."""
-    from numadeck.generation.loading import load_runner
+    from numadeck.runtime.starting import load_runner
     from numadeck.tuning.recording import Recorder
 
     if raw and system is not None:
@@ -105,7 +105,7 @@ def _describe(stats: ReplyStats) -> str:
 
 
 def _embed(runner: "Runner", text: str, monitor: Monitor, shows: bool) -> Report:
-    from numadeck.generation.tasks import embed
+    from numadeck.runtime.tasks import embed
 
     [vector] = embed(runner, [text], monitor)
     if shows:
@@ -114,7 +114,7 @@ def _embed(runner: "Runner", text: str, monitor: Monitor, shows: bool) -> Report
 
 
 def _classify(runner: "Runner", text: str, monitor: Monitor, shows: bool) -> Report:
-    from numadeck.generation.tasks import classify
+    from numadeck.runtime.tasks import classify
 
     scores = classify(runner, text, monitor)
     ranked = sorted(scores, key=lambda score: -score.logit)
@@ -125,7 +125,7 @@ def _classify(runner: "Runner", text: str, monitor: Monitor, shows: bool) -> Rep
 
 
 def _reward(runner: "Runner", text: str, monitor: Monitor, shows: bool) -> Report:
-    from numadeck.generation.tasks import reward
+    from numadeck.runtime.tasks import reward
 
     result = reward(runner, text, monitor)
     if shows:

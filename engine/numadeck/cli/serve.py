@@ -14,7 +14,7 @@ from numadeck.protocol.server_report import ServedRequest, ServerOptions
 from numadeck.settings import Settings
 
 if TYPE_CHECKING:
-    from numadeck.generation.runner import Runner
+    from numadeck.runtime.runner import Runner
 
 _DEFAULTS = ServerOptions()
 _POLL_S = 0.05
@@ -40,9 +40,9 @@ def serve(
     as_json: AsJson = False,
 ) -> None:
     """Serve an OpenAI-compatible API until Ctrl-C or SIGTERM."""
-    from numadeck.generation.loading import load_runner
-    from numadeck.service.http.server import HttpServer
-    from numadeck.service.turnstile import Turnstile
+    from numadeck.http.server import HttpServer
+    from numadeck.http.turnstile import Turnstile
+    from numadeck.runtime.starting import load_runner
 
     runner: Runner | None = None
     server = HttpServer(ServerOptions(host, port, api_key, queue), lambda: runner, Turnstile())

@@ -64,7 +64,7 @@ class TerminalMonitor(Monitor):
 
 def run_interruptibly(work: Callable[[TerminalMonitor], None]) -> None:
     """Run `work` on another thread, since a thread inside native code sees no signal."""
-    from numadeck.generation.heap import use_one_heap
+    from numadeck.loading.heap import use_one_heap
 
     use_one_heap()
     monitor, finished = TerminalMonitor(), threading.Event()

@@ -44,8 +44,8 @@ def tune(
 ) -> None:
     """Search for the best settings, starting from those given."""
     from numadeck.cli.profiles import save_here
+    from numadeck.records.profiles import profile_path
     from numadeck.tuning import tune as search
-    from numadeck.tuning.profiles import profile_path
     from numadeck.tuning.recording import Recorder
 
     goals: dict[str, Goal] = {name: name for name in get_args(Goal)}

@@ -10,8 +10,8 @@ from numadeck.architectures.spec import DecoderSpec, ExpertsSpec
 from numadeck.checkpoints.gguf.config import GRANITE_SCALES, YARN_OPTIONS, renormalizes
 from numadeck.checkpoints.gguf.keys import POOLING_TYPES
 from numadeck.errors import UnsupportedModelError
-from numadeck.generation.embedding import choose_recipe
-from numadeck.generation.inspection import Inspection
+from numadeck.loading.embedding import choose_recipe
+from numadeck.loading.inspection import Inspection
 from numadeck.protocol.export_report import ARCHITECTURES
 from numadeck.protocol.preview import Preview
 

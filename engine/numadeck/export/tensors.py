@@ -15,7 +15,7 @@ from numadeck.backends.native.backend import NativeBackend
 from numadeck.checkpoints.gguf import views
 from numadeck.checkpoints.gguf.types import TensorType, type_named
 from numadeck.errors import NumericError
-from numadeck.generation.inspection import Inspection
+from numadeck.loading.inspection import Inspection
 from numadeck.planning.footprint import ROW_TILE, round_up
 from numadeck.planning.plan import LoadPlan
 from numadeck.settings import Format

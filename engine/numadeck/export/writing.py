@@ -19,12 +19,12 @@ from numadeck.export.description import Description, describe
 from numadeck.export.destination import resolve_destination, whole_file
 from numadeck.export.tensors import Tensor, plan_tensors, tensor_bytes, widening_notices
 from numadeck.export.vocabulary import describe_text
-from numadeck.generation.inspection import Inspection, inspect_model, preview_load
-from numadeck.generation.loading import load_runner
-from numadeck.generation.runner import Runner
+from numadeck.loading.inspection import Inspection, inspect_model, preview_load
 from numadeck.monitor import Monitor
 from numadeck.protocol.export_report import ExportReport, export_obstacle
 from numadeck.protocol.preview import Preview
+from numadeck.runtime.runner import Runner
+from numadeck.runtime.starting import load_runner
 from numadeck.settings import Settings
 
 _STAGE = "Exporting"

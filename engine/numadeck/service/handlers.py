@@ -9,13 +9,13 @@ from msgspec.structs import replace
 
 from numadeck.checkpoints.library import scan_library
 from numadeck.errors import FitError
-from numadeck.generation import tasks
-from numadeck.generation.choosing import fit_choices
 from numadeck.hardware import compiling, device_report
 from numadeck.hardware.topology import read_topology
+from numadeck.loading.choosing import fit_choices
 from numadeck.protocol import commands, events
 from numadeck.protocol.events import Result
 from numadeck.protocol.results import Piece, TokenLogprob
+from numadeck.runtime import tasks
 from numadeck.service import workbench
 from numadeck.service.idle_torch import idle_torch_bytes, with_idle_torch
 from numadeck.service.job import Job

@@ -5,14 +5,14 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from numadeck.errors import SettingsError
-from numadeck.generation.runner import Runner
+from numadeck.http.turnstile import Turnstile
 from numadeck.monitor import Monitor
 from numadeck.protocol.events import Event, RunRecorded, ServerChanged
 from numadeck.protocol.server_report import ServerOptions, ServerStatus
-from numadeck.service.turnstile import Turnstile
+from numadeck.runtime.runner import Runner
 
 if TYPE_CHECKING:
-    from numadeck.service.http.server import HttpServer
+    from numadeck.http.server import HttpServer
 
 
 class Hosting:
@@ -24,7 +24,7 @@ class Hosting:
         self._lock = threading.Lock()
 
     def start(self, options: ServerOptions) -> None:
-        from numadeck.service.http.server import HttpServer
+        from numadeck.http.server import HttpServer
 
         with self._lock:
             if self._server:

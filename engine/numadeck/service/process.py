@@ -13,7 +13,7 @@ from typing import IO, NoReturn
 import msgspec
 
 from numadeck.errors import NumadeckError, SettingsError
-from numadeck.generation.heap import use_one_heap
+from numadeck.loading.heap import use_one_heap
 from numadeck.protocol.commands import AnyCommand, KeepAlive
 from numadeck.protocol.events import Event, Failed, Ready
 from numadeck.protocol.wire import GREETING, encode_frame, read_frames

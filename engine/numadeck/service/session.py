@@ -5,16 +5,16 @@ import time
 from dataclasses import dataclass, field
 
 from numadeck.errors import EngineError
-from numadeck.generation.inspection import Inspection, inspect_model, preview_load
-from numadeck.generation.loading import load_prepared, prepare
-from numadeck.generation.meter import Meter
-from numadeck.generation.runner import Runner
 from numadeck.hardware.memory_sampler import MemorySampler
 from numadeck.hardware.topology import read_topology
+from numadeck.loading.inspection import Inspection, inspect_model, preview_load
 from numadeck.planning.fit import Credit, credit_for
 from numadeck.planning.review import PlanReview
 from numadeck.protocol.events import LoadStarted, ModelUnloaded
 from numadeck.protocol.preview import Preview
+from numadeck.runtime.meter import Meter
+from numadeck.runtime.runner import Runner
+from numadeck.runtime.starting import load_prepared, prepare
 from numadeck.service.hosting import Hosting
 from numadeck.service.job import Job
 from numadeck.settings import Settings

@@ -3,7 +3,7 @@
 from msgspec.structs import replace
 
 from numadeck.errors import FitError, SettingsError
-from numadeck.generation.heap import release_free_memory
+from numadeck.loading.heap import release_free_memory
 from numadeck.protocol import commands, events
 from numadeck.protocol.events import Result
 from numadeck.protocol.race_report import Lane

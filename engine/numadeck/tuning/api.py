@@ -2,9 +2,9 @@
 
 import os
 
-from numadeck.generation.loading import load_runner
-from numadeck.generation.model import Model
 from numadeck.monitor import Monitor
+from numadeck.runtime.model import Model
+from numadeck.runtime.starting import load_runner
 from numadeck.settings.parser import parse_settings
 
 
@@ -21,7 +21,7 @@ def load(
     monitor = Monitor()
     given = settings if model is None else {"model": model, **settings}
     if profile is not None:
-        from numadeck.tuning.local_profiles import with_profile
+        from numadeck.records.local_profiles import with_profile
 
         given = with_profile(profile, given, monitor)
     return Model(load_runner(parse_settings(given), monitor))

@@ -5,12 +5,12 @@ import statistics
 import time
 
 from numadeck.errors import SettingsError
-from numadeck.generation.cache import PrefixCache
-from numadeck.generation.meter import Meter
-from numadeck.generation.runner import Runner
 from numadeck.monitor import Monitor
 from numadeck.planning.traffic import count_traffic
 from numadeck.protocol.bench_report import BenchReport, Workload
+from numadeck.runtime.cache import PrefixCache
+from numadeck.runtime.meter import Meter
+from numadeck.runtime.runner import Runner
 
 _WARM_UP_STEPS = 4
 

@@ -13,9 +13,8 @@ from numadeck.arrays import Floats, TokenIds
 from numadeck.backends.backend import Backend
 from numadeck.bundled import resource
 from numadeck.errors import PromptError, SettingsError
-from numadeck.generation.inspection import Inspection, inspect_model, preview_load
-from numadeck.generation.loading import Prepared, refine
-from numadeck.generation.sections import (
+from numadeck.loading.inspection import Inspection, inspect_model, preview_load
+from numadeck.loading.sections import (
     SectionLoader,
     States,
     cut_sections,
@@ -31,6 +30,7 @@ from numadeck.protocol.quality_report import (
     WeightError,
 )
 from numadeck.protocol.shapes import random_source
+from numadeck.runtime.starting import Prepared, refine
 from numadeck.settings import Format, Settings
 from numadeck.text.tokenizer import StreamDecoder, Tokenizer
 from numadeck.tuning.divergence import CHUNK, Divergence

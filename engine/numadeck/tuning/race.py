@@ -3,9 +3,9 @@
 import time
 from itertools import pairwise
 
-from numadeck.generation.runner import Runner
 from numadeck.monitor import Monitor
 from numadeck.protocol.race_report import Lane, Moment
+from numadeck.runtime.runner import Runner
 from numadeck.settings import Quant
 from numadeck.settings.sampling import Sampling
 from numadeck.tuning.recording import Recorder

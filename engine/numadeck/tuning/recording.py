@@ -9,7 +9,6 @@ import msgspec
 
 import numadeck
 from numadeck.errors import StorageError
-from numadeck.generation.runner import Runner
 from numadeck.hardware.topology import read_topology
 from numadeck.monitor import Monitor
 from numadeck.protocol.bench_report import BenchReport
@@ -19,8 +18,9 @@ from numadeck.protocol.results import Piece, ReplyStats
 from numadeck.protocol.runs import Run, RunKind, describe_machine
 from numadeck.protocol.shapes import random_source
 from numadeck.protocol.tune_report import TuneReport
+from numadeck.records.history import History
+from numadeck.runtime.runner import Runner
 from numadeck.settings import Settings
-from numadeck.tuning.history import History
 
 _SAMPLE_TOKENS = 4  # Of a reply, for each sample of its speed.
 

@@ -5,17 +5,17 @@ import math
 import numpy as np
 
 from numadeck.arrays import Floats, TokenIds
-from numadeck.generation.inspection import Inspection
-from numadeck.generation.loading import Prepared, load_prepared, refine
-from numadeck.generation.meter import Meter
-from numadeck.generation.runner import Runner
-from numadeck.generation.sections import cut_windows
 from numadeck.hardware.memory_sampler import MemorySampler
 from numadeck.hardware.topology import read_topology
+from numadeck.loading.inspection import Inspection
+from numadeck.loading.sections import cut_windows
 from numadeck.monitor import Monitor
 from numadeck.planning.fit import Credit, credit_for
 from numadeck.protocol.bench_report import BenchReport, Workload
 from numadeck.protocol.preview import Preview
+from numadeck.runtime.meter import Meter
+from numadeck.runtime.runner import Runner
+from numadeck.runtime.starting import Prepared, load_prepared, refine
 from numadeck.text.model_text import ModelText
 from numadeck.tuning.bench import run_bench
 from numadeck.tuning.divergence import CHUNK, Divergence

@@ -13,16 +13,16 @@ from numadeck.errors import (
     PromptError,
     SettingsError,
 )
-from numadeck.generation.drafting.opening import require_same_tokens
-from numadeck.generation.inspection import inspect_model, preview_load
-from numadeck.generation.meter import Meter
 from numadeck.hardware.topology import read_topology
+from numadeck.loading.draft import require_same_tokens
+from numadeck.loading.inspection import inspect_model, preview_load
 from numadeck.monitor import Monitor, Quiet
 from numadeck.planning.mixing import rounded_to_4_bits
 from numadeck.planning.plan import LoadPlan
 from numadeck.protocol.bench_report import Workload
 from numadeck.protocol.preview import Preview
 from numadeck.protocol.tune_report import Outcome, Trial, TuneReport, TuneRequest
+from numadeck.runtime.meter import Meter
 from numadeck.settings import Settings
 from numadeck.text.model_text import ModelText
 from numadeck.tuning.quality import obstacle_to_quality

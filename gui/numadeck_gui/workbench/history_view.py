@@ -14,9 +14,9 @@ from numadeck.errors import NumadeckError
 from numadeck.monitor import WarningCollector
 from numadeck.protocol.runs import Run, RunKind
 from numadeck.protocol.tune_report import TuneReport
+from numadeck.records.history import History
+from numadeck.records.history_export import export_runs
 from numadeck.storage import write_atomically
-from numadeck.tuning.history import History
-from numadeck.tuning.history_export import export_runs
 from numadeck_gui import theme
 from numadeck_gui.formatting import counted, formats_label, joined, short_name
 from numadeck_gui.session import Session

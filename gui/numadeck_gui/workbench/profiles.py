@@ -7,8 +7,8 @@ from PySide6.QtWidgets import QFileDialog, QLineEdit, QMenu, QStackedLayout, QWi
 
 from numadeck.errors import NumadeckError
 from numadeck.protocol.runs import describe_machine
-from numadeck.tuning import profiles
-from numadeck.tuning.profiles import Profile, ProfileEntry
+from numadeck.records import profiles
+from numadeck.records.profiles import Profile, ProfileEntry
 from numadeck_gui.formatting import joined, short_name
 from numadeck_gui.session import Session
 from numadeck_gui.state import State

@@ -8,9 +8,9 @@ import msgspec
 from numadeck import _native
 from numadeck.hardware.topology import read_topology
 from numadeck.monitor import Monitor
+from numadeck.records.profiles import Profile, adapt_profile, load_profile
 from numadeck.settings import Settings
 from numadeck.settings.parser import parse_settings
-from numadeck.tuning.profiles import Profile, adapt_profile, load_profile
 
 
 def adapt_to_this_machine(profile: Profile) -> tuple[Settings, tuple[str, ...]]:

@@ -6,11 +6,11 @@ from collections import Counter, deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from numadeck.generation.runner import Runner
 from numadeck.monitor import Monitor
 from numadeck.protocol.preview import LoadFacts, Preview
 from numadeck.protocol.runs import Run
 from numadeck.protocol.server_report import ServedRequest
+from numadeck.runtime.runner import Runner
 from numadeck.tuning.recording import Recorder
 
 _SAVE_EVERY_S = 5.0

@@ -14,23 +14,23 @@ from msgspec.structs import replace
 from numadeck.architectures.program import Program
 from numadeck.arrays import Floats
 from numadeck.backends.backend import Backend, LoadRequest
+from numadeck.backends.creation import create_backend
 from numadeck.checkpoints.checkpoint import Checkpoint
 from numadeck.errors import FitError, SettingsError
-from numadeck.generation.creation import create_backend
-from numadeck.generation.drafter import Drafter
-from numadeck.generation.drafting.opening import require_same_tokens
-from numadeck.generation.heap import release_free_memory, trim_heap
-from numadeck.generation.inspection import Inspection, inspect_model, preview_load
-from numadeck.generation.meter import Meter
-from numadeck.generation.random_weights import RandomCheckpoint
-from numadeck.generation.runner import Runner
 from numadeck.hardware.advice import advise
 from numadeck.hardware.topology import read_topology
+from numadeck.loading.draft import require_same_tokens
+from numadeck.loading.heap import release_free_memory, trim_heap
+from numadeck.loading.inspection import Inspection, inspect_model, preview_load
+from numadeck.loading.random_weights import RandomCheckpoint
 from numadeck.monitor import Monitor
 from numadeck.planning.fit import Credit
 from numadeck.planning.mixing import raisable, rounded_to_4_bits
 from numadeck.planning.review import require_fit
 from numadeck.protocol.preview import LoadFacts, Preview
+from numadeck.runtime.drafter import Drafter
+from numadeck.runtime.meter import Meter
+from numadeck.runtime.runner import Runner
 from numadeck.settings import Settings
 from numadeck.settings.sampling import Sampling, SamplingKeywords, parse_sampling
 from numadeck.text.model_text import ModelText
@@ -88,7 +88,7 @@ def refine(prepared: Prepared, monitor: Monitor, credit: Credit | None = None) -
     mixes = settings.weight_budget and raisable(plan)
     if not (calibrates or mixes):
         return prepared
-    from numadeck.generation.calibration import Calibration
+    from numadeck.loading.calibration import Calibration
 
     calibration = Calibration(inspection, settings, monitor)
     importance = calibration.importance() if calibrates else {}
@@ -142,7 +142,7 @@ def _load_drafter(
     settings, plan = prepared.preview.settings, prepared.preview.review.draft
     if not settings.draft:
         return None
-    from numadeck.generation.drafting.loading import load_drafter
+    from numadeck.runtime.drafting.loading import load_drafter
 
     def load_backend(checkpoint: Checkpoint, program: Program) -> Backend:
         assert plan is not None

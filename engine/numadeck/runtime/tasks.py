@@ -7,11 +7,11 @@ import numpy as np
 
 from numadeck.arrays import Floats
 from numadeck.backends.backend import Output
-from numadeck.generation.embedding import EmbeddingInput
-from numadeck.generation.runner import Prompt, Runner
-from numadeck.generation.sampling import log_softmax
+from numadeck.loading.embedding import EmbeddingInput
 from numadeck.monitor import Monitor
 from numadeck.protocol.results import LabelScore, Reward
+from numadeck.runtime.runner import Prompt, Runner
+from numadeck.runtime.sampling import log_softmax
 
 
 def logits(runner: Runner, prompt: Prompt, monitor: Monitor) -> Floats:

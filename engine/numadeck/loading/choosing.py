@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from numadeck.checkpoints.choices import ModelChoice
 from numadeck.errors import CancelledError, NumadeckError
-from numadeck.generation.inspection import inspect_model, preview_load
+from numadeck.loading.inspection import inspect_model, preview_load
 from numadeck.monitor import Monitor
 from numadeck.planning.fit import Credit
 from numadeck.protocol.preview import ChoiceFit

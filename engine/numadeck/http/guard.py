@@ -6,7 +6,7 @@ import re
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from numadeck.service.http.failures import ApiError
+from numadeck.http.failures import ApiError
 
 _LOOPBACK_HOST = r"(?i:localhost|127(\.[0-9]{1,3}){3}|\[::1\])(:[0-9]{1,5})?"
 LOOPBACK_ORIGIN = rf"https?://{_LOOPBACK_HOST}"

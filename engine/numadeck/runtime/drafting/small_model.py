@@ -4,9 +4,9 @@ from collections.abc import Sequence
 
 from numadeck.arrays import Floats
 from numadeck.backends.backend import Backend
-from numadeck.generation.cache import PrefixCache
-from numadeck.generation.drafting.source import DraftSource
 from numadeck.monitor import Monitor
+from numadeck.runtime.cache import PrefixCache
+from numadeck.runtime.drafting.source import DraftSource
 
 
 class SmallModel(DraftSource):

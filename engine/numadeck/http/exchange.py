@@ -12,16 +12,16 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response, StreamingResponse
 from starlette.types import Receive, Scope, Send
 
-from numadeck.generation.runner import Runner
+from numadeck.http import failures
+from numadeck.http.answers import Json
+from numadeck.http.bodies import BODY_BYTES, Body, ReplyBody, parse_body
+from numadeck.http.failures import ApiError
+from numadeck.http.periods import Periods
+from numadeck.http.traffic import Traffic
+from numadeck.http.turnstile import Ticket, Turnstile
 from numadeck.monitor import Monitor
 from numadeck.protocol.server_report import ServedRequest
-from numadeck.service.http import failures
-from numadeck.service.http.answers import Json
-from numadeck.service.http.bodies import BODY_BYTES, Body, ReplyBody, parse_body
-from numadeck.service.http.failures import ApiError
-from numadeck.service.http.periods import Periods
-from numadeck.service.http.traffic import Traffic
-from numadeck.service.turnstile import Ticket, Turnstile
+from numadeck.runtime.runner import Runner
 
 Answer = Callable[[Runner, Any, ServedRequest, Monitor], Iterator[Json]]
 

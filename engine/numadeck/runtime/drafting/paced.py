@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from numadeck.architectures.program import Program
 from numadeck.architectures.rope import turns_alike
 from numadeck.arrays import Floats
-from numadeck.generation.drafting.pacing import Pacer
-from numadeck.generation.drafting.source import DraftSource
 from numadeck.monitor import Monitor
+from numadeck.runtime.drafting.pacing import Pacer
+from numadeck.runtime.drafting.source import DraftSource
 
 
 class PacedDrafter:

@@ -9,11 +9,11 @@ from numadeck.architectures.mapping import MappedModel, map_checkpoint
 from numadeck.checkpoints.checkpoint import Checkpoint
 from numadeck.checkpoints.opening import open_checkpoint
 from numadeck.errors import SettingsError
-from numadeck.generation.drafting.opening import Draft, open_draft
-from numadeck.generation.embedding import choose_recipe, require_usable
-from numadeck.generation.random_weights import open_random
 from numadeck.hardware.devices import resolve_device
 from numadeck.hardware.topology import read_topology
+from numadeck.loading.draft import Draft, open_draft
+from numadeck.loading.embedding import choose_recipe, require_usable
+from numadeck.loading.random_weights import open_random
 from numadeck.monitor import Monitor, WarningCollector
 from numadeck.planning.fit import Credit
 from numadeck.planning.mixing import choose_raised

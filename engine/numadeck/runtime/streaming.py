@@ -5,9 +5,9 @@ from collections.abc import Collection, Sequence
 import numpy as np
 
 from numadeck.arrays import Floats
-from numadeck.generation.decoding import Decoding
-from numadeck.generation.sampling import log_softmax, top_tokens
 from numadeck.protocol.results import Piece, TokenLogprob
+from numadeck.runtime.decoding import Decoding
+from numadeck.runtime.sampling import log_softmax, top_tokens
 from numadeck.text.stopping import StopFilter
 from numadeck.text.tokenizer import Tokenizer
 

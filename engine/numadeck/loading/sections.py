@@ -11,9 +11,9 @@ from msgspec import structs
 from numadeck.architectures.program import Program
 from numadeck.arrays import Floats, TokenIds
 from numadeck.backends.backend import Backend, LoadRequest
+from numadeck.backends.creation import create_backend
 from numadeck.checkpoints.checkpoint import Checkpoint
 from numadeck.errors import PromptError
-from numadeck.generation.creation import create_backend
 from numadeck.hardware.devices import resolve_device
 from numadeck.hardware.topology import read_topology
 from numadeck.monitor import Monitor, Quiet

@@ -7,12 +7,12 @@ from numadeck.architectures.draft_heads.medusa import Medusa
 from numadeck.architectures.program import Program
 from numadeck.backends.backend import Backend
 from numadeck.checkpoints.checkpoint import Checkpoint
-from numadeck.generation.drafting.heads import MedusaSource, SpeculatorSource
-from numadeck.generation.drafting.lookup import Lookup
-from numadeck.generation.drafting.opening import Draft
-from numadeck.generation.drafting.paced import PacedDrafter
-from numadeck.generation.drafting.small_model import SmallModel
-from numadeck.generation.drafting.source import DraftSource
+from numadeck.loading.draft import Draft
+from numadeck.runtime.drafting.heads import MedusaSource, SpeculatorSource
+from numadeck.runtime.drafting.lookup import Lookup
+from numadeck.runtime.drafting.paced import PacedDrafter
+from numadeck.runtime.drafting.small_model import SmallModel
+from numadeck.runtime.drafting.source import DraftSource
 from numadeck.text.tokenizer import Tokenizer
 
 LoadBackend = Callable[[Checkpoint, Program], Backend]

@@ -4,10 +4,10 @@ from collections.abc import Generator, Iterable, Mapping, Sequence
 from typing import Any, Self, Unpack
 
 from numadeck.arrays import Floats
-from numadeck.generation import tasks
-from numadeck.generation.runner import Runner
 from numadeck.monitor import Monitor
 from numadeck.protocol.results import LabelScore, Piece, Reward
+from numadeck.runtime import tasks
+from numadeck.runtime.runner import Runner
 from numadeck.settings import Task
 from numadeck.settings.sampling import SamplingKeywords, parse_sampling
 

@@ -5,12 +5,12 @@ from collections.abc import Collection, Iterator, Sequence
 
 from numadeck.arrays import Floats
 from numadeck.errors import ContextError, PromptError
-from numadeck.generation.cache import PrefixCache
-from numadeck.generation.drafter import Drafter
-from numadeck.generation.meter import Meter
-from numadeck.generation.sampling import Sampler
 from numadeck.monitor import Monitor
 from numadeck.protocol.results import FinishReason, ReplyStats
+from numadeck.runtime.cache import PrefixCache
+from numadeck.runtime.drafter import Drafter
+from numadeck.runtime.meter import Meter
+from numadeck.runtime.sampling import Sampler
 from numadeck.settings.sampling import Sampling
 
 

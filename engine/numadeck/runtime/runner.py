@@ -6,19 +6,19 @@ from functools import cached_property
 
 from numadeck.backends.backend import Backend
 from numadeck.errors import DeviceError, EngineError, PromptError
-from numadeck.generation.cache import PrefixCache
-from numadeck.generation.decoding import Decoding
-from numadeck.generation.drafter import Drafter
-from numadeck.generation.embedding import Embedder, choose_recipe
-from numadeck.generation.heap import release_free_memory
-from numadeck.generation.inspection import Inspection
-from numadeck.generation.meter import Meter
-from numadeck.generation.streaming import ReplyText
-from numadeck.generation.turns import Turns
+from numadeck.loading.embedding import Embedder, choose_recipe
+from numadeck.loading.heap import release_free_memory
+from numadeck.loading.inspection import Inspection
 from numadeck.monitor import Monitor
 from numadeck.planning.placement import Placement
 from numadeck.protocol.preview import LoadFacts, Preview
 from numadeck.protocol.results import Piece
+from numadeck.runtime.cache import PrefixCache
+from numadeck.runtime.decoding import Decoding
+from numadeck.runtime.drafter import Drafter
+from numadeck.runtime.meter import Meter
+from numadeck.runtime.streaming import ReplyText
+from numadeck.runtime.turns import Turns
 from numadeck.settings import Task
 from numadeck.settings.sampling import Sampling
 from numadeck.text.model_text import Message, ModelText

@@ -13,14 +13,14 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from numadeck.generation import tasks
-from numadeck.generation.embedding import EmbeddingInput
-from numadeck.generation.runner import Reply, Runner
+from numadeck.http.bodies import ChatBody, CompletionBody, EmbeddingBody, ReplyBody
+from numadeck.http.failures import invalid
+from numadeck.loading.embedding import EmbeddingInput
 from numadeck.monitor import Monitor
 from numadeck.protocol.results import Piece, ReplyStats, TokenLogprob
 from numadeck.protocol.server_report import ServedRequest
-from numadeck.service.http.bodies import ChatBody, CompletionBody, EmbeddingBody, ReplyBody
-from numadeck.service.http.failures import invalid
+from numadeck.runtime import tasks
+from numadeck.runtime.runner import Reply, Runner
 from numadeck.settings.sampling import Sampling
 
 Json = dict[str, Any]

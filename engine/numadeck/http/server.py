@@ -9,11 +9,11 @@ from collections.abc import Callable
 import uvicorn
 
 from numadeck.errors import SettingsError
-from numadeck.generation.runner import Runner
+from numadeck.http.app import build_app
+from numadeck.http.exchange import Serving
+from numadeck.http.turnstile import Turnstile
 from numadeck.protocol.server_report import ServedRequest, ServerOptions, ServerStatus
-from numadeck.service.http.app import build_app
-from numadeck.service.http.exchange import Serving
-from numadeck.service.turnstile import Turnstile
+from numadeck.runtime.runner import Runner
 
 _MAX_QUEUE = 1024
 _SHUTDOWN_S = 1

@@ -5,8 +5,8 @@ from typing import Annotated, Any, Literal, TypeVar, cast
 import msgspec
 
 from numadeck.errors import SettingsError
-from numadeck.generation.runner import Prompt
-from numadeck.service.http.failures import ApiError, invalid
+from numadeck.http.failures import ApiError, invalid
+from numadeck.runtime.runner import Prompt
 from numadeck.settings.sampling import MAX_LOGPROBS, Sampling, SamplingKeywords, parse_sampling
 
 BODY_BYTES = 8 << 20

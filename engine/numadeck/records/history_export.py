@@ -10,8 +10,8 @@ import msgspec
 
 from numadeck.errors import SettingsError
 from numadeck.protocol.runs import Run
+from numadeck.records.history import VERSION
 from numadeck.storage import write_atomically
-from numadeck.tuning.history import VERSION
 
 _FIRST = ("id", "kind", "time", "model", "random_weights")
 _LAST = ("machine", "version", "settings", "samples")

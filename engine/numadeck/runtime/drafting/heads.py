@@ -16,8 +16,8 @@ from numadeck.arrays import Floats
 from numadeck.backends.backend import Backend
 from numadeck.checkpoints.checkpoint import Checkpoint
 from numadeck.errors import CheckpointError
-from numadeck.generation.drafting.source import DraftSource
 from numadeck.monitor import Monitor
+from numadeck.runtime.drafting.source import DraftSource
 
 _erf = np.vectorize(math.erf, otypes=[np.float32])
 

@@ -11,11 +11,11 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
 
-from numadeck.service.http import answers, bodies
-from numadeck.service.http.exchange import ModelRoute, Serving
-from numadeck.service.http.failures import ApiError, as_api_error, json_response
-from numadeck.service.http.guard import LOOPBACK_ORIGIN, Guard
-from numadeck.service.http.refusals import CountRefusals
+from numadeck.http import answers, bodies
+from numadeck.http.exchange import ModelRoute, Serving
+from numadeck.http.failures import ApiError, as_api_error, json_response
+from numadeck.http.guard import LOOPBACK_ORIGIN, Guard
+from numadeck.http.refusals import CountRefusals
 
 
 def build_app(serving: Serving, api_key: str, is_loopback: bool) -> Starlette:

@@ -7,8 +7,8 @@ from urllib.parse import quote
 
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from numadeck.http.traffic import Traffic
 from numadeck.protocol.server_report import ServedRequest
-from numadeck.service.http.traffic import Traffic
 
 _REFUSALS = (401, 403, 404, 405)  # No route that uses the model answers with one of these.
 

@@ -13,8 +13,8 @@ from numadeck.arrays import Floats, TokenIds
 from numadeck.bundled import resource
 from numadeck.errors import PromptError, StorageError
 from numadeck.folders import user_folder
-from numadeck.generation.inspection import Inspection
-from numadeck.generation.sections import SectionLoader, cut_sections, cut_windows, squared_drift
+from numadeck.loading.inspection import Inspection
+from numadeck.loading.sections import SectionLoader, cut_sections, cut_windows, squared_drift
 from numadeck.monitor import Monitor
 from numadeck.settings import Settings
 from numadeck.storage import write_atomically

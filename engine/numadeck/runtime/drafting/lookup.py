@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from itertools import cycle, islice
 
 from numadeck.arrays import Floats
-from numadeck.generation.drafting.source import DraftSource
 from numadeck.monitor import Monitor
+from numadeck.runtime.drafting.source import DraftSource
 
 _LONGEST_MATCH = 32
 

@@ -1,0 +1,1 @@
+"""What users keep: the history and profiles."""
