@@ -30,9 +30,9 @@ from numadeck.records.history import History
 from numadeck.settings import DEFAULT_MODEL, Settings
 from numadeck.settings.parser import parse_settings
 from numadeck.settings.sampling import Sampling
-from numadeck_gui.conversation import Turn
-from numadeck_gui.window import Window, open_window
-from numadeck_gui.worker import Worker
+from numadeck_gui.link.worker import Worker
+from numadeck_gui.model.conversation import Turn
+from numadeck_gui.shell.window import Window, open_window
 
 BOUND_MB = 30
 REPLY_TOKENS, REPLIES_IN_A_CHAT, SOAK_CONTEXT = 192, 3, 1024

@@ -23,7 +23,7 @@ from numadeck.protocol.events import Replied
 from numadeck.settings import DEFAULT_MODEL, Settings
 from numadeck.settings.parser import parse_settings
 from numadeck.settings.sampling import Sampling
-from numadeck_gui.window import Window, open_window
+from numadeck_gui.shell.window import Window, open_window
 
 PROMPT = "Write a long story about a lighthouse keeper and the storm of the century."
 # The real command, with a timer that reports when the window is on screen and then closes it.

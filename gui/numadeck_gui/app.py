@@ -8,7 +8,7 @@ from contextlib import contextmanager
 
 from numadeck.protocol.remote import Remote
 from numadeck.settings import Settings
-from numadeck_gui.display import check_display
+from numadeck_gui.shell.display import check_display
 
 
 def main(settings: Settings | None = None, host: Remote | None = None) -> int:
@@ -17,7 +17,7 @@ def main(settings: Settings | None = None, host: Remote | None = None) -> int:
     # Only now is it known that Qt's libraries are there to import.
     from PySide6.QtWidgets import QApplication
 
-    from numadeck_gui.window import open_window
+    from numadeck_gui.shell.window import open_window
 
     application = QApplication.instance() or QApplication(sys.argv[:1])
     QApplication.setApplicationName("numadeck")

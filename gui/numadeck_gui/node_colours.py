@@ -7,7 +7,7 @@ from PySide6.QtGui import QColor
 
 from numadeck.hardware.machine import Topology
 from numadeck.planning.plan import Shard
-from numadeck_gui import theme
+from numadeck_gui.shell import theme
 
 
 def node_colour(topology: Topology | None, node: int | None) -> QColor:

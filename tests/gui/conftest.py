@@ -4,8 +4,8 @@ import pytest
 from PySide6.QtCore import QEvent
 
 from numadeck.settings import Settings
-from numadeck_gui.preferences import Preferences, write_preferences
-from numadeck_gui.window import open_window
+from numadeck_gui.shell.preferences import Preferences, write_preferences
+from numadeck_gui.shell.window import open_window
 from tests.checkpoints.conftest import hub  # noqa: F401 (a fixture)
 from tests.gui.driving import Driver
 from tests.serving.sshd import sshd  # noqa: F401 (a fixture)

@@ -8,8 +8,8 @@ from PySide6.QtWidgets import QApplication, QPushButton
 
 from numadeck.settings import Settings
 from numadeck_gui.app import main
-from numadeck_gui.preferences import Preferences, write_preferences
-from numadeck_gui.window import Window
+from numadeck_gui.shell.preferences import Preferences, write_preferences
+from numadeck_gui.shell.window import Window
 
 
 def close_during(window, stage):

@@ -11,10 +11,10 @@ from PySide6.QtWidgets import QLabel
 
 from numadeck.errors import DeviceError
 from numadeck.protocol.events import Progress, Sample
-from numadeck_gui import display
-from numadeck_gui.conversation import Turn
-from numadeck_gui.requests import Request
-from numadeck_gui.telemetry import Telemetry
+from numadeck_gui.link.requests import Request
+from numadeck_gui.model.conversation import Turn
+from numadeck_gui.model.telemetry import Telemetry
+from numadeck_gui.shell import display
 from numadeck_gui.widgets.text import tip
 
 GIB = 1 << 30

@@ -12,8 +12,8 @@ from numadeck.errors import StorageError
 from numadeck.hardware.device_report import DeviceSample
 from numadeck.hardware.devices import ResolvedDevice
 from numadeck.protocol.events import Sample
-from numadeck_gui import theme
-from numadeck_gui.preferences import preferences_path, read_preferences
+from numadeck_gui.shell import theme
+from numadeck_gui.shell.preferences import preferences_path, read_preferences
 from numadeck_gui.widgets.chips import Chip
 from numadeck_gui.widgets.controls import Button, Entry
 from tests.planning.machines import FakeNode, cores, machine, two_sockets

@@ -8,7 +8,7 @@ import pytest
 
 from numadeck.protocol import events
 from numadeck.records.history import History
-from numadeck_gui.preferences import Preferences, write_preferences
+from numadeck_gui.shell.preferences import Preferences, write_preferences
 from tests.gui.driving import PATIENCE_MS, window_process
 from tests.serving.test_remote import has_ended
 from tests.support.tiny_models import tiny_model

@@ -10,17 +10,17 @@ from numadeck.errors import StorageError
 from numadeck.folders import user_folder
 from numadeck.protocol.remote import parse_remote
 from numadeck.settings import Settings
-from numadeck_gui.preferences import (
+from numadeck_gui.shell.preferences import (
     Preferences,
     preferences_path,
     read_preferences,
     write_preferences,
 )
-from numadeck_gui.preferences_file import PreferencesFile
+from numadeck_gui.shell.preferences_file import PreferencesFile
 
 KILLED_WHILE_SAVING = """
 import os, signal
-from numadeck_gui.preferences import Preferences, write_preferences
+from numadeck_gui.shell.preferences import Preferences, write_preferences
 os.fsync = lambda _: os.kill(os.getpid(), signal.SIGKILL)
 write_preferences(Preferences(system_prompt="New"))
 """

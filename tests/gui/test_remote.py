@@ -5,7 +5,7 @@ import pytest
 from PySide6.QtWidgets import QFileDialog
 
 from numadeck_gui.panels.paths import RemotePathDialog
-from numadeck_gui.preferences import read_preferences
+from numadeck_gui.shell.preferences import read_preferences
 from tests.gui.driving import PATIENCE_MS, window_process
 from tests.serving.test_remote import has_ended
 

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from PySide6.QtGui import QColor
 
 from numadeck.settings import DEFAULT_MODEL
-from numadeck_gui import theme
+from numadeck_gui.shell import theme
 from tests.support.tiny_models import tiny_model
 
 

@@ -11,8 +11,8 @@ from PySide6.QtCore import Qt
 from PySide6.QtWidgets import QApplication
 
 from numadeck.protocol.remote import parse_remote
-from numadeck_gui.preferences import preferences_path
-from numadeck_gui.snippets import client_snippet, client_url
+from numadeck_gui.model.snippets import client_snippet, client_url
+from numadeck_gui.shell.preferences import preferences_path
 from tests.serving.clients import fetch
 
 

@@ -10,7 +10,8 @@ from msgspec.structs import replace
 from PySide6.QtCore import Qt
 
 from numadeck.protocol import commands
-from numadeck_gui import requests, theme
+from numadeck_gui.link import requests
+from numadeck_gui.shell import theme
 
 
 def engine_pid(app):

@@ -6,7 +6,7 @@ from PySide6.QtTest import QTest
 from PySide6.QtWidgets import QApplication
 
 import numadeck
-from numadeck_gui.window import open_window
+from numadeck_gui.shell.window import open_window
 
 
 def settle():

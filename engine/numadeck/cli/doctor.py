@@ -133,7 +133,7 @@ def _check_folders() -> str:
 
 
 def _check_window() -> str:
-    from numadeck_gui.display import check_display
+    from numadeck_gui.shell.display import check_display
 
     check_display()
     return "a display and Qt's libraries are present"

@@ -9,8 +9,8 @@ from PySide6.QtCore import QEvent, QPointF, QRectF, Qt
 from PySide6.QtGui import QColor, QGuiApplication, QPainter, QPaintEvent, QPen, QShowEvent
 from PySide6.QtWidgets import QFrame, QSizePolicy, QStackedLayout, QWidget
 
-from numadeck_gui import theme
 from numadeck_gui.formatting import clock
+from numadeck_gui.shell import theme
 from numadeck_gui.widgets.layout import column, row
 from numadeck_gui.widgets.text import CENTRE, RIGHT, Label, Line, draw_text, text_width
 

@@ -8,7 +8,7 @@ from numadeck_gui.charts.memory import MemoryChart
 from numadeck_gui.charts.throughput import AcceptanceChart, ThroughputChart, explain_ceiling
 from numadeck_gui.charts.tiles import Tile
 from numadeck_gui.formatting import duration, rate
-from numadeck_gui.session import Session
+from numadeck_gui.link.session import Session
 from numadeck_gui.widgets.layout import column, row
 from numadeck_gui.widgets.text import tip
 

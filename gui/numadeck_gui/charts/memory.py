@@ -8,11 +8,11 @@ import numpy as np
 import pyqtgraph as pg
 from PySide6.QtGui import QBrush
 
-from numadeck_gui import theme
 from numadeck_gui.charts.chart import Chart, Key, pen, quarters, round_limit, time_axis
+from numadeck_gui.model.state import State
+from numadeck_gui.model.telemetry import Mark
 from numadeck_gui.node_colours import node_colour
-from numadeck_gui.state import State
-from numadeck_gui.telemetry import Mark
+from numadeck_gui.shell import theme
 from numadeck_gui.widgets.text import text_width
 
 

@@ -6,12 +6,12 @@ from collections.abc import Callable, Iterable
 import pyqtgraph as pg
 from PySide6.QtGui import QColor
 
-from numadeck_gui import theme
 from numadeck_gui.charts.chart import Chart, Key, pen, quarters, round_limit, time_axis
 from numadeck_gui.formatting import rate
-from numadeck_gui.session import Session
-from numadeck_gui.state import State
-from numadeck_gui.telemetry import WorkPoint
+from numadeck_gui.link.session import Session
+from numadeck_gui.model.state import State
+from numadeck_gui.model.telemetry import WorkPoint
+from numadeck_gui.shell import theme
 from numadeck_gui.widgets.controls import Button, set_available
 
 

@@ -4,8 +4,8 @@ from PySide6.QtCore import QRectF, QSize, Qt
 from PySide6.QtGui import QFontMetrics, QPainter, QPaintEvent
 from PySide6.QtWidgets import QFrame, QSizePolicy
 
-from numadeck_gui import theme
-from numadeck_gui.theme import Tone
+from numadeck_gui.shell import theme
+from numadeck_gui.shell.theme import Tone
 from numadeck_gui.widgets.text import RIGHT, draw_text, text_width, tip
 
 

@@ -11,9 +11,9 @@ from numadeck.protocol.commands import DeviceAction
 from numadeck.protocol.events import Done, Failed
 from numadeck.units import format_bytes
 from numadeck_gui.formatting import joined
+from numadeck_gui.link.session import Session
 from numadeck_gui.panels.form import Form, section
 from numadeck_gui.panels.paths import ask_engine_path
-from numadeck_gui.session import Session
 from numadeck_gui.widgets.controls import Button, Number, copy_button, set_available
 from numadeck_gui.widgets.layout import STRETCH, column, frame, row
 from numadeck_gui.widgets.table import Row, Table

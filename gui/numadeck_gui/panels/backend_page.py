@@ -10,8 +10,8 @@ from numadeck.protocol.commands import ClearCompileCache
 from numadeck.protocol.events import Done
 from numadeck.settings import CompileMode, Dtype
 from numadeck_gui.formatting import duration, joined
+from numadeck_gui.link.session import Session
 from numadeck_gui.panels.form import Form, auto_text, native_only, section, torch_only, with_auto
-from numadeck_gui.session import Session
 from numadeck_gui.widgets.controls import Button, Choice, Field, Number, Option, set_available
 from numadeck_gui.widgets.layout import STRETCH, clear, column, grid, row
 from numadeck_gui.widgets.text import Label, Line

@@ -7,14 +7,14 @@ from PySide6.QtWidgets import QLayout, QWidget
 from numadeck.errors import SettingsError
 from numadeck.protocol.events import EngineEnded, Event, Ready
 from numadeck.protocol.remote import Remote, parse_remote
-from numadeck_gui.session import Session
-from numadeck_gui.state import machine_name
+from numadeck_gui.link.session import Session
+from numadeck_gui.link.worker import Worker
+from numadeck_gui.model.state import machine_name
 from numadeck_gui.widgets.controls import Button, Entry, Field, set_available
 from numadeck_gui.widgets.dialog import Dialog
 from numadeck_gui.widgets.layout import STRETCH, clear, column, frame, row
 from numadeck_gui.widgets.notice import Notice
 from numadeck_gui.widgets.text import Label, Line
-from numadeck_gui.worker import Worker
 
 _MOST_RECENT = 4
 

@@ -8,8 +8,8 @@ from numadeck.planning.shards import MAX_THREADS, describe_shards
 from numadeck.protocol.machine_report import MachineReport
 from numadeck.settings import Settings, Store
 from numadeck.units import format_bytes
-from numadeck_gui.carrying_over import differences
 from numadeck_gui.formatting import counted, joined, setting_names
+from numadeck_gui.link.session import Session
 from numadeck_gui.node_colours import node_colour
 from numadeck_gui.panels.device_dialog import DeviceDialog
 from numadeck_gui.panels.form import (
@@ -22,7 +22,7 @@ from numadeck_gui.panels.form import (
     show_failure,
 )
 from numadeck_gui.panels.numa_page import STORE_HINT
-from numadeck_gui.session import Session
+from numadeck_gui.shell.carrying_over import differences
 from numadeck_gui.widgets.chips import ChipGrid, Face
 from numadeck_gui.widgets.controls import Button, Choice, Entry, Number, Option, set_available
 from numadeck_gui.widgets.layout import row

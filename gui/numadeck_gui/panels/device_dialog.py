@@ -2,11 +2,11 @@
 
 from PySide6.QtWidgets import QTabWidget, QWidget
 
+from numadeck_gui.link.session import Session
 from numadeck_gui.panels.accelerator_page import AcceleratorPage
 from numadeck_gui.panels.backend_page import BackendPage
 from numadeck_gui.panels.form import device_failure, show_failure
 from numadeck_gui.panels.numa_page import NumaPage
-from numadeck_gui.session import Session
 from numadeck_gui.widgets.advice import AdviceList
 from numadeck_gui.widgets.dialog import Dialog
 from numadeck_gui.widgets.layout import STRETCH, column, scrolled

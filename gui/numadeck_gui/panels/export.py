@@ -6,11 +6,11 @@ from numadeck.protocol.commands import Export
 from numadeck.protocol.events import Exported, Failed
 from numadeck.protocol.export_report import export_obstacle
 from numadeck.units import format_bytes
-from numadeck_gui.footer import Footer
 from numadeck_gui.formatting import counted, joined
-from numadeck_gui.requests import was_cancelled
-from numadeck_gui.session import Session
-from numadeck_gui.state import State, machine_name
+from numadeck_gui.link.requests import was_cancelled
+from numadeck_gui.link.session import Session
+from numadeck_gui.model.state import State, machine_name
+from numadeck_gui.shell.footer import Footer
 from numadeck_gui.widgets.controls import Button, Entry, Field, set_available
 from numadeck_gui.widgets.dialog import Dialog, ask_for_path
 from numadeck_gui.widgets.layout import STRETCH, column, row

@@ -7,8 +7,8 @@ from numadeck.protocol.commands import FitChoices
 from numadeck.protocol.events import ChoiceFitted, Event, Failed
 from numadeck.protocol.preview import ChoiceFit
 from numadeck.units import format_bytes
-from numadeck_gui.requests import was_cancelled
-from numadeck_gui.session import Session
+from numadeck_gui.link.requests import was_cancelled
+from numadeck_gui.link.session import Session
 from numadeck_gui.widgets.controls import Button, set_available
 from numadeck_gui.widgets.dialog import Dialog
 from numadeck_gui.widgets.layout import STRETCH, column

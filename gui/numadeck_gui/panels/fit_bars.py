@@ -7,8 +7,8 @@ from PySide6.QtWidgets import QWidget
 from numadeck.hardware.machine import Topology
 from numadeck.planning.fit import Pool
 from numadeck.units import format_bytes
-from numadeck_gui import theme
 from numadeck_gui.node_colours import node_colour
+from numadeck_gui.shell import theme
 from numadeck_gui.widgets.bars import draw_bar
 from numadeck_gui.widgets.text import RIGHT, draw_text, text_width, tip
 

@@ -8,8 +8,8 @@ from PySide6.QtWidgets import QLayout, QWidget
 from numadeck.planning import review
 from numadeck.protocol.events import Failed
 from numadeck_gui.formatting import setting_names
-from numadeck_gui.session import Session
-from numadeck_gui.state import State
+from numadeck_gui.link.session import Session
+from numadeck_gui.model.state import State
 from numadeck_gui.widgets.controls import Control, Field, Option, set_available
 from numadeck_gui.widgets.layout import Item, column, row
 from numadeck_gui.widgets.notice import Notice

@@ -12,9 +12,9 @@ from numadeck.protocol.events import Failed, LibraryListed
 from numadeck.protocol.shapes import PREFIX, bundled_shapes
 from numadeck.units import format_bytes
 from numadeck_gui.formatting import counted, short_name
+from numadeck_gui.link.session import Session
+from numadeck_gui.model.state import machine_name
 from numadeck_gui.panels.paths import ask_engine_path
-from numadeck_gui.session import Session
-from numadeck_gui.state import machine_name
 from numadeck_gui.widgets.controls import Button, set_available
 from numadeck_gui.widgets.dialog import Dialog
 from numadeck_gui.widgets.layout import STRETCH, EmptyState, clear, column, frame, row

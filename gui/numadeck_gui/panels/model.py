@@ -10,12 +10,12 @@ from numadeck.protocol.events import Failed
 from numadeck.settings import Task
 from numadeck.units import format_bytes
 from numadeck_gui.formatting import counted, joined, large_count, short_name
+from numadeck_gui.link.session import Session
 from numadeck_gui.panels.file_choice import FileChoiceDialog
 from numadeck_gui.panels.form import Panel, model_failure, show_failure, with_auto
 from numadeck_gui.panels.library import LibraryDialog
 from numadeck_gui.panels.paths import ask_engine_path
 from numadeck_gui.panels.tensors import TensorsDialog
-from numadeck_gui.session import Session
 from numadeck_gui.widgets.controls import Button, Choice, Entry, Option, set_available
 from numadeck_gui.widgets.layout import column, frame, row
 from numadeck_gui.widgets.text import Line

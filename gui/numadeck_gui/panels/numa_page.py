@@ -9,8 +9,8 @@ from numadeck.settings import Role, Store
 from numadeck.settings.parser import format_cpus
 from numadeck.units import format_bytes
 from numadeck_gui.formatting import counted, joined
+from numadeck_gui.link.session import Session
 from numadeck_gui.panels.form import Form, auto_text, native_only, section, with_auto
-from numadeck_gui.session import Session
 from numadeck_gui.widgets.controls import Choice, Entry, Field, set_available
 from numadeck_gui.widgets.layout import column, grid
 from numadeck_gui.widgets.table import Figure, Table

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from PySide6.QtCore import Qt
 from PySide6.QtWidgets import QFileDialog, QLineEdit, QWidget
 
-from numadeck_gui.session import Session
+from numadeck_gui.link.session import Session
 from numadeck_gui.widgets.controls import Button
 from numadeck_gui.widgets.dialog import Dialog, ask_for_path
 from numadeck_gui.widgets.layout import STRETCH, column

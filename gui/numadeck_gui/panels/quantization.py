@@ -9,6 +9,7 @@ from numadeck.planning.review import PlanReview
 from numadeck.settings import KvFormat, Quant
 from numadeck.units import format_bytes
 from numadeck_gui.formatting import byte_change, joined
+from numadeck_gui.link.session import Session
 from numadeck_gui.panels.fit_bars import FitBars
 from numadeck_gui.panels.form import (
     Panel,
@@ -19,7 +20,6 @@ from numadeck_gui.panels.form import (
     show_failure,
     with_auto,
 )
-from numadeck_gui.session import Session
 from numadeck_gui.widgets.chips import ChipGrid, Face
 from numadeck_gui.widgets.controls import Button, Choice, Number, set_available
 from numadeck_gui.widgets.layout import row

@@ -7,7 +7,7 @@ from PySide6.QtWidgets import QLineEdit, QTabWidget, QWidget
 from numadeck.protocol.preview import Preview
 from numadeck.units import format_bytes
 from numadeck_gui.formatting import byte_change, counted, joined
-from numadeck_gui.session import Session
+from numadeck_gui.link.session import Session
 from numadeck_gui.widgets.dialog import Dialog
 from numadeck_gui.widgets.layout import column, frame
 from numadeck_gui.widgets.table import Figure, Row, Table

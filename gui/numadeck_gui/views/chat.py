@@ -6,10 +6,10 @@ from PySide6.QtWidgets import QStackedLayout
 
 from numadeck.protocol.commands import Chat
 from numadeck.protocol.events import Event, Failed, Replied, Text
-from numadeck_gui.conversation import Turn, as_messages, describe_reply
 from numadeck_gui.formatting import joined, short_name
-from numadeck_gui.requests import was_cancelled
-from numadeck_gui.session import Session
+from numadeck_gui.link.requests import was_cancelled
+from numadeck_gui.link.session import Session
+from numadeck_gui.model.conversation import Turn, as_messages, describe_reply
 from numadeck_gui.views.prompt_view import PromptView
 from numadeck_gui.views.sampling import SamplingControls
 from numadeck_gui.views.transcript import Transcript

@@ -4,7 +4,7 @@ from PySide6.QtCore import Qt, Signal
 from PySide6.QtGui import QFontMetrics, QKeyEvent
 from PySide6.QtWidgets import QPlainTextEdit
 
-from numadeck_gui import theme
+from numadeck_gui.shell import theme
 
 _MOST_LINES = 4
 

@@ -6,8 +6,8 @@ from PySide6.QtWidgets import QWidget
 
 from numadeck.hardware.machine import Topology
 from numadeck.planning.ceiling import Link
-from numadeck_gui import theme
 from numadeck_gui.node_colours import node_colour
+from numadeck_gui.shell import theme
 from numadeck_gui.widgets.text import CENTRE, draw_text, tip
 
 _LABELS = 62

@@ -6,9 +6,9 @@ from PySide6.QtCore import QEvent
 from PySide6.QtGui import QShowEvent, QTextCharFormat, QTextCursor
 from PySide6.QtWidgets import QPlainTextEdit, QWidget
 
-from numadeck_gui import theme
-from numadeck_gui.session import Session
-from numadeck_gui.state import LogEntry
+from numadeck_gui.link.session import Session
+from numadeck_gui.model.state import LogEntry
+from numadeck_gui.shell import theme
 from numadeck_gui.widgets.controls import copy_button
 from numadeck_gui.widgets.layout import STRETCH, column, row
 

@@ -11,9 +11,9 @@ from numadeck.planning.fit import by_memory_node, shard_weight_bytes
 from numadeck.planning.placement import Placement
 from numadeck.planning.plan import LoadPlan
 from numadeck.units import format_bytes
-from numadeck_gui import theme
 from numadeck_gui.formatting import counted, joined
 from numadeck_gui.node_colours import node_colour, shard_colours
+from numadeck_gui.shell import theme
 from numadeck_gui.widgets.bars import draw_bar
 from numadeck_gui.widgets.text import RIGHT, draw_text, tip
 

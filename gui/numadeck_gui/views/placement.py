@@ -8,9 +8,9 @@ from numadeck.planning.shards import describe_shards
 from numadeck.units import format_bytes
 from numadeck_gui.charts.chart import Legend
 from numadeck_gui.formatting import rate
-from numadeck_gui.session import Session
-from numadeck_gui.state import State
-from numadeck_gui.theme import Tone
+from numadeck_gui.link.session import Session
+from numadeck_gui.model.state import State
+from numadeck_gui.shell.theme import Tone
 from numadeck_gui.views.heat_map import HeatMap
 from numadeck_gui.views.node_map import NodeMap, cards_in_a_row
 from numadeck_gui.views.tensor_map import TensorMap

@@ -4,8 +4,8 @@ from PySide6.QtCore import Qt
 from PySide6.QtWidgets import QWidget
 
 from numadeck.protocol.events import Failed
-from numadeck_gui.requests import was_cancelled
-from numadeck_gui.session import Session
+from numadeck_gui.link.requests import was_cancelled
+from numadeck_gui.link.session import Session
 from numadeck_gui.views.composer import Composer
 from numadeck_gui.widgets.controls import Button, set_available
 from numadeck_gui.widgets.layout import Item, column, row, tab_in_reading_order

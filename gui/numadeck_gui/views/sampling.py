@@ -8,7 +8,7 @@ from PySide6.QtWidgets import QWidget
 
 from numadeck.settings.sampling import Sampling
 from numadeck_gui.formatting import joined
-from numadeck_gui.session import Session
+from numadeck_gui.link.session import Session
 from numadeck_gui.widgets.controls import Button, Entry, Field, Number, set_available
 from numadeck_gui.widgets.layout import column, row
 

@@ -10,10 +10,10 @@ from PySide6.QtWidgets import QLineEdit, QPlainTextEdit, QTabBar, QWidget
 from numadeck.protocol import events
 from numadeck.protocol.commands import Command, StartServer, StopServer
 from numadeck.protocol.server_report import ServerOptions, ServerStatus
-from numadeck_gui import theme
-from numadeck_gui.requests import was_cancelled
-from numadeck_gui.session import Session
-from numadeck_gui.snippets import Language, client_snippet, client_url
+from numadeck_gui.link.requests import was_cancelled
+from numadeck_gui.link.session import Session
+from numadeck_gui.model.snippets import Language, client_snippet, client_url
+from numadeck_gui.shell import theme
 from numadeck_gui.views.served_traffic import ServedTraffic
 from numadeck_gui.widgets.controls import Button, Entry, Field, Number, copy_button, set_available
 from numadeck_gui.widgets.layout import STRETCH, column, frame, row

@@ -10,7 +10,7 @@ from PySide6.QtWidgets import QStackedLayout, QWidget
 
 from numadeck.protocol.server_report import ServedRequest, ServerStatus
 from numadeck_gui.formatting import duration, joined, large_count
-from numadeck_gui.theme import Tone
+from numadeck_gui.shell.theme import Tone
 from numadeck_gui.timers import single_shot
 from numadeck_gui.widgets.layout import EmptyState, column, frame, row
 from numadeck_gui.widgets.table import Figure, Row, Table

@@ -10,7 +10,7 @@ from PySide6.QtGui import QColor, QImage, QPainter, QPaintEvent, QTextCharFormat
 from PySide6.QtWidgets import QSizePolicy, QTextEdit, QWidget
 
 from numadeck.protocol.results import LabelScore, Reward
-from numadeck_gui import theme
+from numadeck_gui.shell import theme
 from numadeck_gui.widgets.layout import column, row
 from numadeck_gui.widgets.text import CENTRE, RIGHT, Label, draw_text, text_width
 

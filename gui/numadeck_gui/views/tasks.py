@@ -8,7 +8,7 @@ from PySide6.QtWidgets import QStackedLayout, QStackedWidget
 from numadeck.protocol import commands
 from numadeck.protocol.events import Classified, Embedded, Loaded, Rewarded
 from numadeck.settings import Task
-from numadeck_gui.session import Session
+from numadeck_gui.link.session import Session
 from numadeck_gui.views.chat import ChatView
 from numadeck_gui.views.prompt_view import PromptView
 from numadeck_gui.views.task_results import EmbeddingRows, LabelBars, RewardText

@@ -10,9 +10,9 @@ from numadeck.hardware.machine import Topology
 from numadeck.planning.placement import Placement, Residency
 from numadeck.planning.plan import LoadPlan, WeightPlan
 from numadeck.units import format_bytes
-from numadeck_gui import theme
 from numadeck_gui.charts.chart import Key
 from numadeck_gui.node_colours import node_colour, shard_colours, shard_names
+from numadeck_gui.shell import theme
 from numadeck_gui.widgets.text import CENTRE, draw_text, tip
 
 _LABELS = 70

@@ -13,9 +13,9 @@ from PySide6.QtGui import (
 )
 from PySide6.QtWidgets import QTextEdit
 
-from numadeck_gui import theme
-from numadeck_gui.conversation import Turn
-from numadeck_gui.theme import TextStyle, Tone
+from numadeck_gui.model.conversation import Turn
+from numadeck_gui.shell import theme
+from numadeck_gui.shell.theme import TextStyle, Tone
 
 _IS_PROMPT = QTextFormat.Property.UserProperty + 1
 _PAD = 12

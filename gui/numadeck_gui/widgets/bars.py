@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from PySide6.QtCore import QRectF
 from PySide6.QtGui import QColor, QPainter, QPainterPath
 
-from numadeck_gui import theme
+from numadeck_gui.shell import theme
 
 
 def draw_bar(

@@ -7,7 +7,7 @@ from PySide6.QtCore import QPointF, QRectF, QSize, Qt, Signal
 from PySide6.QtGui import QColor, QPainter, QPaintEvent, QPen
 from PySide6.QtWidgets import QAbstractButton, QGridLayout, QSizePolicy, QWidget
 
-from numadeck_gui import theme
+from numadeck_gui.shell import theme
 from numadeck_gui.widgets.controls import set_available
 from numadeck_gui.widgets.layout import clear, tab_in_reading_order
 from numadeck_gui.widgets.text import RIGHT, draw_text, text_width

@@ -19,7 +19,7 @@ from PySide6.QtWidgets import (
     QWidget,
 )
 
-from numadeck_gui import theme
+from numadeck_gui.shell import theme
 from numadeck_gui.widgets.layout import column
 from numadeck_gui.widgets.text import Line, tip
 

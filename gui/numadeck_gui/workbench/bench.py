@@ -3,7 +3,7 @@
 from numadeck.protocol import commands, events
 from numadeck.protocol.bench_report import Workload
 from numadeck_gui.formatting import joined, rate
-from numadeck_gui.session import Session
+from numadeck_gui.link.session import Session
 from numadeck_gui.widgets.controls import Button, set_available
 
 _USUAL = Workload()

@@ -12,11 +12,11 @@ from numadeck.protocol import commands, events
 from numadeck.protocol.events import Event, Failed
 from numadeck.protocol.runs import describe_machine
 from numadeck.settings import Quant
-from numadeck_gui import theme
 from numadeck_gui.formatting import joined, short_name
-from numadeck_gui.requests import was_cancelled
-from numadeck_gui.session import Session
-from numadeck_gui.silence import SilenceNotice
+from numadeck_gui.link.requests import was_cancelled
+from numadeck_gui.link.session import Session
+from numadeck_gui.link.silence import SilenceNotice
+from numadeck_gui.shell import theme
 from numadeck_gui.widgets.controls import Button, Choice, Option, set_available
 from numadeck_gui.widgets.layout import clear, column, row
 from numadeck_gui.widgets.notice import Notice

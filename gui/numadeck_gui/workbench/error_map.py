@@ -8,7 +8,7 @@ from PySide6.QtWidgets import QFrame, QToolTip
 
 from numadeck.protocol.quality_report import QualityReport, WeightError
 from numadeck.settings import Role
-from numadeck_gui import theme
+from numadeck_gui.shell import theme
 from numadeck_gui.widgets.text import CENTRE, RIGHT, draw_text, tip
 
 _LEFT, _RIGHT, _TOP, _GAP, _BOTTOM = 78, 56, 34, 40, 26

@@ -17,9 +17,9 @@ from numadeck.protocol.tune_report import TuneReport
 from numadeck.records.history import History
 from numadeck.records.history_export import export_runs
 from numadeck.storage import write_atomically
-from numadeck_gui import theme
 from numadeck_gui.formatting import counted, formats_label, joined, short_name
-from numadeck_gui.session import Session
+from numadeck_gui.link.session import Session
+from numadeck_gui.shell import theme
 from numadeck_gui.timers import single_shot
 from numadeck_gui.widgets.controls import Button, Choice, Option, set_available
 from numadeck_gui.widgets.dialog import ask_for_path

@@ -16,9 +16,9 @@ from PySide6.QtWidgets import QFrame, QPlainTextEdit, QSizePolicy, QWidget
 
 from numadeck.protocol.race_report import Lane
 from numadeck.units import format_bytes
-from numadeck_gui import theme
 from numadeck_gui.formatting import duration
-from numadeck_gui.theme import TextStyle
+from numadeck_gui.shell import theme
+from numadeck_gui.shell.theme import TextStyle
 from numadeck_gui.widgets.bars import draw_bar
 from numadeck_gui.widgets.layout import column
 from numadeck_gui.widgets.text import LEFT, RIGHT

@@ -8,9 +8,9 @@ import pyqtgraph as pg
 from PySide6.QtGui import QColor
 
 from numadeck.protocol.runs import Run
-from numadeck_gui import theme
 from numadeck_gui.charts.chart import Chart, Key, Legend, pen, quarters, round_limit
 from numadeck_gui.formatting import joined, short_name
+from numadeck_gui.shell import theme
 from numadeck_gui.widgets.layout import clear, frame, grid
 from numadeck_gui.workbench.wording import plain_number, tell_apart
 

@@ -10,7 +10,7 @@ from numadeck.protocol import events
 from numadeck.protocol.tune_report import TuneReport
 from numadeck.records.history import History
 from numadeck.settings import Settings
-from numadeck_gui.session import Session
+from numadeck_gui.link.session import Session
 from numadeck_gui.widgets.controls import Button, set_available
 from numadeck_gui.widgets.layout import column, frame, row, tab_in_reading_order
 from numadeck_gui.workbench.bench import BenchButton

@@ -10,8 +10,8 @@ from numadeck.protocol.runs import describe_machine
 from numadeck.records import profiles
 from numadeck.records.profiles import Profile, ProfileEntry
 from numadeck_gui.formatting import joined, short_name
-from numadeck_gui.session import Session
-from numadeck_gui.state import State
+from numadeck_gui.link.session import Session
+from numadeck_gui.model.state import State
 from numadeck_gui.widgets.controls import Button, set_available
 from numadeck_gui.widgets.dialog import Dialog, ask_for_path
 from numadeck_gui.widgets.layout import STRETCH, EmptyState, column, row

@@ -15,11 +15,11 @@ from numadeck.protocol.shapes import random_source
 from numadeck.settings import Settings
 from numadeck.text_files import read_text_file
 from numadeck.units import format_bytes
-from numadeck_gui import theme
 from numadeck_gui.charts.tiles import Tile
 from numadeck_gui.formatting import counted, joined, short_name
-from numadeck_gui.requests import was_cancelled
-from numadeck_gui.session import Session
+from numadeck_gui.link.requests import was_cancelled
+from numadeck_gui.link.session import Session
+from numadeck_gui.shell import theme
 from numadeck_gui.widgets.bars import draw_bar
 from numadeck_gui.widgets.controls import Button, Choice, Field, Number, Option, set_available
 from numadeck_gui.widgets.dialog import ask_for_path

@@ -9,9 +9,9 @@ from PySide6.QtGui import QTextBlockFormat, QTextCharFormat, QTextCursor
 from PySide6.QtWidgets import QFrame, QSizePolicy, QTextEdit
 
 from numadeck.protocol.quality_report import TokenDifference
-from numadeck_gui import theme
 from numadeck_gui.charts.chart import Key, Legend
 from numadeck_gui.formatting import joined
+from numadeck_gui.shell import theme
 from numadeck_gui.widgets.controls import Button, set_available
 from numadeck_gui.widgets.layout import column, row
 from numadeck_gui.widgets.text import Label, Line, tip

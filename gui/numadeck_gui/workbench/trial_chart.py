@@ -9,8 +9,8 @@ from PySide6.QtGui import QMouseEvent
 
 from numadeck.protocol.quality_report import Estimate
 from numadeck.protocol.tune_report import Trial, TuneReport
-from numadeck_gui import theme
 from numadeck_gui.charts.chart import Chart, Key, pen, quarters, round_limit
+from numadeck_gui.shell import theme
 from numadeck_gui.widgets.text import text_width
 
 _LEAST_KL = 1e-5  # A lossless format has no place on a logarithmic axis.

@@ -12,8 +12,8 @@ from numadeck.protocol.tune_report import Trial, TuneReport, TuneRequest
 from numadeck.settings import Settings
 from numadeck.units import format_bytes
 from numadeck_gui.formatting import counted, duration, joined, rate, short_name
-from numadeck_gui.requests import was_cancelled
-from numadeck_gui.session import Session
+from numadeck_gui.link.requests import was_cancelled
+from numadeck_gui.link.session import Session
 from numadeck_gui.timers import single_shot
 from numadeck_gui.widgets.controls import Button, Choice, Field, Number, Option, set_available
 from numadeck_gui.widgets.layout import STRETCH, EmptyState, column, frame, row

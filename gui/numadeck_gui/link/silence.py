@@ -1,6 +1,6 @@
 """The notice that stands for as long as the engine does not answer."""
 
-from numadeck_gui.session import Session
+from numadeck_gui.link.session import Session
 from numadeck_gui.widgets.notice import Notice
 
 

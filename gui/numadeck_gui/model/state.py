@@ -14,9 +14,9 @@ from numadeck.protocol.machine_report import MachineReport
 from numadeck.protocol.preview import Preview
 from numadeck.protocol.remote import Remote
 from numadeck.settings import Settings
-from numadeck_gui.carrying_over import differences
 from numadeck_gui.formatting import formats_label, short_name
-from numadeck_gui.telemetry import Telemetry
+from numadeck_gui.model.telemetry import Telemetry
+from numadeck_gui.shell.carrying_over import differences
 
 LogTone = Literal["text", "muted", "warning", "bad"]
 _MOST_LOG_ENTRIES = 2_000

@@ -9,7 +9,7 @@ import msgspec
 from msgspec.structs import replace
 from PySide6.QtCore import QLockFile
 
-from numadeck_gui.preferences import (
+from numadeck_gui.shell.preferences import (
     Preferences,
     RemotePreferences,
     preferences_path,

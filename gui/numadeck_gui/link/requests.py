@@ -12,8 +12,8 @@ from numadeck.errors import CancelledError
 from numadeck.protocol.commands import Command
 from numadeck.protocol.events import Event, Failed, Progress, Result, Text
 from numadeck.protocol.remote import Remote
+from numadeck_gui.link.worker import Worker
 from numadeck_gui.timers import single_shot
-from numadeck_gui.worker import Worker
 
 _STEADY_AFTER_S = 0.3
 _SILENCE_MS = 5000  # Even an idle engine sends a sample every second.

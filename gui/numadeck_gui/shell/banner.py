@@ -1,7 +1,7 @@
 """The notice above the charts, for what belongs to no panel."""
 
 from numadeck.protocol.events import EngineEnded, Failed
-from numadeck_gui.session import Session
+from numadeck_gui.link.session import Session
 from numadeck_gui.widgets.notice import Notice
 
 

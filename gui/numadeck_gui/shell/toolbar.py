@@ -7,13 +7,13 @@ from PySide6.QtGui import QMouseEvent
 from PySide6.QtWidgets import QFrame, QLabel
 
 from numadeck.planning.shards import describe_shards
-from numadeck_gui import theme
 from numadeck_gui.formatting import counted, joined, short_name
+from numadeck_gui.link.session import Session
+from numadeck_gui.model.state import State, machine_name
 from numadeck_gui.panels.connect import ConnectDialog
 from numadeck_gui.panels.export import ExportDialog, reason_against_export
-from numadeck_gui.session import Session
-from numadeck_gui.state import State, machine_name
-from numadeck_gui.theme import Tone
+from numadeck_gui.shell import theme
+from numadeck_gui.shell.theme import Tone
 from numadeck_gui.widgets.controls import Button, commit_typing, set_available
 from numadeck_gui.widgets.layout import row
 from numadeck_gui.widgets.text import RIGHT, Label, Line

@@ -4,8 +4,8 @@ from PySide6.QtWidgets import QFrame, QProgressBar
 
 from numadeck.units import format_bytes
 from numadeck_gui.formatting import duration, joined
-from numadeck_gui.requests import Request
-from numadeck_gui.session import Session
+from numadeck_gui.link.requests import Request
+from numadeck_gui.link.session import Session
 from numadeck_gui.widgets.layout import row
 from numadeck_gui.widgets.text import RIGHT, Line
 

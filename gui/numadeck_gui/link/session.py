@@ -17,15 +17,15 @@ from numadeck.protocol.remote import Remote
 from numadeck.protocol.results import ReplyStats
 from numadeck.settings import Settings
 from numadeck.units import format_bytes
-from numadeck_gui.carrying_over import apply_edit, before_tuning, differences
 from numadeck_gui.formatting import duration, setting_names, short_name
-from numadeck_gui.preferences import Preferences
-from numadeck_gui.preferences_file import PreferencesFile
-from numadeck_gui.requests import Request, Requests, was_cancelled
-from numadeck_gui.state import LogEntry, LogTone, State, machine_name
-from numadeck_gui.telemetry import Telemetry
+from numadeck_gui.link.requests import Request, Requests, was_cancelled
+from numadeck_gui.link.worker import Worker
+from numadeck_gui.model.state import LogEntry, LogTone, State, machine_name
+from numadeck_gui.model.telemetry import Telemetry
+from numadeck_gui.shell.carrying_over import apply_edit, before_tuning, differences
+from numadeck_gui.shell.preferences import Preferences
+from numadeck_gui.shell.preferences_file import PreferencesFile
 from numadeck_gui.timers import single_shot
-from numadeck_gui.worker import Worker
 
 _PLAN_DELAY_MS = 60
 _MEASURE_INTERVAL_MS = 1000

@@ -1,0 +1,1 @@
+"""The frame around the panels: window, toolbar, footer, banner and theme."""
