@@ -51,7 +51,7 @@ def test_every_row_and_tile_is_placed_exactly_once(
         copies = len(threads) if planned.store == "mirror" else 1
         padding = 4 * ROW_TILE * weight.columns * weight.count
         assert 0 <= sum(planned.shard_bytes) / copies - 4 * weight.parameters < padding
-    owned = Counter(plan.cache.owners)
+    owned = Counter(plan.cache.pools[0].owners)
     assert owned.total() == kv_heads * -(-context // CACHE_TILE)
     tile = sum(plan.cache.shard_bytes) // owned.total()
     assert plan.cache.shard_bytes == tuple(tile * owned[at] for at in range(len(threads)))

@@ -91,6 +91,16 @@ class Alibi:
 
 
 @dataclass(frozen=True, slots=True)
+class PagedCache:
+    """What an attention keeps of each position. Layers that keep the same share a page pool."""
+
+    kv_heads: int
+    key_width: int
+    value_width: int | None  # None where only keys are kept.
+    window: int | None
+
+
+@dataclass(frozen=True, slots=True)
 class Attend:
     """Norm and rotate queries and keys, append keys and values to the cache, attend causally.
 
@@ -112,6 +122,11 @@ class Attend:
     key_norm: Norm | None = None
     alibi: Alibi | None = None
     window: int | None = None  # Positions that a query sees, its own included.
+
+    @property
+    def cache(self) -> PagedCache:
+        value_width = None if self.value is None else self.value_width
+        return PagedCache(self.kv_heads, self.key_width, value_width, self.window)
 
 
 @dataclass(frozen=True, slots=True)

@@ -5,7 +5,7 @@ from dataclasses import dataclass, fields, is_dataclass, replace
 from functools import cached_property
 from typing import Protocol
 
-from numadeck.architectures.operations import Attend, Embed, Linear, Operation
+from numadeck.architectures.operations import Attend, Embed, Linear, Operation, PagedCache
 from numadeck.architectures.weights import Weight
 from numadeck.arrays import Floats
 from numadeck.settings import WeightLayout
@@ -52,8 +52,14 @@ class Program:
 
     @cached_property
     def attentions(self) -> tuple[Attend, ...]:
-        """The operations that own a KV cache, in order. All have the same cache shape."""
+        """The operations that own a KV cache, in order."""
         return tuple(op for op in self.operations if isinstance(op, Attend))
+
+    @cached_property
+    def caches(self) -> dict[PagedCache, tuple[Attend, ...]]:
+        """Each kind of cache with its layers, in order of first use: one page pool for each."""
+        kinds = dict.fromkeys(op.cache for op in self.attentions)
+        return {kind: tuple(op for op in self.attentions if op.cache == kind) for kind in kinds}
 
     @cached_property
     def vocabulary(self) -> int | None:

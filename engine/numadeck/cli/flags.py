@@ -44,6 +44,8 @@ _SETTINGS = {
         "kv": ("FORMAT", "KV cache: auto, fp32, fp16 or q8_0."),
         "context": ("TOKENS", "Room for the prompt and the reply."),
         "batch": ("TOKENS", "The most prompt tokens in one step."),
+        "parallel": ("COUNT", "The most replies in one step."),
+        "cache_tokens": ("TOKENS", "The KV cache that all replies share."),
     },
     "Placement": {
         "threads": ("COUNT", "Threads over all nodes."),

@@ -5,8 +5,7 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-from numadeck.monitor import Monitor
-from numadeck.service.job import RateMonitor
+from numadeck.monitor import Monitor, RateMonitor
 
 _POLL_S = 0.05
 

@@ -4,6 +4,8 @@ import msgspec
 
 from numadeck.settings import BackendName, Dtype, Format, KvFormat, Role, Store
 
+PAGE = 128  # Positions. Attention works in tiles of this size, so paging changes no result.
+
 
 class Shard(msgspec.Struct, frozen=True):
     """A group of threads with memory of its own. A torch plan has exactly one."""
@@ -28,14 +30,25 @@ class WeightPlan(msgspec.Struct, frozen=True):
     shard_bytes: tuple[int, ...]
 
 
+class PoolPlan(msgspec.Struct, frozen=True):
+    """The pages of one kind of cache. A page holds `PAGE` positions of all its layers."""
+
+    pages: int
+    window: int | None
+    # The shard that keeps KV head h of page p, in every layer, is owners[p * kv_heads + h].
+    owners: tuple[int, ...]
+
+
 class CachePlan(msgspec.Struct, frozen=True):
-    """One sequence's KV cache, cut into tiles of `footprint.CACHE_TILE` positions."""
+    """What all sequences share."""
 
     format: KvFormat
-    context: int
-    # The shard that keeps tile t of KV head h, in every layer, is owners[t * kv_heads + h].
-    owners: tuple[int, ...]
+    context: int  # The longest sequence.
+    tokens: int  # Of all sequences together.
+    parallel: int  # The most sequences in one step.
+    pools: tuple[PoolPlan, ...]  # In the order of `Program.caches`.
     shard_bytes: tuple[int, ...]
+    slots: int = 0  # Copies of the recurrent state, for a program that has any.
 
 
 class LoadPlan(msgspec.Struct, frozen=True):

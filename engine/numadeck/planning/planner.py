@@ -1,6 +1,5 @@
 """Build the load plan: a pure function of tensor headers, settings and topology."""
 
-from collections import Counter
 from collections.abc import Mapping
 from itertools import pairwise
 
@@ -12,11 +11,12 @@ from numadeck.errors import SettingsError
 from numadeck.hardware.devices import ResolvedDevice
 from numadeck.hardware.machine import Topology
 from numadeck.planning import footprint, torch_footprint
-from numadeck.planning.division import cache_owners, row_bounds
+from numadeck.planning.cache import plan_cache
+from numadeck.planning.division import row_bounds
 from numadeck.planning.formats import FormatRules
-from numadeck.planning.plan import CachePlan, LoadPlan, Shard, WeightPlan
+from numadeck.planning.plan import LoadPlan, Shard, WeightPlan
 from numadeck.planning.shards import choose_shards
-from numadeck.settings import Format, KvFormat, Settings, Store
+from numadeck.settings import Format, Settings, Store
 
 DEFAULT_CONTEXT = 4096
 MAX_CONTEXT = 1 << 24
@@ -64,7 +64,7 @@ def build_plan(
         batch=batch,
         shards=shards,
         weights=tuple(plan_weight(weight) for weight in program.weights),
-        cache=_plan_cache(program, rules.kv[0], context, threads, device),
+        cache=plan_cache(program, settings, rules.kv[0], context, batch, threads, device),
         scratch_bytes=_scratch_bytes(program, batch, context, threads, device),
     )
 
@@ -130,25 +130,6 @@ def _context(program: Program, settings: Settings) -> int:
             f"Choose from 1 to {limit:,}.",
         )
     return settings.context
-
-
-def _plan_cache(
-    program: Program,
-    format: KvFormat,
-    context: int,
-    threads: tuple[int, ...],
-    device: ResolvedDevice,
-) -> CachePlan:
-    if not program.attentions:
-        return CachePlan(format, context, (), (0,) * len(threads))
-    attend = program.attentions[0]
-    owners = cache_owners(attend.kv_heads, -(-context // footprint.CACHE_TILE), threads)
-    if device.backend == "torch":
-        size = torch_footprint.cache_bytes(program, format, context, device.dtype)
-        return CachePlan(format, context, owners, (size,))
-    size = len(program.attentions) * footprint.cache_tile_bytes(format, attend)
-    owned = Counter(owners)
-    return CachePlan(format, context, owners, tuple(size * owned[at] for at in range(len(threads))))
 
 
 def _scratch_bytes(

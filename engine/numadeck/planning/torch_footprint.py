@@ -3,11 +3,12 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from numadeck.architectures.operations import Embed, ProjectHeads
+from numadeck.architectures.operations import Attend, Embed, ProjectHeads
 from numadeck.architectures.program import Program
 from numadeck.architectures.weights import Weight
 from numadeck.hardware.devices import ResolvedDevice
 from numadeck.planning.footprint import BLOCKS, round_up, row_bytes
+from numadeck.planning.plan import PAGE
 from numadeck.settings import Dtype, Format, KvFormat, Settings
 
 # Rows and columns come in these multiples for the packed int4 matmul; with the wider columns it
@@ -108,14 +109,11 @@ def weight_bytes(
     return weight.count * rows * row
 
 
-def cache_bytes(program: Program, kv: KvFormat, context: int, dtype: Dtype) -> int:
-    """One sequence's KV cache. 16-bit dtypes do without the gain of an fp16 entry."""
+def cache_tile_bytes(kv: KvFormat, attend: Attend, dtype: Dtype) -> int:
+    """One page of one KV head in one layer. 16-bit dtypes do without an fp16 entry's gain."""
     gain = 4 if (kv, dtype) == ("fp16", "fp32") else 0
-    total = 0
-    for attend in program.attentions:
-        widths = [attend.key_width] + [attend.value_width] * (attend.value is not None)
-        total += attend.kv_heads * context * sum(row_bytes(kv, width) + gain for width in widths)
-    return total
+    widths = [attend.key_width] + [attend.value_width] * (attend.value is not None)
+    return PAGE * sum(row_bytes(kv, width) + gain for width in widths)
 
 
 def scratch_bytes(program: Program, batch: int, context: int, device: ResolvedDevice) -> int:

@@ -19,6 +19,7 @@ from numadeck.architectures.operations import (
 from numadeck.architectures.program import Program, weights_in
 from numadeck.architectures.weights import Weight
 from numadeck.planning import footprint
+from numadeck.planning.division import cache_owners
 from numadeck.planning.plan import LoadPlan
 
 _BARRIERS = {
@@ -117,7 +118,12 @@ def _attention(
     """Cached positions that each shard reads in one layer, and the bytes that cross nodes."""
     stop = min(depth + 1, plan.cache.context)
     start = max(0, stop - (attend.window or stop))
-    owners, group = plan.cache.owners, attend.heads // attend.kv_heads
+    owners, group = (
+        cache_owners(
+            attend.kv_heads, -(-plan.cache.context // 128), tuple(len(s.cpus) for s in plan.shards)
+        ),
+        attend.heads // attend.kv_heads,
+    )
     positions: Counter[int] = Counter()
     crossing = 0
     for kv_head in range(attend.kv_heads):

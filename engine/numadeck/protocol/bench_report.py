@@ -13,6 +13,7 @@ class Workload(msgspec.Struct, frozen=True):
     depth: int = 0  # Tokens already in the KV cache.
     repeats: int = 3
     warm_up: bool = True
+    users: int = 1  # Sequences that run together. Rates count them all.
 
     def __post_init__(self) -> None:
         if min(self.prefill, self.decode, self.depth) < 0 or self.repeats < 1:

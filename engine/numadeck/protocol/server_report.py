@@ -7,7 +7,17 @@ class ServerOptions(msgspec.Struct, frozen=True):
     address: str = "127.0.0.1"
     port: int = 8000  # 0 takes any free port.
     api_key: str = ""  # Required on any address but loopback.
-    queue: int = 32  # Requests that may wait behind the running one.
+    queue: int = 32  # Requests that may wait behind the running ones.
+
+
+class CacheUse(msgspec.Struct, frozen=True):
+    """The fullest page pool of a model, and what its prefix index has saved since the load."""
+
+    pages: int
+    running_pages: int  # Held by unfinished requests.
+    kept_pages: int  # Kept for reuse, and given up when room is needed.
+    prompt_tokens: int
+    reused_tokens: int  # Of `prompt_tokens`.
 
 
 class ServerStatus(msgspec.Struct, frozen=True):
@@ -20,6 +30,8 @@ class ServerStatus(msgspec.Struct, frozen=True):
     rejected: int  # Turned away because the queue was full.
     prompt_tokens: int
     generated_tokens: int
+    parallel: int = 0  # The most that can run at once; 0 without a model.
+    cache: CacheUse | None = None
 
 
 class ServedRequest(msgspec.Struct):

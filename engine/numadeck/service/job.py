@@ -6,27 +6,12 @@ from collections.abc import Callable
 
 import msgspec
 
-from numadeck.monitor import Monitor, Unit
+from numadeck.monitor import RateMonitor, Unit
 from numadeck.protocol.commands import Command
 from numadeck.protocol.events import Event, Progress, Result, Text, Warned, WeightsLoaded
 
 # Every event wakes the window, on a core that the model would like to have.
 _COALESCE_S = 0.05
-
-
-class RateMonitor(Monitor):
-    """Knows how fast a long prompt is being read, before the reading ends."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.prompt_tps: float | None = None
-        self._latest = ("", 0, 0.0)
-
-    def progress(self, stage: str, done: int, total: int, unit: Unit = "bytes") -> None:
-        (last_stage, before, then), now = self._latest, time.monotonic()
-        self._latest = (stage, done, now)
-        is_reading = unit == "tokens" and stage == last_stage and before < done < total
-        self.prompt_tps = (done - before) / (now - then) if is_reading and now > then else None
 
 
 class Job(RateMonitor):

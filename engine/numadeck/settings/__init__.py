@@ -55,6 +55,8 @@ class Settings(msgspec.Struct, frozen=True, forbid_unknown_fields=True, omit_def
     kv: KvFormat | Auto = "auto"
     context: int | None = None
     batch: int = 256
+    parallel: int = 8  # The most replies in one step.
+    cache_tokens: int | None = None  # Of all replies together; None means one context.
 
     threads: int | None = None
     nodes: tuple[int, ...] = ()

@@ -311,6 +311,8 @@ _READERS: dict[str, Reader] = {
     "kv": _choice(("auto", *get_args(KvFormat)), _FORMAT_ALIASES),
     "context": _count(MAX_CONTEXT),
     "batch": _count(MAX_BATCH),
+    "parallel": _count(256),
+    "cache_tokens": _count(MAX_CONTEXT),
     "threads": _count(MAX_CPUS),
     "nodes": _nodes,
     "cpus": _cpus,

@@ -16,6 +16,7 @@ from numadeck.backends.backend import Backend, KvSequence, LoadRequest, Step
 from numadeck.backends.native.loading import LoadedWeight, WeightLoader
 from numadeck.errors import DeviceError, EngineError, FitError
 from numadeck.monitor import Monitor
+from numadeck.planning.division import cache_owners
 from numadeck.planning.fit import shard_weight_bytes
 from numadeck.planning.plan import LoadPlan, Shard
 
@@ -89,9 +90,11 @@ class NativeBackend(Backend):
     def _decoder(
         self, weights: _native.Weights, by_name: dict[str, LoadedWeight], plan: LoadPlan
     ) -> _native.Decoder:
-        cache = plan.cache
+        cache, threads = plan.cache, tuple(len(shard.cpus) for shard in plan.shards)
+        heads = [op.kv_heads for op in self.program.attentions]
+        owners = cache_owners(heads[0], -(-cache.context // 128), threads) if heads else ()
         return _native.Decoder(
-            weights, self.program, by_name, plan.batch, cache.format, cache.context, cache.owners
+            weights, self.program, by_name, plan.batch, cache.format, cache.context, owners
         )
 
     def replan(self, plan: LoadPlan) -> bool:
