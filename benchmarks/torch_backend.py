@@ -14,6 +14,7 @@ import transformers
 
 from numadeck.architectures.mapping import map_checkpoint
 from numadeck.backends.backend import LoadRequest
+from numadeck.backends.solo import SoloSequence
 from numadeck.backends.torch.backend import TorchBackend
 from numadeck.checkpoints.opening import open_checkpoint
 from numadeck.hardware.devices import resolve_device
@@ -38,11 +39,11 @@ def decode_numadeck(
     backend: TorchBackend, prompt: list[int], tokens: list[int]
 ) -> tuple[float, np.ndarray]:
     """Tokens a second, and the last logits."""
-    sequence = backend.new_sequence()
-    backend.forward(sequence, prompt)
+    sequence = SoloSequence(backend)
+    sequence.forward(prompt)
     started = time.perf_counter()
     for token in tokens:
-        logits = backend.forward(sequence, [token]).logits[0]
+        logits = sequence.forward([token]).logits[0]
     return len(tokens) / (time.perf_counter() - started), logits
 
 

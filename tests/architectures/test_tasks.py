@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import torch
 
+from numadeck.backends.solo import SoloSequence
 from numadeck.errors import CheckpointError, UnsupportedModelError
 from tests.architectures.helpers import mapped, without
 from tests.support.running import EXECUTORS, ONE_SHARD, load_backend, run_logits
@@ -25,7 +26,7 @@ def test_a_bare_model_embeds(name, executor):
     model = tiny_model(name, task="embed")
     assert (mapped(model).task, mapped(model).program.head) == ("embed", None)
     with load_backend(model.path, **EXECUTORS[executor]) as backend:
-        hidden = backend.forward(backend.new_sequence(), TOKENS, hidden=True).hidden
+        hidden = SoloSequence(backend).forward(TOKENS, hidden=True).hidden
     assert np.abs(hidden - model.hidden(TOKENS)).max() < 1e-3
 
 

@@ -4,6 +4,7 @@ import numpy as np
 
 from numadeck.architectures.mapping import map_checkpoint
 from numadeck.backends.backend import LoadRequest
+from numadeck.backends.solo import SoloSequence
 from numadeck.backends.torch.backend import TorchBackend
 from numadeck.checkpoints.opening import open_checkpoint
 from numadeck.hardware.devices import resolve_device
@@ -58,9 +59,9 @@ def load(model, monitor=None, **choices):
 
 def logits_of(backend, tokens=TOKENS, prompt=PROMPT, monitor=None):
     """Every position's logits: the prompt at once, then token by token."""
-    sequence, monitor = backend.new_sequence(), monitor or Strict()
-    rows = [backend.forward(sequence, tokens[:prompt], logits_at=range(prompt), monitor=monitor)]
-    rows += [backend.forward(sequence, [token], monitor=monitor) for token in tokens[prompt:]]
+    sequence, monitor = SoloSequence(backend), monitor or Strict()
+    rows = [sequence.forward(tokens[:prompt], logits_at=range(prompt), monitor=monitor)]
+    rows += [sequence.forward([token], monitor=monitor) for token in tokens[prompt:]]
     return np.concatenate([row.logits for row in rows])
 
 

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose
 
+from numadeck.backends.solo import SoloSequence
 from numadeck.backends.torch.experts import RouteExperts
 from numadeck.errors import CancelledError, EngineError
 from numadeck.settings import WeightLayout
@@ -44,7 +45,7 @@ def test_router_logits_are_not_rounded_to_the_dtype(monkeypatch):
     seen, route = [], RouteExperts._route
     monkeypatch.setattr(RouteExperts, "_route", lambda *args: seen.append(args[1]) or route(*args))
     backend = load(tiny_model("deepseek_v3"), dtype="bf16")
-    backend.forward(backend.new_sequence(), TOKENS)
+    SoloSequence(backend).forward(TOKENS)
     assert (seen[0] != seen[0].bfloat16()).any()
 
 
@@ -59,7 +60,7 @@ def test_score_heads(task):
 def test_hidden_states_without_a_head():
     model = tiny_model("llama", task="embed")
     backend = load(model, task="embed")
-    hidden = backend.forward(backend.new_sequence(), TOKENS, hidden=True).hidden
+    hidden = SoloSequence(backend).forward(TOKENS, hidden=True).hidden
     assert_allclose(hidden, model.hidden(TOKENS), atol=1e-3)
 
 
@@ -67,7 +68,7 @@ def test_sections_chain_into_the_whole_model():
     model, values = tiny_model("llama", num_hidden_layers=3), TOKENS
     for layer in range(3):
         backend = load(model, section=(layer, layer + 1))
-        output = backend.forward(backend.new_sequence(), values, hidden=True)
+        output = SoloSequence(backend).forward(values, hidden=True)
         values = output.hidden
     assert_allclose(output.logits[0], model.logits(TOKENS)[-1], atol=1e-3)
 
@@ -77,11 +78,11 @@ def test_sections_chain_into_the_whole_model():
 def test_rollback_and_other_sequences_leave_no_trace(case, kv):
     model = tiny_model(case)
     backend = load(model, kv=kv)
-    sequence = backend.new_sequence()
-    backend.forward(sequence, TOKENS[:10] + [5] * 30)
-    backend.forward(backend.new_sequence(), [9] * 20)
+    sequence = SoloSequence(backend)
+    sequence.forward(TOKENS[:10] + [5] * 30)
+    SoloSequence(backend).forward([9] * 20)
     sequence.rollback(10)
-    logits = backend.forward(sequence, TOKENS[10:]).logits[0]
+    logits = sequence.forward(TOKENS[10:]).logits[0]
     bound = {"fp32": 1e-5, "fp16": 2e-3, "q8_0": 0.03}[kv]
     assert relative_error(logits, model.logits(TOKENS)[-1]) < bound
 
@@ -100,7 +101,7 @@ def test_only_chosen_experts_run(monkeypatch):
     model, calls, run = tiny_model("mixtral"), [], Network.__call__
     backend = load(model)
     monkeypatch.setattr(Network, "__call__", lambda *args: calls.append(1) or run(*args))
-    backend.forward(backend.new_sequence(), [3])
+    SoloSequence(backend).forward([3])
     assert len(calls) == model.config["num_experts_per_tok"] * model.config["num_hidden_layers"]
 
 
@@ -127,19 +128,17 @@ def test_cancel_stops_a_load_and_a_step_between_layers():
     with pytest.raises(CancelledError):
         load(model, Impatient())
     backend = load(model)
-    sequence = backend.new_sequence()
+    sequence = SoloSequence(backend)
     with pytest.raises(CancelledError):
-        backend.forward(sequence, TOKENS, monitor=Impatient())
+        sequence.forward(TOKENS, monitor=Impatient())
     assert sequence.length == 0
-    assert_allclose(
-        backend.forward(sequence, TOKENS).logits[0], model.logits(TOKENS)[-1], atol=1e-3
-    )
+    assert_allclose(sequence.forward(TOKENS).logits[0], model.logits(TOKENS)[-1], atol=1e-3)
 
 
 def test_a_closed_backend_says_so():
     backend = load(tiny_model("llama"))
-    sequence = backend.new_sequence()
+    sequence = SoloSequence(backend)
     backend.close()
     backend.close()
     with pytest.raises(EngineError, match="unloaded"):
-        backend.forward(sequence, TOKENS)
+        sequence.forward(TOKENS)

@@ -5,6 +5,7 @@ import torch
 from msgspec.structs import replace
 from numpy.testing import assert_allclose
 
+from numadeck.backends.solo import SoloSequence
 from numadeck.backends.torch import matrices
 from numadeck.errors import FitError
 from tests.devices.running import TOKENS, Recorder, load
@@ -44,8 +45,8 @@ def test_a_load_that_runs_out_frees_what_it_took(weights):
 
 def test_closing_frees_weights_and_caches(weights):
     backend = load(tiny_model("llama"))
-    sequence = backend.new_sequence()
-    backend.forward(sequence, TOKENS)
+    sequence = SoloSequence(backend)
+    sequence.forward(TOKENS)
     weights.append(weakref.ref(sequence.cache[1][0]))
     backend.close()
     assert not any(weight() is not None for weight in weights)
@@ -55,20 +56,18 @@ def test_a_cache_that_does_not_fit_is_explained():
     backend = load(tiny_model("llama"))
     backend.plan = replace(backend.plan, cache=replace(backend.plan.cache, context=1 << 50))
     with pytest.raises(FitError, match=r"KV cache.*shorter context"):
-        backend.new_sequence()
+        SoloSequence(backend)
 
 
 def test_the_model_survives_a_step_that_runs_out(monkeypatch):
     model = tiny_model("llama")
     backend = load(model)
-    sequence = backend.new_sequence()
+    sequence = SoloSequence(backend)
     with monkeypatch.context() as patch:
         patch.setattr(matrices.PlainMatrix, "multiply", exhaust)
         with pytest.raises(FitError, match="smaller batch"):
-            backend.forward(sequence, TOKENS)
-    assert_allclose(
-        backend.forward(sequence, TOKENS).logits[0], model.logits(TOKENS)[-1], atol=1e-3
-    )
+            sequence.forward(TOKENS)
+    assert_allclose(sequence.forward(TOKENS).logits[0], model.logits(TOKENS)[-1], atol=1e-3)
 
 
 def test_a_memory_cap_on_the_cpu_is_not_ignored_silently():

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import numadeck
-from numadeck.backends.native.proof import prove_placement
+from numadeck.backends.solo import SoloSequence
 from tests.support.running import EXECUTORS, TWO_SHARDS, load_backend, run_logits
 from tests.support.tiny_cases import VOCABULARY
 from tests.support.tiny_models import tiny_model, tiny_tokens
@@ -59,13 +59,13 @@ def test_embedding_rows_without_a_token_are_never_chosen(temperature):
 def test_another_librarys_pool_and_affinity_leave_the_workers_alone():
     allowed, tokens = os.sched_getaffinity(0), tiny_tokens(20)
     with load_backend(tiny_model().path, **TWO_SHARDS) as backend:
-        expected = backend.forward(backend.new_sequence(), tokens).logits
-        workers = prove_placement(backend, backend.new_sequence()).workers
+        expected = SoloSequence(backend).forward(tokens).logits
+        workers = backend.prove_placement().workers
         try:
             os.sched_setaffinity(0, [max(allowed)])
             torch.ones(512, 512) @ torch.ones(512, 512)
-            found = backend.forward(backend.new_sequence(), tokens).logits
-            assert prove_placement(backend, backend.new_sequence()).workers == workers
+            found = SoloSequence(backend).forward(tokens).logits
+            assert backend.prove_placement().workers == workers
             assert os.sched_getaffinity(0) == {max(allowed)}
         finally:
             os.sched_setaffinity(0, allowed)

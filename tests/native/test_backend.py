@@ -12,6 +12,7 @@ import torch
 
 from numadeck import _native
 from numadeck.architectures.mapping import map_checkpoint
+from numadeck.backends.solo import SoloSequence
 from numadeck.checkpoints.opening import open_checkpoint
 from numadeck.errors import (
     CancelledError,
@@ -33,7 +34,7 @@ from tests.support.tiny_models import tiny_model, tiny_tokens
 def test_memory_is_what_the_plan_said(family, placement, quant, kv):
     choices = {**TWO_SHARDS, "placement": placement, "quant": quant, "kv": kv, "context": 300}
     with load_backend(tiny_model(family).path, **choices) as backend:
-        sequence, taken, plan = backend.new_sequence(), Counter(), backend.plan
+        sequence, taken, plan = SoloSequence(backend), Counter(), backend.plan
         for region in backend.regions(sequence):
             taken[region.kind, region.name, region.shard] += region.size
     for shard in range(2):
@@ -108,7 +109,7 @@ def test_replanning_keeps_the_weights_and_equals_a_fresh_load():
         assert backend.replan(fresh.plan)
         assert weights == [region for region in backend.regions() if region.kind == "weights"]
         assert backend.worker_affinities() == fresh.worker_affinities()
-        logits = [each.forward(each.new_sequence(), tokens).logits for each in (backend, fresh)]
+        logits = [SoloSequence(each).forward(tokens).logits for each in (backend, fresh)]
     np.testing.assert_array_equal(*logits)
 
 
@@ -126,7 +127,7 @@ def test_sections_chain_to_the_whole_model():
     program, inputs = map_checkpoint(checkpoint).program, tokens
     for layer in range(len(program.layers)):
         backend = load_program(checkpoint, program.section(layer, layer + 1), **TWO_SHARDS)
-        output = backend.forward(backend.new_sequence(), inputs, logits_at=range(9), hidden=True)
+        output = SoloSequence(backend).forward(inputs, logits_at=range(9), hidden=True)
         inputs = output.hidden
     np.testing.assert_array_equal(output.logits, run_logits(model.path, tokens))
 
@@ -138,7 +139,7 @@ def test_observed_inputs_match_transformers():
         model.logits(tokens)
     with load_backend(model.path, **TWO_SHARDS) as backend:
         backend.observe_inputs()
-        backend.forward(backend.new_sequence(), tokens)
+        SoloSequence(backend).forward(tokens)
         energy = backend.input_energy()["layers.1.down"]
     np.testing.assert_allclose(energy, seen[0].square().mean(0), rtol=1e-3)
 
@@ -150,13 +151,13 @@ def test_a_cancel_stops_inside_a_batch_and_leaves_the_model_usable():
             self.cancel()
 
     with load_backend(DEFAULT_MODEL, quant="q8_0", context=4096, batch=4096) as backend:
-        sequence = backend.new_sequence()
-        before = backend.forward(sequence, [5, 6]).logits
+        sequence = SoloSequence(backend)
+        before = sequence.forward([5, 6]).logits
         sequence.rollback(1)
         with pytest.raises(CancelledError):
-            backend.forward(sequence, [7] * 4000, monitor=CancelInside())
+            sequence.forward([7] * 4000, monitor=CancelInside())
         assert sequence.length == 1
-        np.testing.assert_array_equal(backend.forward(sequence, [6]).logits, before)
+        np.testing.assert_array_equal(sequence.forward([6]).logits, before)
 
 
 @pytest.mark.parametrize("kv", ["fp16", "q8_0"])
@@ -207,7 +208,7 @@ def test_an_absent_instruction_set_is_refused():
 @pytest.mark.parametrize("tokens", [[], [-1], [10**6], [1.5], [[1]], [1] * 129])
 def test_bad_tokens_are_refused(tokens):
     with load_backend(tiny_model("llama").path) as backend, pytest.raises(PromptError):
-        backend.forward(backend.new_sequence(), tokens)
+        SoloSequence(backend).forward(tokens)
 
 
 @pytest.mark.parametrize(
@@ -229,7 +230,7 @@ def test_bad_tokens_are_refused(tokens):
 def test_the_module_itself_checks_a_step(change):
     with load_backend(tiny_model("llama").path) as backend:
         arguments = {
-            "cache": backend.new_sequence().cache,
+            "cache": SoloSequence(backend).cache,
             "position": 0,
             "token_ids": np.array([0, 1], np.int32),
             "hidden_inputs": None,

@@ -8,6 +8,7 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
+from numadeck.backends.solo import SoloSequence
 from numadeck.bundled import resource
 from numadeck.settings import DEFAULT_MODEL
 from tests.native.matrices import ISAS, gguf_type
@@ -57,13 +58,13 @@ LAST = 14  # Positions compared; they straddle the first cache tile's end.
 def final_logits(chunk=135, **choices):
     tokens = prose()[:135]
     with load_backend(DEFAULT_MODEL, context=256, **choices) as backend:
-        sequence, logits = backend.new_sequence(), []
-        backend.forward(sequence, tokens[::-1][:20])  # Stale entries must not matter.
+        sequence, logits = SoloSequence(backend), []
+        sequence.forward(tokens[::-1][:20])  # Stale entries must not matter.
         sequence.rollback(0)
         for start in range(0, len(tokens), chunk):
             piece = tokens[start : start + chunk]
             wanted = range(max(0, len(tokens) - LAST - start), len(piece))
-            logits.append(backend.forward(sequence, piece, logits_at=wanted).logits)
+            logits.append(sequence.forward(piece, logits_at=wanted).logits)
     return np.concatenate(logits).tobytes()
 
 

@@ -14,7 +14,7 @@ from numadeck.architectures.mapping import map_checkpoint
 from numadeck.backends.backend import LoadRequest
 from numadeck.backends.native.backend import NativeBackend
 from numadeck.backends.native.bandwidth import probe_bandwidth
-from numadeck.backends.native.proof import prove_placement
+from numadeck.backends.solo import SoloSequence
 from numadeck.checkpoints.opening import open_checkpoint
 from numadeck.hardware.devices import ResolvedDevice
 from numadeck.hardware.memory_sampler import MemorySampler
@@ -45,10 +45,10 @@ def fill_context(backend):
     """A full sequence, mostly prefilled and then decoded, and a digest of its logits."""
     context = backend.plan.cache.context
     tokens = np.random.default_rng(0).integers(backend.program.vocabulary, size=context)
-    sequence = backend.new_sequence()
+    sequence = SoloSequence(backend)
     prompt = tokens[:-DECODED]
-    logits = [backend.forward(sequence, prompt, logits_at=range(0, len(prompt), 37)).logits]
-    logits += [backend.forward(sequence, [token]).logits for token in tokens[-DECODED:]]
+    logits = [sequence.forward(prompt, logits_at=range(0, len(prompt), 37)).logits]
+    logits += [sequence.forward([token]).logits for token in tokens[-DECODED:]]
     joined = np.concatenate(logits)
     assert joined.std() > 0
     return sequence, hashlib.sha256(joined.tobytes()).hexdigest()
@@ -67,7 +67,7 @@ def run_model(model, **chosen):
     seen = {
         "plan": request.plan,
         "digest": digest,
-        "placement": prove_placement(backend, sequence),
+        "placement": backend.prove_placement(),
         "numa_maps": {node: pages_by_node(own) for node, own in spans.items()},
         "affinities": thread_affinities(),
     }

@@ -39,7 +39,7 @@ def backend(model):
 
 
 def test_the_kernel_confirms_the_plan_as_the_context_fills(backend):
-    empty = prove_placement(backend, backend.new_sequence())
+    empty = backend.prove_placement()
     assert empty.proven, empty.problems
     assert empty.cache.placed_share < 1
     full = prove_placement(backend, fill_context(backend)[0])

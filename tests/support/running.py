@@ -7,6 +7,7 @@ import numpy as np
 from numadeck.architectures.mapping import map_checkpoint
 from numadeck.backends.backend import LoadRequest
 from numadeck.backends.creation import create_backend
+from numadeck.backends.solo import SoloSequence
 from numadeck.checkpoints.opening import open_checkpoint
 from numadeck.hardware.devices import resolve_device
 from numadeck.hardware.topology import read_topology
@@ -39,9 +40,7 @@ def run_logits(model, tokens, prompt_length=None, **choices):
     """Logits at every position: a prompt in one call, and the other tokens one by one."""
     prompt_length = prompt_length or len(tokens)
     with load_backend(model, **choices) as backend:
-        sequence = backend.new_sequence()
-        outputs = [
-            backend.forward(sequence, tokens[:prompt_length], logits_at=range(prompt_length))
-        ]
-        outputs += [backend.forward(sequence, [token]) for token in tokens[prompt_length:]]
+        sequence = SoloSequence(backend)
+        outputs = [sequence.forward(tokens[:prompt_length], logits_at=range(prompt_length))]
+        outputs += [sequence.forward([token]) for token in tokens[prompt_length:]]
     return np.concatenate([output.logits for output in outputs])

@@ -2,15 +2,20 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
-from numadeck.architectures.program import Program
-from numadeck.arrays import Floats, TokenIds
+from numadeck.architectures.program import Program, RopeTable
+from numadeck.arrays import Floats
+from numadeck.backends.batch import Batch, Output, Span, StopFlag
 from numadeck.checkpoints.checkpoint import Checkpoint
-from numadeck.errors import ContextError, NumericError, PromptError
+from numadeck.errors import DeviceError, NumericError
 from numadeck.monitor import Monitor
+from numadeck.planning.placement import Placement
 from numadeck.planning.plan import LoadPlan
 from numadeck.settings import CompileMode, Settings
 
@@ -27,40 +32,8 @@ class LoadRequest:
     importance: Mapping[str, Floats] = field(default_factory=dict)
 
 
-class KvSequence:
-    """One sequence of tokens and its KV cache."""
-
-    def __init__(self) -> None:
-        self.length = 0
-        self.prompt_length = 0
-
-    def rollback(self, length: int) -> None:
-        """Forget every position from `length` on."""
-        if not 0 <= length <= self.length:
-            raise ValueError(f"cannot roll {self.length} positions back to {length}")
-        self.length = length
-        self.prompt_length = min(self.prompt_length, length)
-
-
-@dataclass(frozen=True, slots=True)
-class Step:
-    """One batch of at most `plan.batch` positions, starting at the sequence's length."""
-
-    inputs: TokenIds | Floats
-    rope_angles: list[Floats]  # One for each of `Program.ropes`.
-    logit_rows: TokenIds  # Indices into `inputs`, ascending.
-    logits: Floats  # To fill: [len(logit_rows), head outputs], scaled but not soft-capped.
-    hidden: Floats | None  # To fill: [len(inputs), hidden size].
-
-
-@dataclass(frozen=True, slots=True)
-class Output:
-    logits: Floats  # [chosen positions, head outputs]
-    hidden: Floats | None  # [inputs, hidden size], after the program's last operation.
-
-
 class Backend(ABC):
-    """A loaded program. Calls must not overlap."""
+    """A loaded program and its page pools. It knows no sequence. Calls must not overlap."""
 
     isa = ""  # The instruction set of the native kernels, if they run.
     binding_problem: str | None = None  # Why memory is not bound to the plan's nodes.
@@ -78,8 +51,8 @@ class Backend(ABC):
         return ()
 
     @abstractmethod
-    def new_sequence(self) -> KvSequence:
-        """An empty sequence with room for the plan's context."""
+    def copy_page(self, pool: int, source: int, target: int) -> None:
+        """Copy one page of a pool, in all its layers."""
 
     @abstractmethod
     def multiply(self, weight: str, inputs: Floats) -> Floats:
@@ -90,84 +63,82 @@ class Backend(ABC):
         """Free the weights and threads. Closing twice is harmless."""
 
     @abstractmethod
-    def _run(self, sequence: KvSequence, step: Step, monitor: Monitor) -> None:
-        """Execute one step, leaving `sequence.length` to the caller."""
+    def _run(self, batch: Batch, monitor: Monitor | None) -> None:
+        """Fill in the batch's results, or raise `CancelledError` once `batch.stop` is set."""
 
-    def forward(
-        self,
-        sequence: KvSequence,
-        inputs: Sequence[int] | TokenIds | Floats,
-        *,
-        logits_at: Sequence[int] = (-1,),
-        hidden: bool = False,
-        is_prompt: bool = False,
-        monitor: Monitor | None = None,
-    ) -> Output:
-        """Append token ids to a sequence, or hidden states if the program has no prologue.
+    def check_open(self) -> None:
+        """Raise `EngineError` if this process can no longer run the model."""
+        return
 
-        `logits_at` holds ascending indices into `inputs`; negative ones count from the end.
-        `is_prompt` marks the end of the inputs as the end of the prompt, which a first call
-        always does. After a failure or a cancel, `sequence.length` counts the finished batches.
+    def adopt_thread(self) -> AbstractContextManager[object]:
+        """Prepares the calling thread once, for all the steps that it runs inside."""
+        return nullcontext()
+
+    def replan(self, plan: LoadPlan) -> bool:
+        """Follow other threads, batch or cache with the same weights, emptying every page.
+
+        False, with nothing changed, if that needs a new load.
         """
-        monitor = monitor or Monitor()
-        values = self._checked(sequence, inputs)
-        count, length = len(values), sequence.length + len(values)
-        if is_prompt or sequence.length == 0:
-            sequence.prompt_length = length
-        head = self.program.head
-        chosen = [at + count if at < 0 else at for at in logits_at] if head else []
-        if chosen and (chosen != sorted(chosen) or chosen[0] < 0 or chosen[-1] >= count):
-            raise ValueError(f"logits_at must ascend within the {count} inputs")
-        rows = np.array(chosen, np.int32)
-        logits = np.empty((len(rows), head.linear.weight.rows if head else 0), np.float32)
-        states = np.empty((count, self.program.hidden_size), np.float32) if hidden else None
+        return False
 
-        for start in range(0, count, self.plan.batch):
-            monitor.check()
-            stop = min(start + self.plan.batch, count)
-            first, last = rows.searchsorted((start, stop))
-            span = sequence.length, sequence.length + stop - start
-            step = Step(
-                values[start:stop],
-                [rope.angles(*span, length, sequence.prompt_length) for rope in self.program.ropes],
-                rows[first:last] - start,
-                logits[first:last],
-                None if states is None else states[start:stop],
-            )
-            self._run(sequence, step, monitor)
-            sequence.length = span[1]
-            if count > self.plan.batch:
-                monitor.progress("Reading the prompt", stop, count, "tokens")
+    def prove_placement(self) -> Placement:
+        """Ask the kernel where the pages and threads are."""
+        raise DeviceError(
+            "Only the native backend places its memory on nodes.",
+            "Load the model with the backend native.",
+        )
 
-        if head and not np.isfinite(logits).all():
-            raise _not_finite(f"logits from {head.linear.weight.sources[0].tensor}")
-        if states is not None and not np.isfinite(states).all():
-            raise _not_finite("hidden states")
+    def run(
+        self, spans: Sequence[Span], stop: StopFlag | None = None, monitor: Monitor | None = None
+    ) -> list[Output]:
+        """One step, with an output for each span. A step that failed can be run again.
+
+        A `monitor` is checked inside the step, which takes the GIL but also lets Ctrl-C through.
+        """
+        batch = self._assemble(spans, stop or StopFlag())
+        self._run(batch, monitor)
+        head, logits, hidden = self.program.head, batch.logits, batch.hidden
         if head and head.softcap:
-            logits = np.tanh(logits / np.float32(head.softcap)) * np.float32(head.softcap)
-        return Output(logits, states)
+            cap = np.float32(head.softcap)
+            # An overflow must stay visible to `require_finite`.
+            logits = np.where(np.isfinite(logits), np.tanh(logits / cap) * cap, logits)
+        outputs, row, logit_row = [], 0, 0
+        for span in spans:
+            end, logit_end = row + len(span.inputs), logit_row + len(span.logit_rows)
+            states = hidden[row:end] if hidden is not None and span.wants_hidden else None
+            outputs.append(Output(logits[logit_row:logit_end], states))
+            row, logit_row = end, logit_end
+        return outputs
 
-    def _checked(
-        self, sequence: KvSequence, inputs: Sequence[int] | TokenIds | Floats
-    ) -> TokenIds | Floats:
-        values, context = np.asarray(inputs), self.plan.cache.context
-        if values.size == 0:
-            raise PromptError("The input has no tokens.", "Give at least one.")
-        if sequence.length + len(values) > context:
-            raise ContextError(
-                f"{sequence.length + len(values):,} tokens exceed the context of {context:,}.",
-                "Shorten the input or load the model with a larger context.",
-            )
-        vocabulary = self.program.vocabulary
-        if vocabulary is None:
-            return np.ascontiguousarray(values, np.float32)
-        is_ids = values.ndim == 1 and values.dtype.kind in "iu"
-        if not is_ids or values.min() < 0 or values.max() >= vocabulary:
-            raise PromptError(
-                f"Token ids must be a flat list of whole numbers from 0 to {vocabulary - 1}.",
-                "Use this model's own tokenizer.",
-            )
-        return values.astype(np.int32)
+    def require_finite(self, output: Output) -> None:
+        if (head := self.program.head) and not np.isfinite(output.logits).all():
+            raise _not_finite(f"logits from {head.linear.weight.sources[0].tensor}")
+        if output.hidden is not None and not np.isfinite(output.hidden).all():
+            raise _not_finite("hidden states")
+
+    def _assemble(self, spans: Sequence[Span], stop: StopFlag) -> Batch:
+        program, rows, count = self.program, [], 0
+        for span in spans:
+            rows += [count + row for row in span.logit_rows]
+            count += len(span.inputs)
+        kind = np.float32 if program.vocabulary is None else np.int32
+        inputs = _joined([np.ascontiguousarray(span.inputs, kind) for span in spans])
+        angles = [_joined([_angles(rope, span) for span in spans]) for rope in program.ropes]
+        width = program.head.linear.weight.rows if program.head else 0
+        logits = np.empty((len(rows), width), np.float32)
+        hidden = None
+        if any(span.wants_hidden for span in spans):
+            hidden = np.empty((count, program.hidden_size), np.float32)
+        return Batch(spans, inputs, angles, np.array(rows, np.int32), logits, hidden, stop)
+
+
+def _angles(rope: RopeTable, span: Span) -> Floats:
+    stop = span.position + len(span.inputs)
+    return rope.angles(span.position, stop, span.length, span.prompt_length)
+
+
+def _joined(parts: Sequence[NDArray[Any]]) -> NDArray[Any]:
+    return parts[0] if len(parts) == 1 else np.concatenate(parts)
 
 
 def _not_finite(what: str) -> NumericError:

@@ -12,6 +12,7 @@ from numadeck.architectures.program import Program
 from numadeck.arrays import Floats, TokenIds
 from numadeck.backends.backend import Backend, LoadRequest
 from numadeck.backends.creation import create_backend
+from numadeck.backends.solo import SoloSequence
 from numadeck.checkpoints.checkpoint import Checkpoint
 from numadeck.errors import PromptError
 from numadeck.hardware.devices import resolve_device
@@ -122,8 +123,7 @@ class SectionLoader:
 def _run(backend: Backend, states: States, logits_every: int, monitor: Monitor) -> list[Floats]:
     results = []
     for state in states:
-        output = backend.forward(
-            backend.new_sequence(),
+        output = SoloSequence(backend).forward(
             state,
             logits_at=range(0, len(state), logits_every) if logits_every else (),
             hidden=True,

@@ -38,6 +38,10 @@ class PoolPlan(msgspec.Struct, frozen=True):
     # The shard that keeps KV head h of page p, in every layer, is owners[p * kv_heads + h].
     owners: tuple[int, ...]
 
+    def first_seen(self, position: int) -> int:
+        """Which of a sequence's pages is the first that this position attends to."""
+        return max(0, position + 1 - self.window) // PAGE if self.window else 0
+
 
 class CachePlan(msgspec.Struct, frozen=True):
     """What all sequences share."""

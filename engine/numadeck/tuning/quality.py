@@ -11,6 +11,7 @@ from numadeck.architectures.program import Program
 from numadeck.architectures.reading import read_weight
 from numadeck.arrays import Floats, TokenIds
 from numadeck.backends.backend import Backend
+from numadeck.backends.solo import SoloSequence
 from numadeck.bundled import resource
 from numadeck.errors import PromptError, SettingsError
 from numadeck.loading.inspection import Inspection, inspect_model, preview_load
@@ -164,9 +165,7 @@ def _compare(
 
 def _logits(ending: Backend, state: Floats, monitor: Monitor) -> Floats:
     rows = range(len(state))
-    return ending.forward(
-        ending.new_sequence(), state, logits_at=rows, monitor=Quiet(monitor)
-    ).logits
+    return SoloSequence(ending).forward(state, logits_at=rows, monitor=Quiet(monitor)).logits
 
 
 def _weight_errors(

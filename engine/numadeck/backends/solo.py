@@ -1,0 +1,111 @@
+"""One sequence with a backend's pools to itself, for work that needs no scheduler."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from numadeck.arrays import Floats, TokenIds
+from numadeck.backends.backend import Backend
+from numadeck.backends.batch import NO_PAGE, Output, Span
+from numadeck.errors import ContextError, PromptError
+from numadeck.monitor import Monitor
+from numadeck.planning.plan import PAGE, LoadPlan, PoolPlan
+
+
+def require_room(plan: LoadPlan, length: int) -> None:
+    if length > plan.cache.context:
+        raise ContextError(
+            f"{length:,} tokens exceed the context of {plan.cache.context:,}.",
+            "Shorten the input or load the model with a larger context.",
+        )
+
+
+def require_tokens(count: int) -> None:
+    if count == 0:
+        raise PromptError("The input has no tokens.", "Give at least one.")
+
+
+def unknown_tokens(vocabulary: int) -> PromptError:
+    return PromptError(
+        f"Token ids must be a flat list of whole numbers from 0 to {vocabulary - 1}.",
+        "Use this model's own tokenizer.",
+    )
+
+
+class SoloSequence:
+    """Takes each pool's pages in turn, so it overwrites any other sequence of the backend."""
+
+    def __init__(self, backend: Backend) -> None:
+        self.backend = backend
+        self.length = 0
+        self._prompt_length = 0
+
+    def rollback(self, length: int) -> None:
+        """Forget every position from `length` on. A windowed pool that has wrapped has less."""
+        if not 0 <= length <= self.length:
+            raise ValueError(f"cannot roll {self.length} positions back to {length}")
+        self.length = length
+        self._prompt_length = min(self._prompt_length, length)
+
+    def forward(
+        self,
+        inputs: Sequence[int] | TokenIds | Floats,
+        *,
+        logits_at: Sequence[int] = (-1,),
+        hidden: bool = False,
+        monitor: Monitor | None = None,
+    ) -> Output:
+        """Append token ids, or hidden states if the program has no prologue.
+
+        `logits_at` holds ascending indices into `inputs`; negative ones count from the end. The
+        first inputs are the prompt. After a failure, `length` counts the finished batches.
+        """
+        backend, monitor = self.backend, monitor or Monitor()
+        values, batch = self._checked(inputs), backend.plan.batch
+        count, length = len(values), self.length + len(values)
+        if self.length == 0:
+            self._prompt_length = length
+        rows = [at + count if at < 0 else at for at in logits_at] if backend.program.head else []
+        if rows and (rows != sorted(rows) or rows[0] < 0 or rows[-1] >= count):
+            raise ValueError(f"logits_at must ascend within the {count} inputs")
+
+        outputs = []
+        for start in range(0, count, batch):
+            monitor.check()
+            stop = min(start + batch, count)
+            end = self.length + stop - start
+            span = Span(
+                values[start:stop],
+                self.length,
+                [_ring(pool, self.length, end) for pool in backend.plan.cache.pools],
+                [row - start for row in rows if start <= row < stop],
+                length,
+                self._prompt_length,
+                hidden,
+            )
+            outputs += backend.run([span], monitor=monitor)
+            self.length = end
+            backend.require_finite(outputs[-1])
+            if count > batch:
+                monitor.progress("Reading the prompt", stop, count, "tokens")
+        if len(outputs) == 1:
+            return outputs[0]
+        states = [each.hidden for each in outputs if each.hidden is not None]
+        logits = np.concatenate([each.logits for each in outputs])
+        return Output(logits, np.concatenate(states) if states else None)
+
+    def _checked(self, inputs: Sequence[int] | TokenIds | Floats) -> TokenIds | Floats:
+        values, vocabulary = np.asarray(inputs), self.backend.program.vocabulary
+        require_tokens(values.size)
+        require_room(self.backend.plan, self.length + len(values))
+        if vocabulary is None:
+            return np.ascontiguousarray(values, np.float32)
+        is_ids = values.ndim == 1 and values.dtype.kind in "iu"
+        if not is_ids or values.min() < 0 or values.max() >= vocabulary:
+            raise unknown_tokens(vocabulary)
+        return values.astype(np.int32)
+
+
+def _ring(pool: PoolPlan, position: int, end: int) -> list[int]:
+    first = pool.first_seen(position)
+    return [NO_PAGE] * first + [tile % pool.pages for tile in range(first, -(-end // PAGE))]
