@@ -15,13 +15,15 @@ set(warnings -Wall -Wextra -Wshadow $<$<BOOL:${NUMADECK_WERROR}>:-Werror>)
 
 add_library(core STATIC
   decoder/attention.cpp
+  decoder/attention_schedule.cpp
   decoder/decoder.cpp
   decoder/experts.cpp
   decoder/feed_forward.cpp
-  decoder/kv_cache.cpp
   decoder/loader.cpp
+  decoder/page_pool.cpp
   decoder/projection.cpp
   decoder/scratch.cpp
+  decoder/span.cpp
   decoder/step.cpp
   decoder/token_operations.cpp
   decoder/weights.cpp

@@ -3,6 +3,9 @@
 import enum
 from collections.abc import Callable, Mapping, Sequence
 
+import numpy as np
+from numpy.typing import NDArray
+
 from numadeck.architectures.program import Program
 from numadeck.arrays import Bytes, Floats, TokenIds
 
@@ -80,9 +83,6 @@ class Weights:
         self, matrix: Matrix, item: int, start: int = 0, stop: int | None = None
     ) -> Bytes: ...
 
-class KvCache:
-    def regions(self) -> _Regions: ...
-
 class Decoder:
     def __init__(
         self,
@@ -92,21 +92,24 @@ class Decoder:
         batch: int,
         cache_format: str,
         context: int,
-        owners: Sequence[int],
+        pools: Sequence[tuple[int, Sequence[int]]],  # Pages, and their owners.
         /,
     ) -> None: ...
-    def new_cache(self) -> KvCache: ...
-    def regions(self) -> _Regions: ...
+    def scratch_regions(self) -> _Regions: ...
+    def cache_regions(self) -> _Regions: ...
+    def copy_page(self, pool: int, source: int, target: int, /) -> None: ...
     def step(
         self,
-        cache: KvCache,
-        position: int,
+        spans: Sequence[tuple[int, int, Sequence[Sequence[int]]]],  # Tokens, position, pages.
         token_ids: TokenIds | Floats | None,
         hidden_inputs: TokenIds | Floats | None,
         rope_angles: Sequence[Floats],
         logit_rows: TokenIds,
         logits: Floats,
         hidden_outputs: Floats | None,
-        check: _Check,
-    ) -> None: ...
+        stop: NDArray[np.int32],
+        check: _Check | None,
+    ) -> bool:
+        """False if it gave up because another thread made `stop[0]` non-zero."""
+
     def multiply(self, matrix: Matrix, inputs: Floats, outputs: Floats) -> None: ...

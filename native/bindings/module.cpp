@@ -6,7 +6,7 @@
 #include <nanobind/stl/pair.h>
 #include <nanobind/stl/shared_ptr.h>
 #include <nanobind/stl/string.h>
-#include <nanobind/stl/unique_ptr.h>
+#include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
 #include "bindings/program.h"
@@ -255,15 +255,13 @@ void bind_weights(nb::module_& module) {
 }
 
 void bind_decoder(nb::module_& module) {
-  nb::class_<KvCache>(module, "KvCache").def("regions", [](KvCache& self) {
-    return listed(self.regions());
-  });
-
+  using PoolList = std::vector<std::pair<int, std::vector<int>>>;
+  using SpanList = std::vector<std::tuple<int, int, std::vector<std::vector<int>>>>;
   nb::class_<Decoder>(module, "Decoder")
       .def(
           "__init__",
           [](Decoder* self, Weights& weights, nb::handle program, const nb::dict& loaded, int batch,
-             const std::string& cache_format, int context, std::vector<int> owners) {
+             const std::string& cache_format, int context, PoolList pools) {
             for (nb::handle weight : loaded.values()) {
               require(nb::inst_check(weight) && weights.holds(nb::inst_ptr<void>(weight)),
                       "a weight belongs to another model");
@@ -271,33 +269,44 @@ void bind_decoder(nb::module_& module) {
             CachePlan cache;
             cache.format = format_named(cache_format);
             cache.context = context;
-            cache.owners = std::move(owners);
+            for (auto& [pages, owners] : pools) cache.pools.push_back({pages, std::move(owners)});
             new (self)
                 Decoder(weights, translate_program(program, loaded), batch, std::move(cache));
           },
           nb::keep_alive<1, 2>())
-      .def("new_cache", &Decoder::new_cache)
-      .def("regions", [](Decoder& self) { return listed(self.scratch_regions()); })
+      .def("scratch_regions", [](Decoder& self) { return listed(self.scratch_regions()); })
+      .def("cache_regions", [](Decoder& self) { return listed(self.cache_regions()); })
+      .def("copy_page", &Decoder::copy_page, Unlocked())
       .def(
           "step",
-          [](Decoder& self, KvCache& cache, int position,
-             const std::optional<Array<const int32_t>>& token_ids,
+          [](Decoder& self, SpanList spans, const std::optional<Array<const int32_t>>& token_ids,
              const std::optional<Array<const float>>& hidden_inputs,
              const std::vector<Array<const float>>& rope_angles,
              const Array<const int32_t>& logit_rows, const Array<float>& logits,
-             const std::optional<Array<float>>& hidden_outputs, const nb::callable& check) {
-            StepRequest request{position,
+             const std::optional<Array<float>>& hidden_outputs, const Array<const int32_t>& stop,
+             const std::optional<nb::callable>& check) {
+            require(stop.size() == 1, "the stop flag needs one cell");
+            StepRequest request{{},
                                 span_of(token_ids),
                                 span_of(hidden_inputs),
                                 {},
                                 span_of(logit_rows),
                                 span_of(logits),
-                                span_of(hidden_outputs)};
+                                span_of(hidden_outputs),
+                                stop.data()};
+            for (auto& [tokens, position, pages] : spans) {
+              request.spans.push_back({tokens, position, std::move(pages)});
+            }
             for (const auto& angles : rope_angles) request.rope_angles.push_back(span_of(angles));
-            interruptible(check, [&](StopPoll poll) { return self.step(cache, request, poll); });
+            if (check) {
+              return interruptible(*check, [&](StopPoll poll) { return self.step(request, poll); });
+            }
+            nb::gil_scoped_release unlocked;
+            return self.step(request);
           },
-          "cache"_a, "position"_a, "token_ids"_a.none(), "hidden_inputs"_a.none(), "rope_angles"_a,
-          "logit_rows"_a, "logits"_a.noconvert(), "hidden_outputs"_a.noconvert().none(), "check"_a)
+          "spans"_a, "token_ids"_a.none(), "hidden_inputs"_a.none(), "rope_angles"_a,
+          "logit_rows"_a, "logits"_a.noconvert(), "hidden_outputs"_a.noconvert().none(),
+          "stop"_a.noconvert(), "check"_a.none())
       .def(
           "multiply",
           [](Decoder& self, Matrix& matrix, const Array<const float>& inputs,

@@ -28,6 +28,7 @@ class Translator {
       const auto name = nb::cast<std::string>(item[0]);
       if (!buffers_.contains(name)) buffers_[name] = program.add_buffer(nb::cast<int>(item[1]));
     }
+    caches_ = nb::list(source.attr("caches"));
     for (nb::handle op : source.attr("operations")) program.operations.push_back(operation(op));
     if (const nb::object head = source.attr("head"); !head.is_none()) {
       program.head = linear(head.attr("linear"));
@@ -105,6 +106,7 @@ class Translator {
       result.alibi_in_bf16 = field<bool>(alibi, "round_to_bf16");
     }
     if (!op.attr("window").is_none()) result.window = field<int>(op, "window");
+    result.pool = nb::cast<int>(caches_.attr("index")(op.attr("cache")));
     return result;
   }
 
@@ -165,6 +167,7 @@ class Translator {
   }
 
   const nb::dict& loaded_;
+  nb::list caches_;
   std::map<std::string, const Buffer*> buffers_;
 };
 

@@ -1,20 +1,12 @@
-// Causal attention over the tiled KV cache.
-//
-// A query's result is the merge, in position order, of one partial result for each tile. A few
-// tokens are limited by reading the cache, so each tile's owner computes its partials and the
-// merge follows a barrier. Many tokens are limited by arithmetic, so one task takes a block of
-// queries through all their tiles. Where such blocks would leave most threads idle, the tokens go
-// the first way, a few at a time. Both ways do the same sums in the same order.
+// Causal attention over paged tiles, in the tasks that attention_schedule.h lays out.
 #include "decoder/checks.h"
 #include "decoder/step.h"
 
 namespace numadeck {
 namespace {
 
-constexpr int kQueryBlock = 48;
-constexpr int kStoreRun = 32;  // Positions whose keys share cache lines.
-
-int few_tokens(const Attend& op) { return std::clamp(256 / op.heads, 1, 8); }
+using Strip = AttentionSchedule::Strip;
+using Task = AttentionSchedule::Task;
 
 size_t partial_floats(const TileLayout& layout) { return layout.value_stride + kPartialExtra; }
 
@@ -36,60 +28,59 @@ class Attention {
       : op_(op),
         step_(step),
         worker_(step.worker),
-        cache_(*step.batch.cache),
-        plan_(cache_.plan()),
+        pool_((*step.batch.pools)[op.pool]),
+        layout_(pool_.layout()),
+        schedule_(step.batch.schedules[op.kind]),
         carver_(step.thread.work),
-        space_(carver_, plan_.layout),
-        group_(op.heads / op.kv_heads),
-        rows_(step.batch.tokens * group_),
-        blocks_(ceil_div(rows_, kQueryBlock)) {}
+        space_(carver_, layout_),
+        group_(op.heads / op.kv_heads) {}
 
   void run() {
-    store_keys_and_values();
-    const int few_rows = few_tokens(op_) * group_;
-    if (rows_ > few_rows && blocks_occupy_threads()) {
-      worker_.global_barrier();  // A block of queries reads tiles of any shard.
-      return attend_blocks();
-    }
-    worker_.shard_barrier();  // Tiles are read by the shard that wrote them.
-    for (int first = 0; first < rows_; first += few_rows) {
-      if (first > 0) worker_.global_barrier();  // The earlier rows' partials have been merged.
-      const Rows rows{first, std::min(few_rows, rows_ - first)};
-      attend_own_tiles(rows);
-      worker_.global_barrier();  // A head's partials may lie on any shard.
-      merge_heads(rows);
+    const auto& stores = schedule_.stores[worker_.shard];
+    step_.share(std::ssize(stores), [&](int task) { store(stores[task]); });
+    step_.barrier(schedule_.reads_other_shards ? Reach::all : Reach::shard);
+    const Reach partials = pool_.keeps_heads_whole() ? Reach::shard : Reach::all;
+    for (const AttentionSchedule::Round& round : schedule_.rounds) {
+      if (&round != schedule_.rounds.data()) step_.barrier(partials);  // Their room is free again.
+      const std::vector<Task>&tasks = round.tasks[worker_.shard],
+            &merges = round.merges[worker_.shard];
+      step_.share(std::ssize(tasks), [&](size_t index) {
+        const Task &task = tasks[index], &next = tasks[std::min(index + 1, tasks.size() - 1)];
+        if (task.tile == AttentionSchedule::kAllTiles) return attend_all_tiles(task, next);
+        attend_one_tile(task, next);
+      });
+      if (round.partials == 0) continue;
+      step_.barrier(partials);
+      step_.share(std::ssize(merges), [&](int index) { merge(merges[index]); });
     }
   }
 
  private:
-  struct Rows {
-    int first, count;
-    int last() const { return first + count; }
-  };
-
-  // False if sharing out tiles instead would keep at least twice as many threads busy.
-  bool blocks_occupy_threads() const {
-    const int tiles = last_tile(0) - first_tile(0) + 1;
-    return 2 * blocks_ > std::min(tiles, worker_.pool_size / op_.kv_heads);
+  const Strip& strip_of(const Task& task) const { return schedule_.strips[task.strip]; }
+  int token_of(const Task& task, int row) const {
+    return strip_of(task).first_token + row / group_;
+  }
+  int position_of(const Task& task, int row) const {
+    return strip_of(task).position + row / group_;
+  }
+  int head_of(const Task& task, int row) const { return task.kv_head * group_ + row % group_; }
+  int first_tile(const Task& task, int row) const {
+    return pool_.shape().first_seen(position_of(task, row)) / kCacheTile;
+  }
+  int last_tile(const Task& task, int row) const { return position_of(task, row) / kCacheTile; }
+  const uint8_t* tile_of(const Task& task, int tile) const {
+    return pool_.tile(op_.layer, strip_of(task).pages[tile], task.kv_head);
+  }
+  const uint8_t* first_read(const Task& task) const {
+    const bool all = task.tile == AttentionSchedule::kAllTiles;
+    return tile_of(task, all ? first_tile(task, task.first) : task.tile);
   }
 
-  // The queries of one KV head are numbered token by token: row = token * group + member.
-  int position_of(int row) const { return step_.batch.position + row / group_; }
-  int head_of(int kv_head, int row) const { return kv_head * group_ + row % group_; }
-  int first_seen(int position) const {
-    return op_.window > 0 ? std::max(0, position - op_.window + 1) : 0;
-  }
-  int first_tile(int row) const { return first_seen(position_of(row)) / kCacheTile; }
-  int last_tile(int row) const { return position_of(row) / kCacheTile; }
-  const uint8_t* tile_of(int tile, int kv_head) const {
-    return cache_.tile(op_.layer, tile * op_.kv_heads + kv_head);
-  }
-
-  float* stored_partial(Rows rows, int tile, int kv_head, int row) const {
-    const int unit = tile * op_.kv_heads + kv_head;
-    const size_t index = static_cast<size_t>(plan_.slots[unit]) * rows.count + row - rows.first;
-    return reinterpret_cast<float*>(step_.scratch[plan_.owners[unit]].work) +
-           index * partial_floats(plan_.layout);
+  float* stored_partial(const Task& task, int tile, int row) const {
+    const Strip& strip = strip_of(task);
+    uint8_t* work = step_.scratch[pool_.owner(strip.pages[tile], task.kv_head)].work;
+    return reinterpret_cast<float*>(work) +
+           strip.partial(task.kv_head, tile, row) * partial_floats(layout_);
   }
 
   // Copies one head out of its buffer, normed and rotated. Returns the rope's factor for queries.
@@ -105,149 +96,110 @@ class Attention {
     return angles[rotation.width];
   }
 
-  void store_keys_and_values() {
-    const int start = step_.batch.position, stop = start + step_.batch.tokens;
-    const int runs = (stop - 1) / kStoreRun - start / kStoreRun + 1;
-    worker_.for_each(runs * op_.kv_heads, [&](int task) {
-      const int run = (start / kStoreRun + task / op_.kv_heads) * kStoreRun;
-      const int tile = run / kCacheTile, head = task % op_.kv_heads;
-      if (plan_.owner(tile, head) != worker_.shard) return;
-      for (int at = std::max(start, run); at < std::min(stop, run + kStoreRun); ++at) {
-        position_head(*op_.key, op_.key_norm, at - start, head, space_.queries);
-        const float* value =
-            op_.value ? op_.value->row(worker_.shard, at - start) + head * op_.value_width
-                      : nullptr;
-        step_.kernels.store_position(plan_.layout,
-                                     cache_.tile(op_.layer, tile * op_.kv_heads + head),
-                                     at % kCacheTile, space_.queries, value);
-      }
-    });
+  void store(const AttentionSchedule::Store& run) const {
+    uint8_t* tile = pool_.tile(op_.layer, run.page, run.kv_head);
+    for (int i = 0; i < run.tokens; ++i) {
+      const int token = run.first_token + i;
+      position_head(*op_.key, op_.key_norm, token, run.kv_head, space_.queries);
+      const float* value =
+          op_.value ? op_.value->row(worker_.shard, token) + run.kv_head * op_.value_width
+                    : nullptr;
+      step_.kernels.store_position(layout_, tile, (run.position + i) % kCacheTile, space_.queries,
+                                   value);
+    }
   }
 
-  void load_queries(int kv_head, int first, int last) const {
-    for (int row = first; row < last; ++row) {
-      float* query = space_.queries + (row - first) * op_.key_width;
+  void load_queries(const Task& task) const {
+    for (int row = task.first; row < task.last; ++row) {
+      float* query = space_.queries + (row - task.first) * op_.key_width;
       const float factor =
-          position_head(*op_.query, op_.query_norm, row / group_, head_of(kv_head, row), query);
+          position_head(*op_.query, op_.query_norm, token_of(task, row), head_of(task, row), query);
       step_.kernels.scale_add(query, op_.scale * factor, nullptr, op_.key_width, query);
     }
   }
 
   // Attends one tile with those of the loaded rows that see it.
   template <class PartialOf>
-  void attend_tile(int tile, int kv_head, int first, int last, const uint8_t* next_tile,
+  void attend_tile(const Task& task, int tile, const uint8_t* next_tile,
                    PartialOf&& partial_of) const {
     const int start = tile * kCacheTile;
     TileQuery queries[kQueryBlock];
     int count = 0;
-    for (int row = first; row < last; ++row) {
-      const int position = position_of(row);
-      const int from = std::max(0, first_seen(position) - start);
+    for (int row = task.first; row < task.last; ++row) {
+      const int position = position_of(task, row);
+      const int from = std::max(0, pool_.shape().first_seen(position) - start);
       const int to = std::min(kCacheTile, position + 1 - start);
       if (from >= to) continue;
-      queries[count++] = {space_.queries + (row - first) * op_.key_width,
+      queries[count++] = {space_.queries + (row - task.first) * op_.key_width,
                           partial_of(row),
                           from,
                           to,
                           position,
-                          op_.alibi_slopes.empty() ? 0 : op_.alibi_slopes[head_of(kv_head, row)]};
+                          op_.alibi_slopes.empty() ? 0 : op_.alibi_slopes[head_of(task, row)]};
     }
-    step_.kernels.attend_tile({&plan_.layout, tile_of(tile, kv_head), next_tile, start,
-                               op_.alibi_scale, op_.alibi_in_bf16, space_.unpacked},
+    step_.kernels.attend_tile({&layout_, tile_of(task, tile), next_tile, start, op_.alibi_scale,
+                               op_.alibi_in_bf16, space_.unpacked},
                               queries, count);
   }
 
-  void finish(int kv_head, int row, const float* total) const {
-    step_.write(*op_.target, row / group_, head_of(kv_head, row) * op_.value_width, op_.value_width,
-                total, 1 / total[plan_.layout.value_stride + kWeightSum], false);
+  void finish(const Task& task, int row, const float* total) const {
+    step_.write(*op_.target, token_of(task, row), head_of(task, row) * op_.value_width,
+                op_.value_width, total, 1 / total[layout_.value_stride + kWeightSum], false);
   }
 
-  void attend_own_tiles(Rows rows) {
-    const std::vector<int>& all = plan_.units[worker_.shard];
-    const std::span units(
-        std::ranges::lower_bound(all, first_tile(rows.first) * op_.kv_heads),
-        std::ranges::lower_bound(all, (last_tile(rows.last() - 1) + 1) * op_.kv_heads));
-    const int blocks = ceil_div(rows.count, kQueryBlock);
-    worker_.for_each(static_cast<int>(units.size()) * blocks, [&](int task) {
-      if (step_.is_stopping()) return;
-      const size_t index = task / blocks;
-      const int tile = units[index] / op_.kv_heads, kv_head = units[index] % op_.kv_heads;
-      const int first = rows.first + task % blocks * kQueryBlock;
-      const int last = std::min(rows.last(), first + kQueryBlock);
-      load_queries(kv_head, first, last);
-      attend_tile(tile, kv_head, first, last,
-                  cache_.tile(op_.layer, units[std::min(index + 1, units.size() - 1)]),
-                  [&](int row) { return stored_partial(rows, tile, kv_head, row); });
-    });
+  void attend_one_tile(const Task& task, const Task& next) const {
+    if (step_.is_stopping()) return;
+    load_queries(task);
+    attend_tile(task, task.tile, first_read(next),
+                [&](int row) { return stored_partial(task, task.tile, row); });
   }
 
-  void merge_heads(Rows rows) {
-    const int64_t all_rows = int64_t{op_.kv_heads} * rows.count, shards = std::ssize(plan_.units);
-    const int first = static_cast<int>(all_rows * worker_.shard / shards);
-    const int last = static_cast<int>(all_rows * (worker_.shard + 1) / shards);
-    worker_.for_each(last - first, [&](int task) {
-      const int kv_head = (first + task) / rows.count,
-                row = rows.first + (first + task) % rows.count;
-      std::copy_n(stored_partial(rows, first_tile(row), kv_head, row), partial_floats(plan_.layout),
-                  space_.totals);
-      for (int tile = first_tile(row) + 1; tile <= last_tile(row); ++tile) {
-        step_.kernels.merge_partial(space_.totals, stored_partial(rows, tile, kv_head, row),
-                                    plan_.layout.value_stride);
-      }
-      finish(kv_head, row, space_.totals);
-    });
+  void merge(const Task& task) const {
+    const int row = task.first, first = first_tile(task, row), last = last_tile(task, row);
+    std::copy_n(stored_partial(task, first, row), partial_floats(layout_), space_.totals);
+    for (int tile = first + 1; tile <= last; ++tile) {
+      step_.kernels.merge_partial(space_.totals, stored_partial(task, tile, row),
+                                  layout_.value_stride);
+    }
+    finish(task, row, space_.totals);
   }
 
-  void attend_blocks() {
-    // A head's blocks are dealt out like its tiles: to its one owner, or in turn to several.
-    const auto is_mine = [&](int index) {
-      return plan_.owner(index % blocks_ % plan_.tiles(), index / blocks_) == worker_.shard;
-    };
-    int mine = 0;
-    for (int index = 0; index < op_.kv_heads * blocks_; ++index) mine += is_mine(index);
-    int index = -1, reached = -1;
-    worker_.for_each(mine, [&](int task) {
-      if (task < reached) index = reached = -1;
-      while (reached < task) reached += is_mine(++index);
-      const int first = index % blocks_ * kQueryBlock;
-      attend_block(index / blocks_, first, std::min(rows_, first + kQueryBlock));
-    });
-  }
-
-  void attend_block(int kv_head, int first, int last) const {
-    const size_t size = partial_floats(plan_.layout);
+  void attend_all_tiles(const Task& task, const Task& next) const {
+    const int first = task.first, last = task.last;
+    const size_t size = partial_floats(layout_);
     const auto total_of = [&](int row) { return space_.totals + (row - first) * size; };
     const auto partial_of = [&](int row) { return space_.partials + (row - first) * size; };
     int first_tiles[kQueryBlock], last_tiles[kQueryBlock];
     for (int row = first; row < last; ++row) {
-      first_tiles[row - first] = first_tile(row);
-      last_tiles[row - first] = last_tile(row);
+      first_tiles[row - first] = first_tile(task, row);
+      last_tiles[row - first] = last_tile(task, row);
     }
-    load_queries(kv_head, first, last);
-    const int final_tile = last_tile(last - 1);
-    for (int tile = first_tiles[0]; tile <= final_tile; ++tile) {
+    load_queries(task);
+    const int final_tile = last_tile(task, last - 1);
+    for (int tile = first_tile(task, first); tile <= final_tile; ++tile) {
       if (step_.is_stopping()) return;
-      attend_tile(tile, kv_head, first, last, tile_of(std::min(tile + 1, final_tile), kv_head),
+      attend_tile(task, tile, tile < final_tile ? tile_of(task, tile + 1) : first_read(next),
                   [&](int row) {
                     return tile == first_tiles[row - first] ? total_of(row) : partial_of(row);
                   });
       for (int row = first; row < last; ++row) {
         if (tile > first_tiles[row - first] && tile <= last_tiles[row - first]) {
-          step_.kernels.merge_partial(total_of(row), partial_of(row), plan_.layout.value_stride);
+          step_.kernels.merge_partial(total_of(row), partial_of(row), layout_.value_stride);
         }
       }
     }
-    for (int row = first; row < last; ++row) finish(kv_head, row, total_of(row));
+    for (int row = first; row < last; ++row) finish(task, row, total_of(row));
   }
 
   const Attend& op_;
   Step& step_;
-  Worker& worker_;
-  const KvCache& cache_;
-  const CachePlan& plan_;
+  const Worker& worker_;
+  const PagePool& pool_;
+  const TileLayout& layout_;
+  const AttentionSchedule& schedule_;
   Carver carver_;
   ThreadSpace space_;
-  int group_, rows_, blocks_;
+  int group_;
 };
 
 }  // namespace
@@ -275,17 +227,18 @@ void Attend::prepare(Setup& setup) {
     require(width == 0 || width == rotation->width, "a rope table is used at two widths");
     width = rotation->width;
   }
-  layer = setup.cache.add_layer(kv_heads, key_width, value_width, !value, setup.shards);
+  require(pool >= 0 && pool < std::ssize(setup.pools), "attention needs a pool of pages");
+  PagePool& pages = setup.pools[pool];
+  layer = pages.add_layer({kv_heads, key_width, value_width, !value, window});
+  const AttentionKind own(pool, heads, pages.shape(), setup.batch, setup.context);
+  kind = static_cast<int>(std::ranges::find(setup.attentions, own) - setup.attentions.begin());
+  if (kind == std::ssize(setup.attentions)) setup.attentions.push_back(own);
 
-  const TileLayout& layout = setup.cache.layout;
   Carver measure;
-  ThreadSpace(measure, layout);
+  ThreadSpace(measure, pages.layout());
   Needs::raise(setup.needs.thread_bytes, measure.bytes());
-  const size_t rows = std::min(setup.batch, few_tokens(*this)) * (heads / kv_heads);
-  for (const std::vector<int>& units : setup.cache.units) {
-    Needs::raise(setup.needs.shard_bytes,
-                 units.size() * rows * partial_floats(layout) * sizeof(float));
-  }
+  Needs::raise(setup.needs.shard_bytes,
+               own.most_partials * partial_floats(pages.layout()) * sizeof(float));
 }
 
 void Attend::run(Step& step) const { Attention(*this, step).run(); }

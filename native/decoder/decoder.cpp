@@ -29,18 +29,18 @@ Decoder::Decoder(Weights& weights, Program program, int batch, CachePlan cache)
       pool_(weights.pool()),
       program_(std::move(program)),
       batch_(batch),
-      cache_plan_(std::make_shared<CachePlan>(std::move(cache))),
+      context_(checked_dimension(cache.context)),
       rope_widths_(program_.rope_tables) {
   require(batch >= 1 && batch <= kMaxBatch, "the batch size is out of range");
   require(!program_.buffers.empty(), "a program needs a hidden state");
-  checked_dimension(cache_plan_->context);
+  for (PoolPlan& plan : cache.pools) pages_.emplace_back(cache.format, std::move(plan));
   weights.seal();
   Needs needs;
-  Setup setup{batch, pool_->shard_count(), needs, *cache_plan_, rope_widths_};
+  Setup setup{batch, context_, needs, pages_, attentions_, rope_widths_};
   for (Operation& operation : program_.operations) {
     std::visit([&](auto& each) { each.prepare(setup); }, operation);
-    if (std::holds_alternative<Attend>(operation) || std::holds_alternative<Embed>(operation)) {
-      past_attention_ = &operation - program_.operations.data() + 1;
+    if (is_stateful(operation) || std::holds_alternative<Embed>(operation)) {
+      past_state_ = &operation - program_.operations.data() + 1;
     }
     if (const Embed* embed = std::get_if<Embed>(&operation)) {
       require(vocabulary_ == 0, "a program has at most one embedding");
@@ -53,26 +53,33 @@ Decoder::Decoder(Weights& weights, Program program, int batch, CachePlan cache)
   }
   for (const Matrix& matrix : weights.matrices()) needs.stage(batch, 1, matrix, false);
   scratch_.emplace(pool_->shards(), batch, needs, program_.buffers);
+  for (PagePool& pages : pages_) pages.allocate(pool_->shards());
 }
 
-std::unique_ptr<KvCache> Decoder::new_cache() const {
-  return std::make_unique<KvCache>(cache_plan_, pool_->shards());
+void Decoder::copy_page(int pool, int source, int target) {
+  require(pool >= 0 && pool < std::ssize(pages_), "no such pool");
+  pages_[pool].copy_page(*pool_, source, target);
 }
 
-Batch Decoder::checked_batch(KvCache& cache, const StepRequest& request) const {
-  const size_t width = program_.buffers[0].width;
-  const size_t tokens =
-      vocabulary_ ? request.token_ids.size() : request.hidden_inputs.size() / width;
+std::vector<Region> Decoder::cache_regions() const {
+  std::vector<Region> found;
+  for (const PagePool& pages : pages_)
+    std::ranges::copy(pages.regions(), std::back_inserter(found));
+  return found;
+}
+
+Batch Decoder::checked_batch(const StepRequest& request) const {
+  Batch batch;
+  batch.positions = checked_positions(request.spans, pages_, context_, batch_);
+  const size_t width = program_.buffers[0].width, tokens = batch.positions.size();
   const auto all_below = [](std::span<const int32_t> values, int64_t limit) {
     return std::ranges::all_of(values, [&](int32_t at) { return at >= 0 && at < limit; });
   };
-  require(&cache.plan() == cache_plan_.get(), "the cache belongs to another model");
-  require(tokens >= 1 && tokens <= static_cast<size_t>(batch_), "the batch is empty or too large");
+  require(request.token_ids.size() == (vocabulary_ ? tokens : 0),
+          "the token ids do not match the spans");
   require(request.hidden_inputs.size() == (vocabulary_ ? 0 : tokens * width),
-          "the hidden inputs do not match the program");
+          "the hidden inputs do not match the spans");
   require(all_below(request.token_ids, vocabulary_), "a token id is outside the vocabulary");
-  require(request.position >= 0 && request.position + tokens <= size_t{1} * cache_plan_->context,
-          "the positions lie outside the context");
   require(request.hidden_outputs.empty() || request.hidden_outputs.size() == tokens * width,
           "the hidden outputs do not match the batch");
   const size_t chosen = request.logit_rows.size();
@@ -82,39 +89,51 @@ Batch Decoder::checked_batch(KvCache& cache, const StepRequest& request) const {
           "the logits do not match the batch");
   require(request.rope_angles.size() == rope_widths_.size(), "each rope table needs its angles");
 
-  Batch batch{static_cast<int>(tokens), request.position, request.token_ids.data(), {}, &cache};
+  batch.tokens = static_cast<int>(tokens);
+  batch.token_ids = request.token_ids.data();
+  batch.pools = &pages_;
   for (size_t table = 0; table < rope_widths_.size(); ++table) {
     const std::span<const float> angles = request.rope_angles[table];
     require(rope_widths_[table] == 0 || angles.size() == tokens * (rope_widths_[table] + 1),
             "the rope angles do not match the batch");
     batch.rope_angles.push_back(angles.data());
   }
+  for (const AttentionKind& kind : attentions_) {
+    batch.schedules.emplace_back(kind, pages_[kind.pool], request.spans, *pool_);
+  }
   return batch;
 }
 
-// Past the last attention, tokens no longer affect each other, so those without an output can go.
+// After the last stateful operation, tokens no longer affect each other, so those without an output
+// can go.
 bool Decoder::can_drop_tokens(const Batch& batch, const StepRequest& request) const {
-  return batch.tokens > 1 && request.logit_rows.size() <= 1 && request.hidden_outputs.empty() &&
-         std::ranges::all_of(weights_.matrices(),
-                             [](const Matrix& matrix) { return matrix.input_energy.empty(); });
+  const std::span<const int32_t> kept = request.logit_rows;
+  return std::ssize(kept) < batch.tokens && request.hidden_outputs.empty() &&
+         std::ranges::adjacent_find(kept, std::greater_equal()) == kept.end() &&
+         std::ranges::all_of(
+             weights_.matrices(), [](const Matrix& matrix) { return matrix.input_energy.empty(); });
 }
 
-void Decoder::keep_only(Worker& worker, int token) const {
-  for (const Buffer& buffer : program_.buffers) {
-    if (worker.index > 0 || token == 0) break;
-    std::copy_n(buffer.row(worker.shard, token), buffer.width, buffer.row(worker.shard, 0));
-  }
-  worker.global_barrier();
+void Decoder::keep_only(Step& step, std::span<const int32_t> tokens) const {
+  const int shard = step.worker.shard;
+  step.share(std::ssize(program_.buffers), [&](int index) {
+    const Buffer& buffer = program_.buffers[index];
+    for (int row = 0; row < std::ssize(tokens); ++row) {
+      if (tokens[row] == row) continue;
+      std::copy_n(buffer.row(shard, tokens[row]), buffer.width, buffer.row(shard, row));
+    }
+  });
+  step.barrier(Reach::all);
 }
 
-bool Decoder::step(KvCache& cache, const StepRequest& request, StopPoll poll) {
-  const Batch batch = checked_batch(cache, request);
+bool Decoder::step(const StepRequest& request, StopPoll poll) {
+  const Batch batch = checked_batch(request);
   const Buffer& hidden = program_.buffers[0];
   const size_t width = hidden.width;
   const std::span<const Operation> all = program_.operations;
   const bool drops_tokens = can_drop_tokens(batch, request);
-  const size_t batched = drops_tokens ? past_attention_ : all.size();
-  StepStop stop(std::move(poll));
+  const size_t batched = drops_tokens ? past_state_ : all.size();
+  StepStop stop(request.stop, std::move(poll));
   const auto run = [&](Step& step, std::span<const Operation> operations) {
     for (const Operation& operation : operations) {
       step.operation = &operation;
@@ -127,6 +146,7 @@ bool Decoder::step(KvCache& cache, const StepRequest& request, StopPoll poll) {
   };
   const auto run_head = [&](Step& step, std::span<const int32_t> rows) {
     step.operation = &program_.head;
+    if (step.worker.id == 0) stop.poll(step.operation);
     project_into(step, hidden, rows, static_cast<int>(request.logit_rows.size()), *program_.head,
                  program_.head_scale, request.logits.data());
   };
@@ -148,10 +168,10 @@ bool Decoder::step(KvCache& cache, const StepRequest& request, StopPoll poll) {
     if (request.logit_rows.empty()) return;
     if (!drops_tokens) return run_head(step, request.logit_rows);
 
-    keep_only(worker, request.logit_rows[0]);
-    Batch single;
-    single.tokens = 1;
-    Step last{worker, weights_.kernels(), *scratch_, single, stop};
+    keep_only(step, request.logit_rows);
+    Batch kept;
+    kept.tokens = static_cast<int>(request.logit_rows.size());
+    Step last{worker, weights_.kernels(), *scratch_, kept, stop};
     if (run(last, all.subspan(batched))) run_head(last, {});
   });
   return !stop.is_raised();

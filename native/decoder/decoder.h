@@ -20,13 +20,14 @@ struct Program {
 };
 
 struct StepRequest {
-  int position = 0;
+  std::vector<Span> spans;
   std::span<const int32_t> token_ids;  // Or, for a program without an embedding:
   std::span<const float> hidden_inputs;
   std::vector<std::span<const float>> rope_angles;
   std::span<const int32_t> logit_rows;
   std::span<float> logits;
   std::span<float> hidden_outputs;  // Empty if not wanted.
+  const int32_t* stop = nullptr;    // Any thread may make it non-zero.
 };
 
 class Decoder {
@@ -35,28 +36,30 @@ class Decoder {
   Decoder(Weights& weights, Program program, int batch, CachePlan cache);
   Decoder(const Decoder&) = delete;
 
-  std::unique_ptr<KvCache> new_cache() const;
-  // False if `poll` stopped it.
-  bool step(KvCache& cache, const StepRequest& request, StopPoll poll = StopPoll());
+  // False if `request.stop` or `poll` stopped it.
+  bool step(const StepRequest& request, StopPoll poll = StopPoll());
+  void copy_page(int pool, int source, int target);
   // outputs[n][rows] = inputs[n][columns] times the matrix, for n up to the batch size.
   void multiply(Matrix& matrix, std::span<const float> inputs, std::span<float> outputs);
 
   std::vector<Region> scratch_regions() const { return scratch_->regions(); }
+  std::vector<Region> cache_regions() const;
 
  private:
-  Batch checked_batch(KvCache& cache, const StepRequest& request) const;
+  Batch checked_batch(const StepRequest& request) const;
   bool can_drop_tokens(const Batch& batch, const StepRequest& request) const;
-  // Moves one token's activations to the first row.
-  void keep_only(Worker& worker, int token) const;
+  // Moves these tokens' activations to the first rows.
+  void keep_only(Step& step, std::span<const int32_t> tokens) const;
 
   Weights& weights_;
   std::shared_ptr<Pool> pool_;
   Program program_;
-  int batch_;
-  std::shared_ptr<CachePlan> cache_plan_;
+  int batch_, context_;
+  std::deque<PagePool> pages_;
+  std::vector<AttentionKind> attentions_;
   std::vector<int> rope_widths_;
-  int vocabulary_ = 0;         // 0 without an embedding.
-  size_t past_attention_ = 0;  // The operations from here on know nothing of positions.
+  int vocabulary_ = 0;     // 0 without an embedding.
+  size_t past_state_ = 0;  // The operations from here on know nothing of sequences.
   std::optional<Scratch> scratch_;
 };
 

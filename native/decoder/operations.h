@@ -8,7 +8,7 @@
 #include <variant>
 #include <vector>
 
-#include "decoder/kv_cache.h"
+#include "decoder/attention_schedule.h"
 #include "decoder/scratch.h"
 
 namespace numadeck {
@@ -17,9 +17,10 @@ struct Step;
 
 struct Setup {
   int batch;
-  int shards;
+  int context;
   Needs& needs;
-  CachePlan& cache;
+  std::deque<PagePool>& pools;
+  std::vector<AttentionKind>& attentions;
   std::vector<int>& rope_widths;  // By table; 0 while unused.
 };
 
@@ -92,7 +93,8 @@ struct Attend {
   float alibi_scale = 1;
   bool alibi_in_bf16 = false;
   int window = 0;  // 0 sees everything.
-  int layer = -1;  // In the cache; set by `prepare`.
+  int pool = 0;
+  int layer = -1, kind = -1;  // Within the pool, and in `Setup::attentions`; set by `prepare`.
 
   void prepare(Setup& setup);
   void run(Step& step) const;
@@ -129,5 +131,10 @@ struct RouteExperts {
 
 using Operation =
     std::variant<Embed, Normalize, Project, ProjectHeads, Attend, FeedForward, RouteExperts>;
+
+// Whether it keeps something of each token, for the tokens after it.
+inline bool is_stateful(const Operation& operation) {
+  return std::holds_alternative<Attend>(operation);
+}
 
 }  // namespace numadeck

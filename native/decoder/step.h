@@ -10,10 +10,11 @@ namespace numadeck {
 
 struct Batch {
   int tokens = 0;
-  int position = 0;  // Of the first token.
   const int32_t* token_ids = nullptr;
+  std::vector<int> positions;             // Of each token, in its sequence.
   std::vector<const float*> rope_angles;  // By table: [tokens][width + 1].
-  KvCache* cache = nullptr;
+  const std::deque<PagePool>* pools = nullptr;
+  std::vector<AttentionSchedule> schedules;  // By kind.
 };
 
 // Rows ready to be multiplied.
@@ -45,6 +46,16 @@ class RowChunks {
 
 using Chunk = RowChunks::Chunk;
 
+// Whose writes a barrier waits for.
+enum class Reach { shard, all };
+
+// What one worker went through in a step.
+struct StepCounts {
+  int barriers = 0;  // Of all threads.
+  int shard_barriers = 0;
+  int64_t tasks = 0;  // Shared out in its shard.
+};
+
 struct Step {
   Worker& worker;
   const Kernels& kernels;
@@ -56,6 +67,18 @@ struct Step {
   // Whose inputs each of `thread.reordered` holds.
   const void* reordered_for[2] = {};
   const void* operation = nullptr;  // The one that is running.
+  StepCounts counts{};
+
+  void barrier(Reach reach) {
+    ++(reach == Reach::all ? counts.barriers : counts.shard_barriers);
+    reach == Reach::all ? worker.global_barrier() : worker.shard_barrier();
+  }
+  // Every thread of the shard must call it, and then pass a barrier.
+  template <class Task>
+  void share(int64_t count, Task&& task) {
+    counts.tasks += count;
+    worker.for_each(static_cast<int>(count), task);
+  }
 
   // For long operations to ask between their pieces. One token's are all short.
   bool is_stopping() const {

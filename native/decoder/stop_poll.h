@@ -2,6 +2,7 @@
 
 #include <atomic>
 #include <chrono>
+#include <cstdint>
 #include <functional>
 
 namespace numadeck {
@@ -30,11 +31,15 @@ class StopPoll {
 // a barrier; until then they may skip arithmetic, since the results are discarded.
 class StepStop {
  public:
-  explicit StepStop(StopPoll poll = StopPoll()) : poll_(std::move(poll)) {}
+  // Any thread may make `flag` non-zero.
+  explicit StepStop(const int32_t* flag = nullptr, StopPoll poll = StopPoll())
+      : flag_(flag), poll_(std::move(poll)) {}
 
   // For worker 0 alone, before the barrier that ends `operation`.
   void poll(const void* operation) {
-    if (!is_raised() && poll_.wants_stop()) last_ = operation;
+    if (is_raised()) return;
+    if ((flag_ && __atomic_load_n(flag_, __ATOMIC_RELAXED)) || poll_.wants_stop())
+      last_ = operation;
   }
   bool is_raised() const { return last_.load(std::memory_order_relaxed) != nullptr; }
   bool ends_after(const void* operation) const {
@@ -42,6 +47,7 @@ class StepStop {
   }
 
  private:
+  const int32_t* flag_;
   StopPoll poll_;
   std::atomic<const void*> last_{nullptr};
 };

@@ -17,7 +17,7 @@ void Embed::prepare(Setup& setup) {
     require(!each || (each->columns == target->width && each->input_orders.empty()),
             "an embedding does not match its output");
   }
-  require(!positions || positions->rows >= setup.cache.context,
+  require(!positions || positions->rows >= setup.context,
           "the context is longer than the learned positions");
   Needs::raise(setup.needs.thread_bytes, target->width * sizeof(float));
 }
@@ -27,7 +27,7 @@ void Embed::run(Step& step) const {
   step.worker.for_each(step.batch.tokens, [&](int token) {
     float* values = target->row(step.worker.shard, token);
     read_row(step, *table, step.batch.token_ids[token], values);
-    if (position) read_row(step, *positions, step.batch.position + token, position);
+    if (position) read_row(step, *positions, step.batch.positions[token], position);
     step.kernels.scale_add(values, scale, position, target->width, values);
   });
 }

@@ -34,8 +34,8 @@ from tests.support.tiny_models import tiny_model, tiny_tokens
 def test_memory_is_what_the_plan_said(family, placement, quant, kv):
     choices = {**TWO_SHARDS, "placement": placement, "quant": quant, "kv": kv, "context": 300}
     with load_backend(tiny_model(family).path, **choices) as backend:
-        sequence, taken, plan = SoloSequence(backend), Counter(), backend.plan
-        for region in backend.regions(sequence):
+        taken, plan = Counter(), backend.plan
+        for region in backend.regions():
             taken[region.kind, region.name, region.shard] += region.size
     for shard in range(2):
         for weight in plan.weights:
@@ -214,8 +214,11 @@ def test_bad_tokens_are_refused(tokens):
 @pytest.mark.parametrize(
     "change",
     [
-        {"position": -1},
-        {"position": 127},
+        {"spans": []},
+        {"spans": [(2, -1, [[0]])]},
+        {"spans": [(2, 127, [[0]])]},
+        {"spans": [(3, 0, [[0]])]},
+        {"stop": np.zeros(0, np.int32)},
         {"token_ids": np.array([0, 10**6], np.int32)},
         {"token_ids": np.array([0, -1], np.int32)},
         {"token_ids": None},
@@ -230,15 +233,15 @@ def test_bad_tokens_are_refused(tokens):
 def test_the_module_itself_checks_a_step(change):
     with load_backend(tiny_model("llama").path) as backend:
         arguments = {
-            "cache": SoloSequence(backend).cache,
-            "position": 0,
+            "spans": [(2, 0, [[0]])],
             "token_ids": np.array([0, 1], np.int32),
             "hidden_inputs": None,
             "rope_angles": [backend.program.ropes[0].angles(0, 2, 2, 2)],
             "logit_rows": np.array([1], np.int32),
             "logits": np.empty(backend.program.vocabulary, np.float32),
             "hidden_outputs": None,
-            "check": lambda: None,
+            "stop": np.zeros(1, np.int32),
+            "check": None,
         }
         backend._loaded.decoder.step(**arguments)
         with pytest.raises(ValueError, match=r"match|outside|empty|needs"):

@@ -10,7 +10,6 @@ import msgspec
 
 from numadeck.backends.native.backend import NativeBackend
 from numadeck.backends.native.bandwidth import probe_bandwidth
-from numadeck.backends.native.proof import prove_placement
 from numadeck.hardware.advice import advise
 from numadeck.hardware.topology import read_topology
 from numadeck.monitor import Monitor
@@ -41,11 +40,11 @@ def main(model):
     warnings, monitor, topology = [], Monitor(), read_topology()
     monitor.warn = warnings.append
     backend = NativeBackend(plan_load(model)[0], monitor)
-    sequence, digest = fill_context(backend)
+    digest = fill_context(backend)
     seen = {
         "digest": digest,
         "warnings": warnings,
-        "placement": prove_placement(backend, sequence),
+        "placement": backend.prove_placement(),
         "advice": [each.topic for each in advise(topology, (), backend.binding_problem)],
         "bandwidth": probe_bandwidth(topology, monitor, 2 << 20).total_bytes_per_second,
     }

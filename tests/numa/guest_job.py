@@ -42,7 +42,7 @@ def plan_load(model, **chosen):
 
 
 def fill_context(backend):
-    """A full sequence, mostly prefilled and then decoded, and a digest of its logits."""
+    """A digest of the logits of a full sequence, mostly prefilled and then decoded."""
     context = backend.plan.cache.context
     tokens = np.random.default_rng(0).integers(backend.program.vocabulary, size=context)
     sequence = SoloSequence(backend)
@@ -51,15 +51,15 @@ def fill_context(backend):
     logits += [sequence.forward([token]).logits for token in tokens[-DECODED:]]
     joined = np.concatenate(logits)
     assert joined.std() > 0
-    return sequence, hashlib.sha256(joined.tobytes()).hexdigest()
+    return hashlib.sha256(joined.tobytes()).hexdigest()
 
 
 def run_model(model, **chosen):
     request, _ = plan_load(model, quant="q4_0", context=CONTEXT, **chosen)
     backend = NativeBackend(request, Monitor())
-    sequence, digest = fill_context(backend)
+    digest = fill_context(backend)
     spans = {shard.memory_node: [] for shard in request.plan.shards}
-    for region in backend.regions(sequence):
+    for region in backend.regions():
         if region.kind != "scratch" and region.size:
             spans[request.plan.shards[region.shard].memory_node].append(
                 (region.address, region.size)

@@ -11,7 +11,6 @@ import pytest
 
 from numadeck.backends.native.backend import NativeBackend
 from numadeck.backends.native.bandwidth import probe_bandwidth
-from numadeck.backends.native.proof import prove_placement
 from numadeck.errors import CancelledError, FitError
 from numadeck.hardware.topology import read_topology
 from numadeck.monitor import Monitor
@@ -42,7 +41,8 @@ def test_the_kernel_confirms_the_plan_as_the_context_fills(backend):
     empty = backend.prove_placement()
     assert empty.proven, empty.problems
     assert empty.cache.placed_share < 1
-    full = prove_placement(backend, fill_context(backend)[0])
+    fill_context(backend)
+    full = backend.prove_placement()
     assert full.proven, full.problems
     assert full.summary.startswith("2 shards on 1 node: 100.0%")
     assert full.cache.placed_bytes == sum(backend.plan.cache.shard_bytes)
@@ -58,7 +58,7 @@ def test_pages_that_are_gone_fail_the_proof(backend):
     size = largest.size - mmap.PAGESIZE - largest.size % mmap.PAGESIZE
     span = ctypes.c_void_p(start), ctypes.c_size_t(size)
     assert ctypes.CDLL(None).madvise(*span, mmap.MADV_DONTNEED) == 0
-    placement = prove_placement(backend)
+    placement = backend.prove_placement()
     assert not placement.proven
     assert "is not in memory" in placement.problems[0]
     assert [each.name for each in placement.by_weight if each.residency.placed_share < 1] == [
@@ -71,7 +71,7 @@ def test_denied_numa_calls_run_unbound_and_say_so(model):
     command = [sys.executable, "-m", "tests.numa.denied_job", model]
     seen = json.loads(subprocess.check_output(command, cwd=REPOSITORY, timeout=120))
     free = NativeBackend(plan_load(model)[0], Monitor())
-    assert seen["digest"] == fill_context(free)[1]
+    assert seen["digest"] == fill_context(free)
     free.close()
     assert any("not bound" in warning for warning in seen["warnings"])
     placement = seen["placement"]

@@ -6,40 +6,24 @@ import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Literal
 
 import numpy as np
 
 from numadeck import _native
 from numadeck.arrays import Bytes, Floats
-from numadeck.backends.backend import Backend, KvSequence, LoadRequest, Step
+from numadeck.backends.backend import Backend, LoadRequest
+from numadeck.backends.batch import Batch
 from numadeck.backends.native.loading import LoadedWeight, WeightLoader
-from numadeck.errors import DeviceError, EngineError, FitError
+from numadeck.backends.native.proof import Region, prove_placement
+from numadeck.errors import CancelledError, DeviceError, EngineError, FitError
 from numadeck.monitor import Monitor
-from numadeck.planning.division import cache_owners
 from numadeck.planning.fit import shard_weight_bytes
+from numadeck.planning.placement import Placement
 from numadeck.planning.plan import LoadPlan, Shard
 
 # A draft model shares its target's threads: two pools would spin on each other's CPUs.
 _pools: weakref.WeakValueDictionary[tuple[Shard, ...], _native.Pool] = weakref.WeakValueDictionary()
 os.register_at_fork(after_in_child=_pools.clear)  # Threads do not survive a fork.
-
-
-@dataclass(frozen=True, slots=True)
-class Region:
-    """Memory that was planned for one shard."""
-
-    kind: Literal["weights", "cache", "scratch"]
-    name: str  # A weight's; otherwise empty.
-    shard: int
-    address: int
-    size: int
-
-
-class NativeSequence(KvSequence):
-    def __init__(self, cache: _native.KvCache) -> None:
-        super().__init__()
-        self.cache: _native.KvCache | None = cache
 
 
 @dataclass(slots=True)
@@ -70,7 +54,6 @@ class NativeBackend(Backend):
         self.isa = choose_isa(request.settings.isa)
         self._process = os.getpid()
         self._rows = {weight.name: weight.rows for weight in self.program.weights}
-        self._sequences: weakref.WeakSet[NativeSequence] = weakref.WeakSet()
         with _reserving("the weights"):
             self._state: _Loaded | None = self._load(request, monitor)
         self.binding_problem = self._loaded.weights.binding_problem
@@ -90,27 +73,21 @@ class NativeBackend(Backend):
     def _decoder(
         self, weights: _native.Weights, by_name: dict[str, LoadedWeight], plan: LoadPlan
     ) -> _native.Decoder:
-        cache, threads = plan.cache, tuple(len(shard.cpus) for shard in plan.shards)
-        heads = [op.kv_heads for op in self.program.attentions]
-        owners = cache_owners(heads[0], -(-cache.context // 128), threads) if heads else ()
-        return _native.Decoder(
-            weights, self.program, by_name, plan.batch, cache.format, cache.context, owners
-        )
+        cache = plan.cache
+        pools = [(pool.pages, pool.owners) for pool in cache.pools]
+        with _reserving("the KV cache and the activations"):
+            return _native.Decoder(
+                weights, self.program, by_name, plan.batch, cache.format, cache.context, pools
+            )
 
     def replan(self, plan: LoadPlan) -> bool:
-        """Change threads, batch or KV cache without reloading, and end every sequence.
-
-        False, with nothing changed, if `plan` stores the weights differently.
-        """
         nodes = [[shard.memory_node for shard in each.shards] for each in (plan, self.plan)]
         if plan.backend != "native" or plan.weights != self.plan.weights or nodes[0] != nodes[1]:
             return False
         loaded, pool = self._loaded, _pool_for(plan.shards)
         loaded.weights.use_pool(pool)
-        with _reserving("the activations"):
-            loaded.decoder = self._decoder(loaded.weights, loaded.by_name, plan)
+        loaded.decoder = self._decoder(loaded.weights, loaded.by_name, plan)
         loaded.pool, self.plan = pool, plan
-        self._end_sequences()
         return True
 
     @property
@@ -124,25 +101,26 @@ class NativeBackend(Backend):
             )
         return self._state
 
-    def new_sequence(self) -> NativeSequence:
-        with _reserving("the KV cache"):
-            sequence = NativeSequence(self._loaded.decoder.new_cache())
-        self._sequences.add(sequence)
-        return sequence
+    def check_open(self) -> None:
+        _ = self._loaded
 
-    def _run(self, sequence: KvSequence, step: Step, monitor: Monitor) -> None:
+    def copy_page(self, pool: int, source: int, target: int) -> None:
+        self._loaded.decoder.copy_page(pool, source, target)
+
+    def _run(self, batch: Batch, monitor: Monitor | None) -> None:
         has_tokens = self.program.vocabulary is not None
-        self._loaded.decoder.step(
-            _cache_of(sequence),
-            sequence.length,
-            step.inputs if has_tokens else None,
-            None if has_tokens else step.inputs,
-            step.rope_angles,
-            step.logit_rows,
-            step.logits,
-            step.hidden,
-            monitor.check,
-        )
+        if not self._loaded.decoder.step(
+            [(len(span.inputs), span.position, span.pages) for span in batch.spans],
+            batch.inputs if has_tokens else None,
+            None if has_tokens else batch.inputs,
+            batch.rope_angles,
+            batch.logit_rows,
+            batch.logits,
+            batch.hidden,
+            batch.stop.cell,
+            monitor.check if monitor else None,
+        ):
+            raise CancelledError
 
     def multiply(self, weight: str, inputs: Floats) -> Floats:
         loaded = self._loaded
@@ -154,22 +132,20 @@ class NativeBackend(Backend):
 
     def close(self) -> None:
         self._state = None
-        self._end_sequences()
 
-    def _end_sequences(self) -> None:
-        for sequence in self._sequences:
-            sequence.cache = None
+    def prove_placement(self) -> Placement:
+        return prove_placement(self, self.regions(), self.worker_affinities())
 
-    def regions(self, sequence: KvSequence | None = None) -> list[Region]:
-        """Where the weights, the scratch and a sequence's cache lie."""
+    def regions(self) -> list[Region]:
+        """Where the weights, the scratch and the page pools lie."""
+        decoder = self._loaded.decoder
         found = [
             Region("weights", name, *region)
             for name, weight in self._loaded.by_name.items()
             for region in weight.regions()
         ]
-        found += [Region("scratch", "", *region) for region in self._loaded.decoder.regions()]
-        if sequence:
-            found += [Region("cache", "", *region) for region in _cache_of(sequence).regions()]
+        found += [Region("scratch", "", *region) for region in decoder.scratch_regions()]
+        found += [Region("cache", "", *region) for region in decoder.cache_regions()]
         return found
 
     def worker_affinities(self) -> list[list[list[int]]]:
@@ -211,12 +187,6 @@ def _pool_for(shards: tuple[Shard, ...]) -> _native.Pool:
         raise DeviceError(
             f"The system refused to start the threads: {error.strerror}.", "Choose fewer threads."
         ) from None
-
-
-def _cache_of(sequence: KvSequence) -> _native.KvCache:
-    if not isinstance(sequence, NativeSequence) or sequence.cache is None:
-        raise ValueError("the sequence belongs to no loaded native model")
-    return sequence.cache
 
 
 @contextmanager

@@ -2,11 +2,11 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Literal
 
 from numadeck import _native
-from numadeck.backends.backend import KvSequence
-from numadeck.backends.native.backend import NativeBackend
-from numadeck.planning.footprint import CACHE_TILE, round_up
+from numadeck.backends.backend import Backend
 from numadeck.planning.placement import (
     PROVEN_SHARE,
     Placement,
@@ -20,8 +20,21 @@ from numadeck.units import format_bytes
 _ABSENT = -1
 
 
-def prove_placement(backend: NativeBackend, sequence: KvSequence | None = None) -> Placement:
-    """Account for the weights, the scratch and `sequence`'s KV cache. Not during a step."""
+@dataclass(frozen=True, slots=True)
+class Region:
+    """Memory that was planned for one shard."""
+
+    kind: Literal["weights", "cache", "scratch"]
+    name: str  # A weight's; otherwise empty.
+    shard: int
+    address: int
+    size: int
+
+
+def prove_placement(
+    backend: Backend, regions: list[Region], affinities: list[list[list[int]]]
+) -> Placement:
+    """`affinities` has each worker's allowed CPUs, by shard."""
     plan = backend.plan
     problems = []
     if backend.binding_problem:
@@ -29,7 +42,6 @@ def prove_placement(backend: NativeBackend, sequence: KvSequence | None = None) 
     if backend.pinning_problem:
         problems.append(f"Threads are not pinned: {backend.pinning_problem}.")
 
-    regions = backend.regions(sequence)
     measured = True
     try:
         found = [_native.page_nodes(region.address, region.size) for region in regions]
@@ -49,14 +61,12 @@ def prove_placement(backend: NativeBackend, sequence: KvSequence | None = None) 
     workers = tuple(
         WorkerPlacement(index, shard.node, cpu, tuple(allowed))
         for index, (shard, masks) in enumerate(
-            zip(plan.shards, backend.worker_affinities(), strict=True)
+            zip(plan.shards, affinities, strict=True)
         )
         for cpu, allowed in zip(shard.cpus, masks, strict=True)
     )
     if measured:
-        filled_tiles = sequence.length // CACHE_TILE if sequence else 0
-        filled = filled_tiles * CACHE_TILE / round_up(plan.cache.context, CACHE_TILE)
-        problems += _page_problems(weights, cache, filled)
+        problems += _page_problems(weights, cache)
     pinned = sum(worker.pinned for worker in workers)
     if pinned < len(workers) and not backend.pinning_problem:
         problems.append(f"{len(workers) - pinned} of the workers are not on their planned CPU.")
@@ -94,7 +104,7 @@ def _total(parts: Iterable[Residency]) -> Residency:
     return Residency(dict(planned), dict(resident), placed)
 
 
-def _page_problems(weights: Residency, cache: Residency, filled: float) -> list[str]:
+def _page_problems(weights: Residency, cache: Residency) -> list[str]:
     problems = []
     if weights.placed_share < PROVEN_SHARE:
         absent = sum(weights.planned.values()) - sum(weights.resident.values())
@@ -102,8 +112,8 @@ def _page_problems(weights: Residency, cache: Residency, filled: float) -> list[
             f"Of the weights, {format_bytes(weights.misplaced_bytes)} is on another node "
             f"and {format_bytes(absent)} is not in memory."
         )
-    # KV pages appear as the context fills: those that exist or should exist are judged.
-    due = max(sum(cache.resident.values()), filled * sum(cache.planned.values()))
+    # KV pages appear as they are first written, so only those that exist are judged.
+    due = sum(cache.resident.values())
     if cache.placed_bytes < PROVEN_SHARE * due:
         missed = format_bytes(due - cache.placed_bytes)
         problems.append(f"Of the KV cache, {missed} is not on its planned node.")
