@@ -3,10 +3,11 @@
 
 #include <atomic>
 #include <chrono>
-#include <condition_variable>
 #include <cstdint>
-#include <mutex>
+#include <span>
 #include <thread>
+
+#include "numa/system.h"
 
 namespace numadeck {
 
@@ -15,10 +16,8 @@ inline constexpr size_t kUnshared = 128;
 
 class alignas(kUnshared) Arrivals {
  public:
-  int expected = 0;
-
-  // True for the last to arrive, who also resets the count.
-  bool arrive() {
+  // True for the last of `expected` to arrive, who also resets the count.
+  bool arrive(int expected) {
     if (expected == 1) return true;
     if (count_.fetch_add(1, std::memory_order_acq_rel) + 1 < expected) return false;
     count_.store(0, std::memory_order_relaxed);
@@ -29,40 +28,47 @@ class alignas(kUnshared) Arrivals {
   std::atomic<int> count_{0};
 };
 
-class alignas(kUnshared) Gate {
+// Opens once in each round. Each group of waiters polls a line of its own, but all sleep on the
+// first line, so that one system call wakes them.
+class Gate {
  public:
-  uint32_t generation() const { return generation_.load(std::memory_order_acquire); }
+  struct alignas(kUnshared) Line {
+    std::atomic<uint32_t> round{0};
+    std::atomic<int> sleepers{0};
+  };
 
-  void open() {
-    generation_.fetch_add(1);
-    if (sleepers_.load() > 0) {
-      std::lock_guard lock(mutex_);
-      opened_.notify_all();
-    }
+  Gate() = default;
+  explicit Gate(std::span<Line> lines) : lines_(lines) {}
+
+  void open(uint32_t round) const {
+    // Plain stores can overlap their cache misses.
+    for (Line& line : lines_.subspan(1)) line.round.store(round, std::memory_order_release);
+    // Sequentially consistent here and in `sleep`: either this sees the sleeper, or the sleeper
+    // sees the round.
+    Line& first = lines_[0];
+    first.round.store(round);
+    if (first.sleepers.load() > 0) system::wake_all(first.round);
   }
 
   // Spins, then yields, then sleeps. A thread that shares its CPU must not spin: it would hold up
   // the very thread that it waits for.
-  void wait(uint32_t seen, bool owns_cpu) {
+  void wait(int group, uint32_t round, bool owns_cpu) const {
+    const std::atomic<uint32_t>& opened = lines_[group].round;
     for (int spins = owns_cpu ? kSpins : 0; spins > 0; --spins) {
-      if (generation() != seen) return;
+      if (opened.load(std::memory_order_acquire) == round) return;
       relax();
     }
     const auto deadline = std::chrono::steady_clock::now() + kYieldTime;
     do {
-      if (generation() != seen) return;
+      if (opened.load(std::memory_order_acquire) == round) return;
       std::this_thread::yield();
     } while (std::chrono::steady_clock::now() < deadline);
-
-    std::unique_lock lock(mutex_);
-    sleepers_.fetch_add(1);
-    opened_.wait(lock, [&] { return generation_.load() != seen; });
-    sleepers_.fetch_sub(1);
+    sleep(round);
   }
 
  private:
   static constexpr int kSpins = 1000;
-  // Long enough to stay awake while Python samples a token.
+  // Long enough to stay awake while tokens are sampled.
   static constexpr std::chrono::microseconds kYieldTime{1500};
 
   static void relax() {
@@ -73,10 +79,17 @@ class alignas(kUnshared) Gate {
 #endif
   }
 
-  std::atomic<uint32_t> generation_{0};
-  std::atomic<int> sleepers_{0};
-  std::mutex mutex_;
-  std::condition_variable opened_;
+  void sleep(uint32_t round) const {
+    Line& first = lines_[0];
+    first.sleepers.fetch_add(1);
+    // The first line is written last, so it may still be two rounds behind.
+    for (uint32_t seen; (seen = first.round.load()) != round;) {
+      system::sleep_while(first.round, seen);
+    }
+    first.sleepers.fetch_sub(1);
+  }
+
+  std::span<Line> lines_;
 };
 
 }  // namespace numadeck

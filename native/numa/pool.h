@@ -5,6 +5,7 @@
 
 #include <algorithm>
 #include <atomic>
+#include <deque>
 #include <functional>
 #include <memory>
 #include <mutex>
@@ -12,7 +13,9 @@
 #include <thread>
 #include <vector>
 
+#include "numa/arena.h"
 #include "numa/barrier.h"
+#include "numa/pin.h"
 
 namespace numadeck {
 
@@ -21,7 +24,13 @@ struct Shard {
   std::vector<int> cpus;  // One thread for each entry.
 };
 
+struct BarrierCounts {
+  uint64_t across_shards = 0;  // Calls of global_barrier, one of which ends each Pool::run.
+  uint64_t within_shard = 0;   // Calls of shard_barrier.
+};
+
 class Pool;
+struct ShardSync;
 
 class alignas(kUnshared) Worker {
  public:
@@ -31,8 +40,10 @@ class alignas(kUnshared) Worker {
   int shard_size = 0;
   int pool_size = 0;
 
+  // Waits for this shard's threads only. Shards may pass different numbers of these.
   void shard_barrier();
   void global_barrier();
+  BarrierCounts barriers_passed() const { return passed_; }
 
   // Shares tasks [0, count) among the shard's threads, which must all call this, and then pass a
   // barrier. Each works through its own consecutive run, which keeps its reads sequential, then
@@ -61,10 +72,18 @@ class alignas(kUnshared) Worker {
     std::atomic<int> value{0};
   };
 
-  bool arrive_in_shard();
+  // True at once for the shard's last thread to arrive, who must open the gate for the others.
+  bool arrive_or_wait();
+  void meet_other_shards();
+  uint32_t barrier_round() const {
+    return static_cast<uint32_t>(passed_.across_shards + passed_.within_shard);
+  }
+  void stay_pinned() const;
 
   Pool* pool_ = nullptr;
-  std::vector<int> cpu_;
+  ShardSync* sync_ = nullptr;
+  BarrierCounts passed_;
+  int cpu_ = 0;
   bool owns_cpu_ = true;
   int round_ = 0;
   // Two, so that one can be reset while neighbours may still claim from the other.
@@ -82,6 +101,17 @@ class Pool {
   // worker 0, pinned meanwhile: handing each token to another thread would cost two wake-ups.
   void run(const Job& job);
 
+  // Pins the calling thread as worker 0, so that its runs make no affinity calls. Its affinity is
+  // restored when it is released, when another pool adopts it, when this pool is destroyed by any
+  // thread, and in a child that it forks. Threads and programs that it spawns inherit the pin.
+  // Several threads may be adopted. Repeating either call does nothing.
+  void adopt_caller();
+  void release_caller();
+
+  // Since the pool was made. Waits for a running job, so a job must ask its Worker instead.
+  BarrierCounts barriers_passed(int shard = 0);
+  const Arena& barrier_memory(int shard) const { return arenas_.at(shard); }
+
   const std::vector<Shard>& shards() const { return shards_; }
   int shard_count() const { return static_cast<int>(shards_.size()); }
   int worker_count() const { return worker_count_; }
@@ -90,28 +120,21 @@ class Pool {
 
  private:
   friend class Worker;
-  // Arrivals are counted in groups, then per shard, then across shards, so that no counter is
-  // shared by all threads.
-  static constexpr int kGroupSize = 8;
-  struct ShardSync {
-    std::unique_ptr<Arrivals[]> groups;
-    Arrivals all_groups;
-    Gate barrier;
-    Gate start;
-  };
 
+  ShardSync& add_sync(const Shard& shard);
   void serve(Worker& worker);
   void start_workers(const Job* job);
   void stop();
 
   std::vector<Shard> shards_;
   int worker_count_ = 0;
-  std::unique_ptr<Worker[]> workers_;
-  std::unique_ptr<ShardSync[]> sync_;
-  Arrivals all_shards_;
+  std::deque<Arena> arenas_;
+  std::vector<ShardSync*> sync_;
   std::vector<std::thread> threads_;
   std::mutex running_;
   const Job* job_ = nullptr;  // Null tells the threads to end.
+  uint32_t jobs_ = 0;
+  std::vector<std::shared_ptr<Pin>> pins_;
   std::error_code pinning_error_;
   pid_t process_;
 };

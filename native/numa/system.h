@@ -1,7 +1,9 @@
-// The seam between the engine and the operating system's NUMA calls.
+// The seam between the engine and the operating system's NUMA and scheduling calls.
 #pragma once
 
+#include <atomic>
 #include <cstddef>
+#include <cstdint>
 #include <map>
 #include <system_error>
 #include <vector>
@@ -16,9 +18,15 @@ inline constexpr int kAbsent = -1;
 // Bytes of the range on each node, as the kernel counts them. Throws std::system_error.
 std::map<int, size_t> page_nodes(const void* address, size_t bytes);
 
-// These three concern the calling thread. Where there is no answer, it is empty or -1.
-std::error_code set_affinity(const std::vector<int>& cpus);
+// These concern the calling thread, unless given the id of another. Where there is no answer, it
+// is empty or -1.
+std::error_code set_affinity(const std::vector<int>& cpus, int thread = 0);
 std::vector<int> affinity();
 int current_cpu();
+int thread_id();
+
+// Sleeps until `wake_all`, unless `word` no longer holds `value`. May return early.
+void sleep_while(const std::atomic<uint32_t>& word, uint32_t value);
+void wake_all(std::atomic<uint32_t>& word);
 
 }  // namespace numadeck::system

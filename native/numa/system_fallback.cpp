@@ -16,10 +16,16 @@ std::map<int, size_t> page_nodes(const void*, size_t) {
   throw std::system_error(unsupported(), "move_pages");
 }
 
-std::error_code set_affinity(const std::vector<int>&) { return unsupported(); }
+std::error_code set_affinity(const std::vector<int>&, int) { return unsupported(); }
 
 std::vector<int> affinity() { return {}; }
 
 int current_cpu() { return -1; }
+
+int thread_id() { return -1; }
+
+void sleep_while(const std::atomic<uint32_t>& word, uint32_t value) { word.wait(value); }
+
+void wake_all(std::atomic<uint32_t>& word) { word.notify_all(); }
 
 }  // namespace numadeck::system

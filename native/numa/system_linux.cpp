@@ -1,3 +1,4 @@
+#include <linux/futex.h>
 #include <sched.h>
 #include <sys/mman.h>
 #include <sys/syscall.h>
@@ -7,6 +8,7 @@
 #include <array>
 #include <bit>
 #include <cerrno>
+#include <climits>
 #include <cstdint>
 
 #include "numa/system.h"
@@ -59,12 +61,12 @@ std::map<int, size_t> page_nodes(const void* address, size_t bytes) {
   return found;
 }
 
-std::error_code set_affinity(const std::vector<int>& cpus) {
+std::error_code set_affinity(const std::vector<int>& cpus, int thread) {
   Mask mask{};
   for (int cpu : cpus) {
     if (!add_to(mask, cpu)) return std::make_error_code(std::errc::invalid_argument);
   }
-  return result_of(syscall(SYS_sched_setaffinity, 0, sizeof mask, mask.data()));
+  return result_of(syscall(SYS_sched_setaffinity, thread, sizeof mask, mask.data()));
 }
 
 std::vector<int> affinity() {
@@ -80,5 +82,15 @@ std::vector<int> affinity() {
 }
 
 int current_cpu() { return sched_getcpu(); }
+
+int thread_id() { return static_cast<int>(syscall(SYS_gettid)); }
+
+void sleep_while(const std::atomic<uint32_t>& word, uint32_t value) {
+  syscall(SYS_futex, &word, FUTEX_WAIT_PRIVATE, value, nullptr, nullptr, 0);
+}
+
+void wake_all(std::atomic<uint32_t>& word) {
+  syscall(SYS_futex, &word, FUTEX_WAKE_PRIVATE, INT_MAX, nullptr, nullptr, 0);
+}
 
 }  // namespace numadeck::system
