@@ -126,6 +126,8 @@ void bind_machine(nb::module_& module) {
       .def("__init__",
            [](Pool* self, const ShardList& shards) { new (self) Pool(shards_of(shards)); })
       .def_prop_ro("pinning_problem", [](Pool& self) { return problem_of(self.pinning_error()); })
+      .def("adopt_caller", &Pool::adopt_caller, Unlocked())
+      .def("release_caller", &Pool::release_caller, Unlocked())
       .def(
           "affinities",
           [](Pool& self) {

@@ -200,6 +200,17 @@ def test_the_caller_gets_its_affinity_back():
     assert os.sched_getaffinity(0) == before
 
 
+def test_an_adopted_thread_stays_pinned_through_steps_and_a_new_plan():
+    path, before = tiny_model("llama").path, os.sched_getaffinity(0)
+    with load_backend(path, threads=1) as backend, load_backend(path, threads=2) as other:
+        with backend.adopt_thread():
+            SoloSequence(backend).forward([1])
+            assert os.sched_getaffinity(0) == {backend.plan.shards[0].cpus[0]}
+            assert backend.replan(other.plan)
+            assert os.sched_getaffinity(0) == {backend.plan.shards[0].cpus[0]}
+        assert os.sched_getaffinity(0) == before
+
+
 def test_an_absent_instruction_set_is_refused():
     with pytest.raises(DeviceError, match=ISAS[0]):
         load_backend(tiny_model("llama").path, isa="mmx")

@@ -1,6 +1,7 @@
 """Runs a program in C++, one call for each step."""
 
 import os
+import threading
 import traceback
 import weakref
 from collections.abc import Iterator
@@ -54,6 +55,7 @@ class NativeBackend(Backend):
         self.isa = choose_isa(request.settings.isa)
         self._process = os.getpid()
         self._rows = {weight.name: weight.rows for weight in self.program.weights}
+        self._adopted: set[int] = set()  # Threads inside `adopt_thread`.
         with _reserving("the weights"):
             self._state: _Loaded | None = self._load(request, monitor)
         self.binding_problem = self._loaded.weights.binding_problem
@@ -88,6 +90,8 @@ class NativeBackend(Backend):
         loaded.weights.use_pool(pool)
         loaded.decoder = self._decoder(loaded.weights, loaded.by_name, plan)
         loaded.pool, self.plan = pool, plan
+        if threading.get_ident() in self._adopted:
+            pool.adopt_caller()
         return True
 
     @property
@@ -103,6 +107,17 @@ class NativeBackend(Backend):
 
     def check_open(self) -> None:
         _ = self._loaded
+
+    @contextmanager
+    def adopt_thread(self) -> Iterator[None]:
+        self._loaded.pool.adopt_caller()
+        self._adopted.add(threading.get_ident())
+        try:
+            yield
+        finally:
+            self._adopted.discard(threading.get_ident())
+            for pool in list(_pools.values()):  # `replan` or `close` may have let go of ours.
+                pool.release_caller()
 
     def copy_page(self, pool: int, source: int, target: int) -> None:
         self._loaded.decoder.copy_page(pool, source, target)
