@@ -30,7 +30,11 @@ add_library(core STATIC
   numa/arena.cpp
   numa/bandwidth.cpp
   numa/pool.cpp
-  quant/interleave.cpp)
+  quant/interleave.cpp
+  sampling/portable.cpp
+  sampling/sampler.cpp
+  sampling/scores.cpp
+  sampling/shortlist.cpp)
 target_include_directories(core PUBLIC .)
 # A compiler that fused a multiply and an add in only some tile shapes would make results depend
 # on the batch.
@@ -55,6 +59,7 @@ endfunction()
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   set(avx2 -mavx2 -mfma -mf16c -mtune=skylake)
   add_kernels(avx2/kernels.cpp ${avx2})
+  add_kernels(../sampling/avx2.cpp ${avx2})
   add_kernels(avx_vnni/kernels.cpp ${avx2} -mavxvnni)
   add_kernels(avx512_vnni/kernels.cpp ${avx2}
     -mavx512f -mavx512bw -mavx512dq -mavx512vl -mavx512vnni)
@@ -71,12 +76,13 @@ endif()
 if(NUMADECK_PYTHON)
   find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
   find_package(nanobind CONFIG REQUIRED)
-  nanobind_add_module(_native NB_SUPPRESS_WARNINGS bindings/module.cpp bindings/program.cpp)
+  nanobind_add_module(_native NB_SUPPRESS_WARNINGS bindings/module.cpp bindings/program.cpp
+    bindings/sampling.cpp)
   target_compile_options(_native PRIVATE ${warnings})
   target_link_libraries(_native PRIVATE core)
   install(TARGETS _native LIBRARY DESTINATION numadeck)
 else()
-  add_executable(numadeck_checks checks/kernels.cpp checks/main.cpp checks/models.cpp)
+  add_executable(numadeck_checks checks/kernels.cpp checks/main.cpp checks/models.cpp checks/pool.cpp)
   target_compile_options(numadeck_checks PRIVATE ${warnings})
   target_link_libraries(numadeck_checks PRIVATE core)
 endif()

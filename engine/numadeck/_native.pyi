@@ -29,7 +29,35 @@ class Pool:
     def __init__(self, shards: _Shards, /) -> None: ...
     @property
     def pinning_problem(self) -> str | None: ...
+    def adopt_caller(self) -> None:
+        """Keeps this thread pinned as worker 0 until it is released, or the pool ends."""
+    def release_caller(self) -> None: ...
     def affinities(self) -> list[list[list[int]]]: ...
+
+MAX_VOCABULARY: int
+
+class Sampler:
+    def __init__(
+        self,
+        temperature: float,
+        top_k: int,
+        top_p: float,
+        min_p: float,
+        repetition_penalty: float,
+        prompt: Sequence[int],
+        suppressed: Sequence[int],
+        isa: str,
+        /,
+    ) -> None: ...
+    def sample(
+        self, logits: Floats, mask: TokenIds | None, first: float, second: float
+    ) -> tuple[int, int] | None:
+        """A token and how many of the two draws it took, or None if no token is allowed."""
+    def candidates(
+        self, logits: Floats, mask: TokenIds | None
+    ) -> tuple[list[int], list[float]]: ...
+
+def top_tokens(scores: Floats, count: int, isa: str, /) -> list[int]: ...
 
 class LoadResult(enum.Enum):
     done = ...

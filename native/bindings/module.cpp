@@ -10,6 +10,7 @@
 #include <nanobind/stl/vector.h>
 
 #include "bindings/program.h"
+#include "bindings/sampling.h"
 #include "decoder/checks.h"
 #include "decoder/loader.h"
 #include "kernels/dispatch.h"
@@ -125,6 +126,8 @@ void bind_machine(nb::module_& module) {
   nb::class_<Pool>(module, "Pool", nb::is_weak_referenceable())
       .def("__init__",
            [](Pool* self, const ShardList& shards) { new (self) Pool(shards_of(shards)); })
+      .def("adopt_caller", &Pool::adopt_caller, Unlocked())
+      .def("release_caller", &Pool::release_caller)
       .def_prop_ro("pinning_problem", [](Pool& self) { return problem_of(self.pinning_error()); })
       .def(
           "affinities",
@@ -322,6 +325,7 @@ NB_MODULE(_native, module) {
     }
   });
   numadeck::bind_machine(module);
+  numadeck::bind_sampling(module);
   numadeck::bind_weights(module);
   numadeck::bind_decoder(module);
 }

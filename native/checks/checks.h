@@ -36,6 +36,8 @@ class Random {
 
 void expect(bool holds, const std::string& what);
 
+// Barriers must keep threads in step, and an adopted thread must get its affinity back.
+void check_pool();
 // Every kernel against float64 arithmetic, or bit for bit against the portable kernels.
 void check_kernels(const InstructionSet& set);
 // A random model must give the same bits however it is split and batched.

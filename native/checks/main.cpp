@@ -47,6 +47,7 @@ std::vector<uint8_t> Random::rows(Format format, int rows, int columns) {
 int main(int argc, char** argv) {
   using namespace numadeck;
   const unsigned models = argc > 1 ? std::stoi(argv[1]) : 10;
+  checks::check_pool();
   for (const InstructionSet& set : supported_instruction_sets()) {
     checks::check_kernels(set);
     for (unsigned seed = 0; seed < models; ++seed) {

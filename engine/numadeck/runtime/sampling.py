@@ -1,4 +1,4 @@
-"""Chooses a token from logits, in time linear in the vocabulary."""
+"""Chooses a token from logits. The arithmetic is native/sampling/, which runs without the GIL."""
 
 import random
 from collections.abc import Sequence
@@ -6,96 +6,76 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
+from numadeck import _native
 from numadeck.arrays import Floats
+from numadeck.errors import NumericError, PromptError
 from numadeck.settings.sampling import Sampling
 
 Indices = NDArray[np.intp]
+# Token t is allowed if bit t % 32 of word t // 32 is set. Tokens beyond the last word are not.
+TokenMask = NDArray[np.int32]
 
 _GREEDY_BELOW = 1e-6
-_BLOCK = 256
-_SORT_LIMIT = 1024
+_LARGEST_COUNT = (1 << 31) - 1
+_FASTEST_ISA = _native.supported_isas()[0]
 
 
 class Sampler:
-    """Applies the penalty, temperature, top-k, top-p and min-p, in transformers' order."""
+    """Applies the mask, then the penalty, temperature, top-k, top-p and min-p, as transformers does.
+
+    It serves one reply, and one thread at a time. Every instruction set gives the same tokens.
+    """
 
     def __init__(
-        self, sampling: Sampling, prompt: Sequence[int], suppressed: Sequence[int] = ()
+        self,
+        sampling: Sampling,
+        prompt: Sequence[int],
+        suppressed: Sequence[int] = (),
+        *,
+        isa: str = _FASTEST_ISA,
     ) -> None:
-        self._sampling = sampling
-        self._suppressed = list(suppressed)
-        self._is_greedy = sampling.temperature < _GREEDY_BELOW
-        self._seen = np.array([*{*prompt}]) if sampling.repetition_penalty != 1 else None
-        if not self._is_greedy:
-            seed = None if sampling.seed is None else int(sampling.seed) % (1 << 64)
-            self._random = random.Random(seed)  # Unlike NumPy's, the same in every version.
+        self._native = _native.Sampler(
+            0.0 if sampling.temperature < _GREEDY_BELOW else float(sampling.temperature),
+            min(int(sampling.top_k), _LARGEST_COUNT),
+            float(sampling.top_p),
+            float(sampling.min_p),
+            float(sampling.repetition_penalty),
+            [] if sampling.repetition_penalty == 1 else _possible(prompt),
+            _possible(suppressed),
+            isa,
+        )
+        seed = None if sampling.seed is None else int(sampling.seed) % (1 << 64)
+        self._draw = random.Random(seed).random  # Unlike NumPy's, the same in every version.
+        # A token takes up to two draws. Those that it leaves are the next token's.
+        self._draws = self._draw(), self._draw()
 
-    def sample(self, logits: Floats) -> int:
+    def sample(self, logits: Floats, mask: TokenMask | None = None) -> int:
         """The next token, which from now on counts as seen."""
-        if self._is_greedy:
-            token = int(self._penalised(logits).argmax())
-        else:
-            tokens, weights = self.candidates(logits)
-            drawn = self._draw(weights)
-            token = drawn if tokens is None else int(tokens[drawn])
-        if self._seen is not None and token not in self._seen:
-            self._seen = np.append(self._seen, token)
+        if mask is not None:
+            _check_mask(mask)
+        first, second = self._draws
+        try:
+            choice = self._native.sample(logits, mask, first, second)
+        except OverflowError:
+            raise _not_finite() from None
+        if choice is None:
+            raise _no_token(logits, mask)
+        token, used = choice
+        if used:
+            self._draws = second if used == 1 else self._draw(), self._draw()
         return token
 
-    def candidates(self, logits: Floats) -> tuple[Indices | None, Floats]:
-        """The tokens that pass the filters (None for all), and their relative probabilities."""
-        sampling, scores, tokens = self._sampling, self._penalised(logits), None
-        if 0 < sampling.top_k < len(scores):
-            tokens = top_tokens(scores, sampling.top_k)
-            scores = scores[tokens]
-        weights: Floats = scores - scores.max()
-        weights *= np.float32(1 / sampling.temperature)
-        np.exp(weights, out=weights)
-        floor = sampling.min_p
-        if sampling.top_p < 1:
-            floor = max(floor, _nucleus_floor(weights, sampling.top_p))
-        if floor == 0:
-            return tokens, weights
-        kept = np.flatnonzero(weights >= np.float32(floor))
-        return kept if tokens is None else tokens[kept], weights[kept]
-
-    def _penalised(self, logits: Floats) -> Floats:
-        if self._suppressed:
-            logits = logits.copy()
-            logits[[token for token in self._suppressed if token < len(logits)]] = -np.inf
-        if self._seen is None:
-            return logits
-        penalty = np.float32(self._sampling.repetition_penalty)
-        seen = self._seen[self._seen < len(logits)]
-        scores, values = logits.copy(), logits[seen]
-        scores[seen] = np.where(values < 0, values * penalty, values / penalty)
-        return scores
-
-    def _draw(self, weights: Floats) -> int:
-        """Picks a block, then an entry in it: a running sum over everything is far slower."""
-        if len(weights) <= _BLOCK:
-            return self._pick(weights)
-        start = _BLOCK * self._pick(np.add.reduceat(weights, np.arange(0, len(weights), _BLOCK)))
-        return start + self._pick(weights[start : start + _BLOCK])
-
-    def _pick(self, weights: Floats) -> int:
-        running = weights.cumsum(dtype=np.float64)
-        # A point in (0, total] can land on no entry of weight zero.
-        return int(running.searchsorted((1 - self._random.random()) * running[-1]))
+    def candidates(self, logits: Floats, mask: TokenMask | None = None) -> tuple[Indices, Floats]:
+        """The tokens that pass the filters, and their relative probabilities."""
+        if mask is not None:
+            _check_mask(mask)
+        tokens, weights = self._native.candidates(logits, mask)
+        return np.array(tokens, np.intp), np.array(weights, np.float32)
 
 
 def top_tokens(scores: Floats, count: int) -> Indices:
     """The tokens that score at least the `count`-th best, ties included, in token order."""
-    lanes = max(4 * count, _SORT_LIMIT)
-    if len(scores) >= 2 * lanes:
-        # The count-th best of some disjoint groups' maxima cannot exceed the count-th best score.
-        maxima = scores[: len(scores) // lanes * lanes].reshape(-1, lanes).max(axis=0)
-        tokens = np.flatnonzero(scores >= np.partition(maxima, -count)[-count])
-    else:
-        tokens = np.arange(len(scores))
-    values = scores[tokens]
-    best: Indices = tokens[values >= np.partition(values, -count)[-count]]
-    return best
+    return np.array(_native.top_tokens(scores, count, _FASTEST_ISA), np.intp)
 
 
 def log_softmax(logits: Floats) -> Floats:
@@ -104,21 +84,35 @@ def log_softmax(logits: Floats) -> Floats:
     return shifted
 
 
-def _nucleus_floor(weights: Floats, share: float) -> float:
-    """The lowest weight among the heaviest that reach `share` of the total. The top one is 1."""
-    needed = share * float(weights.sum())
-    band = weights
-    for floor in (2.0**-8, 2.0**-14):
-        heavy = weights[weights >= floor]
-        if heavy.sum() >= needed:
-            band = heavy
-            break
-    while len(band) > _SORT_LIMIT:
-        middle = len(band) // 2
-        band = np.partition(band, middle)
-        upper = float(band[middle:].sum(dtype=np.float64))
-        band, needed = (
-            (band[middle:], needed) if upper >= needed else (band[:middle], needed - upper)
+def _possible(tokens: Sequence[int]) -> list[int]:
+    """A model's files may name tokens that no vocabulary has."""
+    return [int(token) for token in set(tokens) if 0 <= token < _native.MAX_VOCABULARY]
+
+
+def _check_mask(mask: TokenMask) -> None:
+    # Any other array would be converted, and a row of booleans read as words.
+    if mask.dtype != np.int32 or mask.ndim != 1:
+        raise PromptError(
+            f"A token mask cannot be {mask.dtype} of shape {mask.shape}.",
+            "Give one row of int32 words, with a bit for each token.",
         )
-    band = np.sort(band)[::-1]
-    return float(band[min(int(band.cumsum(dtype=np.float64).searchsorted(needed)), len(band) - 1)])
+
+
+def _not_finite() -> NumericError:
+    return NumericError(
+        "The scores of the next token are not finite.",
+        "The weights may be damaged, or overflow this dtype; try bf16 or fp32.",
+    )
+
+
+def _no_token(logits: Floats, mask: TokenMask | None) -> NumericError | PromptError:
+    if not np.isfinite(logits).any():
+        return _not_finite()
+    if mask is None:
+        return PromptError(
+            "Every token is suppressed.", "Shorten suppress_tokens in generation_config.json."
+        )
+    return PromptError(
+        "The token mask allows no token that the model can produce.",
+        "Loosen the constraint on the reply.",
+    )
