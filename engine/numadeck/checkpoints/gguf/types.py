@@ -1,4 +1,4 @@
-"""GGUF's tensor types. The gguf package is slow to import, so the common ones are listed here."""
+"""GGUF's tensor types. The gguf package is slow to import, so only rare types ask it."""
 
 from dataclasses import dataclass
 
@@ -7,6 +7,7 @@ import numpy as np
 from numadeck.arrays import Bytes, Floats
 from numadeck.checkpoints.stored.tensors import ELEMENT_TYPES, to_floats
 from numadeck.errors import UnsupportedModelError
+from numadeck.formats import FORMATS
 
 
 @dataclass(frozen=True, slots=True)
@@ -29,17 +30,9 @@ class TensorType:
 
 
 _KNOWN = {
-    kind.code: kind
-    for kind in (
-        TensorType(0, "fp32", 1, 4),
-        TensorType(1, "fp16", 1, 2),
-        TensorType(2, "q4_0", 32, 18),
-        TensorType(3, "q4_1", 32, 20),
-        TensorType(8, "q8_0", 32, 34),
-        TensorType(12, "q4_k", 256, 144),
-        TensorType(14, "q6_k", 256, 210),
-        TensorType(30, "bf16", 1, 2),
-    )
+    row.gguf_type: TensorType(row.gguf_type, row.name, row.block_values, row.block_bytes)
+    for row in FORMATS.values()
+    if row.gguf_type is not None
 }
 
 
