@@ -13,7 +13,7 @@ from numadeck.hardware.machine import Topology
 from numadeck.planning import footprint, torch_footprint
 from numadeck.planning.cache import plan_cache
 from numadeck.planning.division import row_bounds
-from numadeck.planning.formats import FormatRules
+from numadeck.planning.format_rules import FormatRules
 from numadeck.planning.plan import LoadPlan, Shard, WeightPlan
 from numadeck.planning.shards import choose_shards
 from numadeck.settings import Format, Settings, Store

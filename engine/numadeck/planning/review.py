@@ -16,7 +16,7 @@ from numadeck.hardware.machine import Topology
 from numadeck.planning.alternatives import find_alternatives
 from numadeck.planning.conversions import Conversion, list_conversions
 from numadeck.planning.fit import Credit, Fit, check_fit, shard_weight_bytes
-from numadeck.planning.formats import FormatRules
+from numadeck.planning.format_rules import FormatRules
 from numadeck.planning.mixing import choose_raised, raisable, rounded_to_4_bits
 from numadeck.planning.plan import LoadPlan
 from numadeck.planning.planner import build_plan
