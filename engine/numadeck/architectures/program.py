@@ -62,6 +62,17 @@ class Program:
         return {kind: tuple(op for op in self.attentions if op.cache == kind) for kind in kinds}
 
     @cached_property
+    def attention_beside(self) -> dict[str, Attend]:
+        """By the name of a weight, the attention of its layer, if that has one."""
+        return {
+            weight.name: op
+            for layer in self.layers
+            for op in layer
+            if isinstance(op, Attend)
+            for weight in weights_in(layer)
+        }
+
+    @cached_property
     def vocabulary(self) -> int | None:
         """Rows of the embedding, or None when the program starts from hidden states."""
         return next((op.table.rows for op in self.prologue if isinstance(op, Embed)), None)

@@ -35,7 +35,7 @@ def print_preview(preview: Preview, ceiling: Ceiling | None, *, folded: bool) ->
             for each in review.conversions
         ),
     )
-    if review.plan.backend == "native":
+    if review.plan.abilities.places_memory:
         _print_shards(review.plan)
     _print_traffic(review, ceiling)
     _print_fit(review)
@@ -139,7 +139,7 @@ def _print_shards(plan: LoadPlan) -> None:
 def _print_traffic(review: PlanReview, ceiling: Ceiling | None) -> None:
     traffic = review.traffic
     facts: dict[str, object] = {"weights read": format_bytes(traffic.weight_bytes)}
-    if review.plan.backend == "native":
+    if review.plan.abilities.places_memory:
         facts["read from other nodes"] = format_bytes(traffic.remote_read_bytes)
         facts["exchanged between nodes"] = format_bytes(traffic.exchanged_bytes)
         facts["barriers"] = traffic.barriers

@@ -15,10 +15,10 @@ from numadeck.backends.native.backend import NativeBackend
 from numadeck.checkpoints.gguf import views
 from numadeck.checkpoints.gguf.types import TensorType, type_named
 from numadeck.errors import NumericError
+from numadeck.formats import FORMATS, Format
 from numadeck.loading.inspection import Inspection
 from numadeck.planning.footprint import ROW_TILE, round_up
 from numadeck.planning.plan import LoadPlan
-from numadeck.settings import Format
 
 _CHUNK_VALUES = 2 << 20
 _Q8ALIGN = np.dtype([("values", "i1", 32), ("scale", "<f4")])
@@ -68,7 +68,8 @@ def plan_tensors(inspection: Inspection, plan: LoadPlan, architecture: str) -> l
     for name, weight, loaded_as in named:
         items = range(weight.count)
         is_reordered = any(_order(inspection, weight, loaded_as, at) is not None for at in items)
-        kind = type_named("q8_0" if loaded_as == "q8align" or is_reordered else loaded_as)
+        is_kept = FORMATS[loaded_as].gguf_type is not None and not is_reordered
+        kind = type_named(loaded_as if is_kept else "q8_0")
         if weight.columns % kind.block_values:
             kind = type_named("fp16")
         is_interleaved = views.is_interleaved(name.split(".")[-2], architecture)

@@ -19,6 +19,7 @@ from numadeck.export.description import Description, describe
 from numadeck.export.destination import resolve_destination, whole_file
 from numadeck.export.tensors import Tensor, plan_tensors, tensor_bytes, widening_notices
 from numadeck.export.vocabulary import describe_text
+from numadeck.formats import FORMATS
 from numadeck.loading.inspection import Inspection, inspect_model, preview_load
 from numadeck.monitor import Monitor
 from numadeck.protocol.export_report import ExportReport, export_obstacle
@@ -31,7 +32,6 @@ _STAGE = "Exporting"
 _SYNC_BYTES = 16 << 20  # Keeps any one wait for the disk short enough for a cancel.
 _Type = gguf.GGUFValueType
 _VALUE_TYPES = {bool: _Type.BOOL, int: _Type.UINT32, float: _Type.FLOAT32, str: _Type.STRING}
-_FILE_TYPES = {"fp32": "ALL_F32", "fp16": "MOSTLY_F16", "q4_k": "MOSTLY_Q4_K_M"}
 
 
 def load_and_export(
@@ -43,6 +43,7 @@ def load_and_export(
         settings,
         device="cpu" if settings.device == "auto" else settings.device,
         context=settings.context or 2,  # Nothing runs, so a KV cache should not decide the fit.
+        cache_tokens=None,
         draft=None,
     )
     inspection = inspect_model(settings.model, settings.task, monitor)
@@ -121,7 +122,7 @@ def _file_type(tensors: list[Tensor]) -> int:
         if tensor.weight.layer is not None:
             shares[tensor.type.encoding] += tensor.weight.parameters
     [(encoding, _)] = shares.most_common(1)
-    return gguf.LlamaFileType[_FILE_TYPES.get(encoding, f"MOSTLY_{encoding.upper()}")]
+    return gguf.LlamaFileType(FORMATS[encoding].gguf_file_type)
 
 
 def _add_metadata(writer: gguf.GGUFWriter, metadata: Mapping[str, Any]) -> None:

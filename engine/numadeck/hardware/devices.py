@@ -7,13 +7,13 @@ from typing import cast
 import msgspec
 
 from numadeck.errors import DeviceError, SettingsError
+from numadeck.formats import FORMATS, PLAIN_FORMATS, Dtype
+from numadeck.hardware.abilities import ABILITIES, Abilities
 from numadeck.hardware.probe import ACCELERATOR_KINDS, DeviceFacts, DeviceKind, Probe
-from numadeck.settings import BackendName, Dtype, Settings
+from numadeck.settings import BackendName, Settings
 
 _DTYPES: dict[str, Dtype] = {
-    **dict.fromkeys(("fp16", "float16", "half"), "fp16"),
-    **dict.fromkeys(("bf16", "bfloat16"), "bf16"),
-    **dict.fromkeys(("fp32", "float32", "full"), "fp32"),
+    spelling: name for name in PLAIN_FORMATS for spelling in (name, *FORMATS[name].aliases)
 }
 _DEVICE = re.compile(r"(cuda|npu|mps|cpu)(?:\s*:\s*([0-9]{1,6}))?")
 
@@ -34,6 +34,10 @@ class ResolvedDevice(msgspec.Struct, frozen=True):
     total_bytes: int | None = None
     free_bytes: int | None = None  # Now, and within `cap_bytes`.
     cap_bytes: int | None = None  # The share that `Settings.memory_fraction` allows.
+
+    @property
+    def abilities(self) -> Abilities:
+        return ABILITIES[self.backend]
 
 
 class DeviceChoice(msgspec.Struct, frozen=True):
@@ -112,10 +116,10 @@ def choose_device(
 def resolve_device(settings: Settings, probe: Probe | None = None) -> ResolvedDevice:
     """Settle `device`, `dtype` and `backend`. An absent device is a `DeviceError`."""
     probe = probe or Probe()
-    choice = choose_device(settings.device, probe, native=settings.backend == "native")
+    choice = choose_device(settings.device, probe, native=_needs_cpu(settings))
     backend, backend_reason = _choose_backend(settings, choice)
     dtype, dtype_reason = _choose_dtype(settings.dtype, choice)
-    if backend == "native" and dtype != "fp32":
+    if not ABILITIES[backend].takes("dtype") and dtype != "fp32":
         dtype_reason += "; only torch uses it, the native backend computes in fp32"
     total = free = cap = None
     if choice.kind != "cpu":
@@ -183,10 +187,15 @@ def _free_bytes(choice: DeviceChoice, probe: Probe) -> int:
         ) from error
 
 
+def _needs_cpu(settings: Settings) -> bool:
+    return settings.backend != "auto" and not ABILITIES[settings.backend].accelerates
+
+
 def _choose_backend(settings: Settings, choice: DeviceChoice) -> tuple[BackendName, str]:
-    if settings.backend == "native" and choice.kind != "cpu":
+    if _needs_cpu(settings) and choice.kind != "cpu":
         raise SettingsError(
-            f"The native backend runs only on the CPU, not on {choice.name} ({choice.reason}).",
+            f"The {settings.backend} backend runs only on the CPU, "
+            f"not on {choice.name} ({choice.reason}).",
             "Choose the backend torch or the device cpu.",
         )
     if settings.backend != "auto":

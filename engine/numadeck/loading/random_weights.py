@@ -20,6 +20,7 @@ from numadeck.checkpoints.checkpoint import Checkpoint, TensorInfo
 from numadeck.checkpoints.files import ModelFiles
 from numadeck.checkpoints.hub.repository import open_folder, open_repository
 from numadeck.errors import CheckpointError
+from numadeck.formats import FORMATS
 from numadeck.monitor import Monitor
 from numadeck.planning.plan import LoadPlan
 from numadeck.protocol.shapes import PREFIX, bundled_shapes
@@ -30,6 +31,12 @@ from numadeck.text.tokenizer import Tokenizer
 
 _CONFIG = "config.json"
 _BLOCK = 32
+# The formats that can be offered as a GGUF file's blocks, one for each row of the cycle.
+_ROUNDED = {
+    row.name
+    for row in FORMATS.values()
+    if row.is_quant and row.gguf_type is not None and row.block_values == _BLOCK
+}
 _PERIOD = 31_253  # In blocks. A prime, so that this many rows in a row differ, whatever the width.
 _TURNS = 4  # Of the cycle that are kept, so that a loader's chunk is a view and needs no copy.
 _DEVIATION = 0.02
@@ -69,7 +76,7 @@ class RandomCheckpoint(Checkpoint):
         """The same values, offered in the plan's blocks: copying is far quicker than rounding."""
         tensors = dict(self.tensors)
         for weight, planned in zip(program.weights, plan.weights, strict=True):
-            for source in weight.sources if planned.format in ("q4_0", "q8_0") else ():
+            for source in weight.sources if planned.format in _ROUNDED else ():
                 if (info := tensors[source.tensor]).shape[-1] % _BLOCK == 0:
                     tensors[info.name] = replace(info, encoding=planned.format)
         quantized = copy.copy(self)

@@ -14,12 +14,13 @@ from numadeck.backends.backend import Backend, LoadRequest
 from numadeck.backends.creation import create_backend
 from numadeck.checkpoints.checkpoint import Checkpoint
 from numadeck.errors import PromptError
+from numadeck.formats import Format, Quant
 from numadeck.hardware.devices import resolve_device
 from numadeck.hardware.topology import read_topology
 from numadeck.monitor import Monitor, Quiet
 from numadeck.planning.plan import LoadPlan
 from numadeck.planning.planner import build_plan
-from numadeck.settings import Format, Quant, Settings
+from numadeck.settings import Settings
 from numadeck.text.tokenizer import Tokenizer
 
 WINDOW = 512  # Tokens that are read together, from an empty cache.
@@ -89,7 +90,8 @@ class SectionLoader:
     @contextmanager
     def load(self, section: Program, states: States, monitor: Monitor) -> Iterator[Backend]:
         """The section, with room for the longest of `states`."""
-        settings = structs.replace(self.settings, context=max(map(len, states)))
+        longest = max(map(len, states))
+        settings = structs.replace(self.settings, context=longest, cache_tokens=None, parallel=1)
         names = {weight.name for weight in section.weights if not weight.is_vector}
         formats = {name: self.formats[name] for name in names & self.formats.keys()}
         device = resolve_device(settings)

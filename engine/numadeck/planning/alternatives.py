@@ -47,7 +47,7 @@ def find_alternatives(
 
 def _other_nodes(plan: LoadPlan, fit: Fit, topology: Topology) -> Iterator[_Change]:
     """Every node, else the nodes that are not short of memory, else the roomiest alone."""
-    if plan.backend != "native":
+    if not plan.abilities.places_memory:
         return
     short = {pool.node for pool in fit.pools if not pool.fits}
     choices = (

@@ -2,13 +2,13 @@
 
 from collections import Counter
 
-from numadeck.architectures.program import Program
+from numadeck.architectures.operations import Attend
 from numadeck.errors import SettingsError
-from numadeck.hardware.devices import ResolvedDevice
-from numadeck.planning import footprint, torch_footprint
+from numadeck.formats import KvFormat
 from numadeck.planning.division import cache_owners
+from numadeck.planning.executors import executor_named
+from numadeck.planning.executors.executor import Assignment
 from numadeck.planning.plan import PAGE, CachePlan, PoolPlan
-from numadeck.settings import KvFormat, Settings
 
 
 def pages_for(positions: int) -> int:
@@ -20,32 +20,30 @@ def window_pages(window: int, sequences: int, batch: int) -> int:
     return sequences * (pages_for(window) + 1) + pages_for(batch)
 
 
+def head_page_bytes(work: Assignment, layers: tuple[Attend, ...], format: KvFormat) -> int:
+    """One KV head's part of a page, in all the layers of one pool."""
+    executor = executor_named(work.device.backend)
+    return len(layers) * executor.page_bytes(work, layers[0], format)
+
+
 def plan_cache(
-    program: Program,
-    settings: Settings,
-    format: KvFormat,
-    context: int,
-    batch: int,
-    threads: tuple[int, ...],
-    device: ResolvedDevice,
+    work: Assignment, format: KvFormat, context: int, batch: int, threads: tuple[int, ...]
 ) -> CachePlan:
+    settings = work.settings
     tokens, parallel = settings.cache_tokens or context, min(settings.parallel, batch)
     if tokens < context:
+        which = "context" if settings.context else "default context"
         raise SettingsError(
-            f"A cache of {tokens:,} tokens cannot hold one context of {context:,}.",
-            f"Raise cache_tokens to at least {context:,}, or lower the context.",
+            f"cache_tokens is {tokens:,}, but one reply may take the {which} of {context:,}.",
+            f"Raise cache_tokens to at least {context:,}, or set context to {tokens:,} or less.",
         )
     pools, sizes = [], Counter[int]()
-    for kind, layers in program.caches.items():
+    for kind, layers in work.program.caches.items():
         pages = pages_for(tokens)
         if kind.window:
             pages = min(pages, window_pages(kind.window, parallel, batch))
         pools.append(PoolPlan(pages, kind.window, cache_owners(kind.kv_heads, pages, threads)))
-        if device.backend == "torch":
-            size = torch_footprint.cache_tile_bytes(format, layers[0], device.dtype)
-        else:
-            size = footprint.cache_tile_bytes(format, layers[0])
-        for owner, tiles in Counter(pools[-1].owners).items():
-            sizes[owner] += tiles * size * len(layers)
+        for owner, count in Counter(pools[-1].owners).items():
+            sizes[owner] += count * head_page_bytes(work, layers, format)
     shard_bytes = tuple(sizes[shard] for shard in range(len(threads)))
     return CachePlan(format, context, tokens, parallel, tuple(pools), shard_bytes)

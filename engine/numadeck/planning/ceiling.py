@@ -44,7 +44,7 @@ def decode_ceiling(plan: LoadPlan, traffic: Traffic, bandwidth: Bandwidth) -> Ce
         return None
     total = sum(routes.values())
     whole = total / bandwidth.total_bytes_per_second, "the memory bandwidth of the machine"
-    if plan.backend == "torch" or len(rates) == 1:
+    if not plan.abilities.places_memory or len(rates) == 1:
         return Ceiling(1 / whole[0], total, whole[1])
 
     limits = []

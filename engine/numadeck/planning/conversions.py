@@ -9,9 +9,9 @@ import msgspec
 from numadeck.architectures.program import Program
 from numadeck.architectures.weights import Weight
 from numadeck.checkpoints.checkpoint import Checkpoint
-from numadeck.planning.footprint import row_bytes
+from numadeck.formats import Format, row_bytes
 from numadeck.planning.plan import LoadPlan
-from numadeck.settings import Format, Role
+from numadeck.settings import Role
 
 
 class Conversion(msgspec.Struct, frozen=True):

@@ -9,14 +9,13 @@ import msgspec
 from numadeck.architectures.program import Program
 from numadeck.hardware.devices import ResolvedDevice
 from numadeck.hardware.machine import Topology
+from numadeck.planning.executors import executor_named
 from numadeck.planning.plan import LoadPlan
 from numadeck.units import format_bytes
 
-# The process without a model, and what the tokenizer, logits and sampler add for each token of
-# the vocabulary. benchmarks/numa.py holds these against a measured peak.
-_BASE_BYTES = {"native": 50 << 20, "torch": 260 << 20}
+# What the tokenizer, logits and sampler add for each token of the vocabulary. benchmarks/numa.py
+# holds this against a measured peak.
 _BYTES_PER_TOKEN = 520
-TORCH_BYTES = _BASE_BYTES["torch"] - _BASE_BYTES["native"]
 
 _Needs = tuple[Counter[int], Counter[int], Counter[int]]  # Weights, KV cache and scratch, by node.
 
@@ -29,7 +28,7 @@ class Credit(msgspec.Struct, frozen=True):
 
 
 class Pool(msgspec.Struct, frozen=True):
-    """One bar of the fit display: a node's memory, a device's, or the host's for torch."""
+    """One bar of the fit display: a node's memory, a device's, or the whole host's."""
 
     label: str
     node: int | None
@@ -49,7 +48,7 @@ class Pool(msgspec.Struct, frozen=True):
 
 
 class Fit(msgspec.Struct, frozen=True):
-    """What a plan and its draft need with the context full, against the memory they run in."""
+    """What a plan and its draft need with their caches full, against the memory they run in."""
 
     fits: bool
     peak_bytes: int  # The sum of the next four.
@@ -75,7 +74,7 @@ def credit_for(
     planned = weights + cache + scratch
     if plan.device != "cpu":
         return Credit(device_bytes={plan.device: weights.total() + cache.total()})
-    if plan.backend == "torch":
+    if not plan.abilities.places_memory:
         share = min(1.0, planned.total() / max(1, sum(resident.values())))
         return Credit({node: int(share * size) for node, size in resident.items()})
     return Credit({node: min(size, resident.get(node, 0)) for node, size in planned.items()})
@@ -102,12 +101,13 @@ def check_fit(
         is_host = topology.headroom_bytes == topology.available_bytes
         limited_by = "host" if is_host else "cgroup"
         where = "on this machine" if is_host else "under the cgroup memory limit"
-        base = _BASE_BYTES[plan.backend] + _BYTES_PER_TOKEN * (program.vocabulary or 0)
+        base = max(executor_named(each.backend).process_bytes for each in plan.segments)
+        base += _BYTES_PER_TOKEN * (program.vocabulary or 0)
         headroom = topology.headroom_bytes + sum(credit.node_bytes.values())
         whole = Pool("Memory", None, *needs, headroom, topology.memory_bytes)
 
     peak = sum(needs) + base
-    pools = _node_pools(parts, topology, credit) if plan.backend == "native" else (whole,)
+    pools = _node_pools(parts, topology, credit) if plan.abilities.places_memory else (whole,)
     problems = []
     if peak > headroom:
         problems.append(

@@ -4,16 +4,15 @@ from numadeck.architectures.operations import Embed
 from numadeck.architectures.program import Program
 from numadeck.architectures.weights import Weight
 from numadeck.checkpoints.checkpoint import Checkpoint
+from numadeck.errors import SettingsError
+from numadeck.formats import FORMATS, PLAIN_FORMATS, Format, KvFormat
 from numadeck.hardware.devices import ResolvedDevice
-from numadeck.settings import Format, KvFormat, Settings
+from numadeck.planning.executors import executor_named
+from numadeck.settings import Settings
 
 MIXED = "mixed"  # The source encoding of a stack whose matrices differ.
 
-_PLAIN: dict[str, Format] = {"fp32": "fp32", "fp16": "fp16", "bf16": "bf16"}
-_BLOCKS: dict[str, Format] = {
-    "q4_0": "q4_0", "q8_0": "q8_0", "q4_1": "q4_1", "q4_k": "q4_k", "q6_k": "q6_k",
-}  # fmt: skip
-_UNQUANTIZED = {*_PLAIN, "f64", "fp64"}
+_UNQUANTIZED = {*PLAIN_FORMATS, "f64", "fp64"}
 _SCORE_HEAD_PARAMETERS = 1 << 20
 
 
@@ -25,6 +24,13 @@ class FormatRules:
     ) -> None:
         self._program = program
         self._settings = settings
+        self._usable = device.abilities.formats
+        for asked in (settings.quant, settings.head_quant):
+            if asked != "auto" and asked not in self._usable:
+                raise SettingsError(
+                    f"The {device.backend} backend has no kernels for {asked}.",
+                    "Choose another format or backend.",
+                )
         tensors = checkpoint.tensors
         self._encodings = {
             weight: {tensors[source.tensor].encoding for source in weight.sources}
@@ -46,10 +52,8 @@ class FormatRules:
             self.quant, self.quant_reason = None, "a quantized source keeps its formats"
         elif checkpoint.keeps_formats:
             self.quant, self.quant_reason = None, "this kind of file keeps its formats"
-        elif device.backend == "torch":
-            self.quant, self.quant_reason = device.dtype, "torch keeps weights in its dtype"
         else:
-            self.quant, self.quant_reason = "q8_0", "the native default, close to lossless"
+            self.quant, self.quant_reason = executor_named(device.backend).default_quant(device)
 
     @property
     def head_reason(self) -> str:
@@ -93,10 +97,12 @@ class FormatRules:
 
     def _kept(self, weight: Weight) -> Format:
         if self._encodings[weight] <= _UNQUANTIZED:
-            return _PLAIN.get(self.source_encoding(weight), "fp32")
+            return FORMATS.get(self.source_encoding(weight), FORMATS["fp32"]).name
         return self._kept_blocks(weight) or "q8_0"
 
     def _kept_blocks(self, weight: Weight) -> Format | None:
         """Blocks run along rows, so they survive only where whole rows are copied."""
-        blocks = _BLOCKS.get(self.source_encoding(weight))
-        return blocks if blocks and all(source.is_as_stored for source in weight.sources) else None
+        stored = FORMATS.get(self.source_encoding(weight))
+        if stored is None or stored.is_plain or stored.name not in self._usable:
+            return None
+        return stored.name if all(source.is_as_stored for source in weight.sources) else None

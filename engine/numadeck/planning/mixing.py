@@ -5,12 +5,13 @@ from collections.abc import Mapping
 from numadeck.architectures.program import Program
 from numadeck.checkpoints.checkpoint import Checkpoint
 from numadeck.errors import FitError
+from numadeck.formats import Format
 from numadeck.hardware.devices import ResolvedDevice
 from numadeck.hardware.machine import Topology
 from numadeck.planning.fit import shard_weight_bytes
 from numadeck.planning.plan import LoadPlan, WeightPlan
 from numadeck.planning.planner import build_plan
-from numadeck.settings import Format, Settings
+from numadeck.settings import Settings
 from numadeck.units import format_bytes
 
 

@@ -2,13 +2,15 @@
 
 import msgspec
 
-from numadeck.settings import BackendName, Dtype, Format, KvFormat, Role, Store
+from numadeck.formats import Dtype, Format, KvFormat
+from numadeck.hardware.abilities import ABILITIES, Abilities
+from numadeck.settings import BackendName, Role, Store
 
 PAGE = 128  # Positions. Attention works in tiles of this size, so paging changes no result.
 
 
 class Shard(msgspec.Struct, frozen=True):
-    """A group of threads with memory of its own. A torch plan has exactly one."""
+    """A group of threads with memory of its own. An accelerator is one shard."""
 
     node: int
     memory_node: int  # The nearest node with memory.
@@ -51,12 +53,53 @@ class CachePlan(msgspec.Struct, frozen=True):
     slots: int = 0  # Copies of the recurrent state, for a program that has any.
 
 
-class LoadPlan(msgspec.Struct, frozen=True):
+class Segment(msgspec.Struct, frozen=True):
+    """Operations that follow one another on one executor and device.
+
+    The last segment also has the head and the loose weights. Segments on the same executor and
+    device name the same shards, and so share their threads and scratch.
+    """
+
+    start: int  # It runs `Program.operations[start:stop]`.
+    stop: int
     backend: BackendName
     device: str  # As torch spells it: "cpu", "cuda:0".
     dtype: Dtype
+    shards: tuple[int, ...]  # Places in `LoadPlan.shards`.
+
+    @property
+    def abilities(self) -> Abilities:
+        return ABILITIES[self.backend]
+
+
+class LoadPlan(msgspec.Struct, frozen=True):
+    """Every size is by shard, so a segment's memory is that of its shards."""
+
+    segments: tuple[Segment, ...]  # In order, covering the whole program.
     batch: int  # The most tokens in one step.
     shards: tuple[Shard, ...]
     weights: tuple[WeightPlan, ...]  # In the order of `Program.weights`.
     cache: CachePlan
     scratch_bytes: tuple[int, ...]
+
+    @property
+    def segment(self) -> Segment:
+        """The only one. Whatever reads this, or the properties below, assumes a single device."""
+        [only] = self.segments
+        return only
+
+    @property
+    def backend(self) -> BackendName:
+        return self.segment.backend
+
+    @property
+    def device(self) -> str:
+        return self.segment.device
+
+    @property
+    def dtype(self) -> Dtype:
+        return self.segment.dtype
+
+    @property
+    def abilities(self) -> Abilities:
+        return self.segment.abilities

@@ -8,15 +8,17 @@ from numadeck.architectures.program import Program
 from numadeck.architectures.weights import Weight
 from numadeck.checkpoints.checkpoint import Checkpoint
 from numadeck.errors import SettingsError
+from numadeck.formats import Format
 from numadeck.hardware.devices import ResolvedDevice
 from numadeck.hardware.machine import Topology
-from numadeck.planning import footprint, torch_footprint
 from numadeck.planning.cache import plan_cache
 from numadeck.planning.division import row_bounds
+from numadeck.planning.executors import executor_named
+from numadeck.planning.executors.executor import Assignment
 from numadeck.planning.format_rules import FormatRules
-from numadeck.planning.plan import LoadPlan, Shard, WeightPlan
+from numadeck.planning.plan import LoadPlan, Segment, WeightPlan
 from numadeck.planning.shards import choose_shards
-from numadeck.settings import Format, Settings, Store
+from numadeck.settings import Settings, Store
 
 DEFAULT_CONTEXT = 4096
 MAX_CONTEXT = 1 << 24
@@ -34,22 +36,16 @@ def build_plan(
     formats = formats or {}
     _check_overrides(program, settings, formats)
     rules = FormatRules(checkpoint, program, settings, device)
-    shards = choose_shards(settings, topology).shards
-    is_torch = device.backend == "torch"
-    if is_torch:
-        cpus = tuple(cpu for shard in shards for cpu in shard.cpus)
-        shards = (Shard(shards[0].node, shards[0].memory_node, cpus),)
+    executor, work = executor_named(device.backend), Assignment(program, settings, device)
+    shards = executor.arrange(choose_shards(settings, topology).shards)
     threads = tuple(len(shard.cpus) for shard in shards)
 
     def plan_weight(weight: Weight) -> WeightPlan:
         format = formats.get(weight.name) or rules.format(weight)
         store = _store(weight, program, settings)
         bounds = row_bounds(weight.rows, threads, _head_width(weight, program))
-        sizes = (
-            (torch_footprint.weight_bytes(weight, format, program, settings, device),)
-            if is_torch
-            else _shard_bytes(weight, format, store, bounds)
-        )
+        rows = tuple(stop - start for start, stop in pairwise(bounds))
+        sizes = executor.weight_bytes(work, weight, format, store, rows)
         encoding = rules.source_encoding(weight)
         return WeightPlan(
             weight.name, weight.role, weight.layer, format, encoding, store, bounds, sizes
@@ -57,15 +53,15 @@ def build_plan(
 
     context = _context(program, settings)
     batch = min(settings.batch, context)
+    cache = plan_cache(work, rules.kv[0], context, batch, threads)
+    operations, own = len(program.operations), tuple(range(len(shards)))
     return LoadPlan(
-        backend=device.backend,
-        device=device.name,
-        dtype=device.dtype,
+        segments=(Segment(0, operations, device.backend, device.name, device.dtype, own),),
         batch=batch,
         shards=shards,
         weights=tuple(plan_weight(weight) for weight in program.weights),
-        cache=plan_cache(program, settings, rules.kv[0], context, batch, threads, device),
-        scratch_bytes=_scratch_bytes(program, batch, context, threads, device),
+        cache=cache,
+        scratch_bytes=tuple(executor.scratch_bytes(work, batch, cache, count) for count in threads),
     )
 
 
@@ -99,23 +95,10 @@ def _store(weight: Weight, program: Program, settings: Settings) -> Store:
 
 
 def _head_width(weight: Weight, program: Program) -> int:
-    if weight.role not in ("query", "key", "value") or not program.attentions:
+    attend = program.attention_beside.get(weight.name)
+    if weight.role not in ("query", "key", "value") or attend is None:
         return 1
-    attend = program.attentions[0]
     return attend.value_width if weight.role == "value" else attend.key_width
-
-
-def _shard_bytes(
-    weight: Weight, format: Format, store: Store, bounds: tuple[int, ...]
-) -> tuple[int, ...]:
-    shards = len(bounds) - 1
-    if weight.is_vector:
-        return (footprint.vector_bytes(weight.columns),) * shards
-    if store == "split":
-        rows = [stop - start for start, stop in pairwise(bounds)]
-    else:
-        rows = [weight.rows] + [weight.rows if store == "mirror" else 0] * (shards - 1)
-    return tuple(weight.count * footprint.matrix_bytes(format, own, weight.columns) for own in rows)
 
 
 def _context(program: Program, settings: Settings) -> int:
@@ -130,11 +113,3 @@ def _context(program: Program, settings: Settings) -> int:
             f"Choose from 1 to {limit:,}.",
         )
     return settings.context
-
-
-def _scratch_bytes(
-    program: Program, batch: int, context: int, threads: tuple[int, ...], device: ResolvedDevice
-) -> tuple[int, ...]:
-    if device.backend == "torch":
-        return (torch_footprint.scratch_bytes(program, batch, context, device),)
-    return tuple(footprint.scratch_bytes(program, batch, context, count) for count in threads)

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from contextlib import suppress
-from typing import Literal, get_args
+from typing import Literal
 
 import msgspec
 from msgspec.structs import replace
@@ -10,6 +10,7 @@ from msgspec.structs import replace
 from numadeck.architectures.program import Program
 from numadeck.checkpoints.checkpoint import Checkpoint
 from numadeck.errors import FitError
+from numadeck.formats import QUANTS, Format, Quant
 from numadeck.hardware.advice import Advice, advise
 from numadeck.hardware.devices import ResolvedDevice
 from numadeck.hardware.machine import Topology
@@ -22,10 +23,9 @@ from numadeck.planning.plan import LoadPlan
 from numadeck.planning.planner import build_plan
 from numadeck.planning.shards import choose_shards, describe_shards
 from numadeck.planning.traffic import Traffic, count_traffic
-from numadeck.settings import Auto, Format, Quant, Settings
+from numadeck.settings import Auto, Settings
 
 Chosen = Literal["nodes", "threads", "quant", "head_quant", "kv", "context"]
-_QUANTS: tuple[Quant | Auto, ...] = ("auto", *get_args(Quant))
 
 
 class Choice(msgspec.Struct, frozen=True):
@@ -95,13 +95,14 @@ def review_plan(
     plan, draft_plan, fit = try_out(settings)
     rules = FormatRules(checkpoint, program, settings, device)
     cpus = tuple(cpu for shard in plan.shards for cpu in shard.cpus)
+    usable = plan.abilities.formats
     return PlanReview(
         plan=plan,
         draft=draft_plan,
         fit=fit,
         would_fit=() if fit.fits else find_alternatives(settings, plan, fit, topology, fit_of),
         choices=_choices(plan, program, settings, topology, rules),
-        formats=tuple(map(option, _QUANTS)),
+        formats=(option("auto"), *(option(each) for each in QUANTS if each in usable)),
         conversions=list_conversions(checkpoint, program, plan),
         traffic=count_traffic(plan, program),
         advice=advise(topology, cpus),
@@ -167,10 +168,13 @@ def _warnings(
         found.append("calibrate has no effect, because no weight is being rounded to q4_0.")
     if settings.weight_budget and not is_mixed and not raisable(plan):
         found.append("weight_budget has no effect, because no layer is being rounded to q4_0.")
-    if plan.backend == "torch" and (settings.nodes or settings.cpus):
-        found.append("The torch backend binds neither memory nor threads to the chosen nodes.")
-    foreign = ("compile", "layout", "memory_fraction") if plan.backend == "native" else ("isa",)
-    for name in foreign:
-        if getattr(settings, name) not in (getattr(Settings(), name), "off"):
+    abilities = plan.abilities
+    if not abilities.places_memory and (settings.nodes or settings.cpus):
+        found.append(
+            f"The {plan.backend} backend binds neither memory nor threads to the chosen nodes."
+        )
+    for name in ("isa", "compile", "layout", "memory_fraction"):
+        is_set = getattr(settings, name) not in (getattr(Settings(), name), "off")
+        if is_set and not abilities.takes(name):
             found.append(f"The setting {name} has no effect on the {plan.backend} backend.")
     return tuple(found)

@@ -4,7 +4,7 @@ import sys
 
 from msgspec.structs import replace
 
-from numadeck.planning.fit import TORCH_BYTES
+from numadeck.planning.executors.torch import TORCH_BYTES
 from numadeck.protocol.preview import Preview
 
 
@@ -13,7 +13,7 @@ def holds_torch() -> bool:
 
 
 def idle_torch_bytes(preview: Preview) -> int:
-    return TORCH_BYTES if holds_torch() and preview.device.backend == "native" else 0
+    return TORCH_BYTES if holds_torch() and not preview.device.abilities.imports_torch else 0
 
 
 def with_idle_torch(preview: Preview) -> Preview:

@@ -3,6 +3,8 @@
 from collections.abc import Callable
 from typing import Any
 
+from numadeck.formats import FORMATS, KV_FORMATS, PLAIN_FORMATS, QUANTS
+from numadeck.hardware.abilities import ABILITIES
 from numadeck.hardware.machine import Topology
 from numadeck.planning.plan import LoadPlan
 from numadeck.settings import Settings
@@ -30,14 +32,15 @@ class Space:
 
     def blocks(self, settings: Settings, plan: LoadPlan) -> list[Change]:
         four = _PLAIN | {"quant": "q4_0", "calibrate": self._start.calibrate}
-        eights = [_PLAIN | {"quant": quant} for quant in ("q8_0", "q8align")]
-        return [four, four | {"head_quant": "q4_0"}, *eights]
+        others = (quant for quant in QUANTS if quant != "q4_0" and not FORMATS[quant].is_plain)
+        return [four, four | {"head_quant": "q4_0"}, *(_PLAIN | {"quant": each} for each in others)]
 
     def floats(self, settings: Settings, plan: LoadPlan) -> list[Change]:
-        return [_PLAIN | {"quant": quant} for quant in ("bf16", "fp16", "fp32")]
+        return [_PLAIN | {"quant": quant} for quant in reversed(PLAIN_FORMATS)]
 
     def kv(self, settings: Settings, plan: LoadPlan) -> list[Change]:
-        return [{"kv": kv} for kv in ("fp16", "q8_0", "fp32")]
+        """fp32, the least likely to win, comes last."""
+        return [{"kv": kv} for kv in sorted(KV_FORMATS, key=lambda kv: kv == "fp32")]
 
     def batch(self, settings: Settings, plan: LoadPlan) -> list[Change]:
         """A batch beyond the measured prompt would only repeat a measurement."""
@@ -63,7 +66,7 @@ class Space:
     def nodes(self, settings: Settings, plan: LoadPlan) -> list[Change]:
         """All of them, then ever fewer of those nearest to the roomiest."""
         topology = self._topology
-        if plan.backend != "native" or len(topology.cpu_nodes) == len(plan.shards) == 1:
+        if not plan.abilities.places_memory or len(topology.cpu_nodes) == len(plan.shards) == 1:
             return []
         home = max(topology.cpu_nodes, key=lambda node: topology.node(node).memory_bytes)
         nearest = sorted(topology.cpu_nodes, key=lambda node: topology.distance(home, node))
@@ -79,6 +82,10 @@ class Space:
 
     def backend(self, settings: Settings, plan: LoadPlan) -> list[Change]:
         return [
-            {"backend": "native", "device": "cpu", "dtype": "auto"},
-            {"backend": "torch", "device": self._start.device, "dtype": self._start.dtype},
+            {
+                "backend": each.name,
+                "device": self._start.device if each.accelerates else "cpu",
+                "dtype": self._start.dtype if each.takes("dtype") else "auto",
+            }
+            for each in ABILITIES.values()
         ]

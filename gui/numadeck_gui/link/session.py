@@ -221,7 +221,7 @@ class Session(QObject):
 
     def prove_placement(self) -> None:
         model = self.state.model
-        if model and model.preview.device.backend == "native":
+        if model and model.preview.device.abilities.places_memory:
             self.state.is_proving = True
             self.send(commands.ProvePlacement(), self._proved, on_failure=self._proved)
 

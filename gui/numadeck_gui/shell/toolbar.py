@@ -105,8 +105,8 @@ def _status(state: State) -> tuple[str, Tone]:
     if state.model is None:
         return "No model loaded", "muted"
     device, shards = state.model.preview.device, state.model.preview.review.plan.shards
-    where = f"{device.name.upper()}, torch"
-    if device.backend == "native":
+    where = f"{device.name.upper()}, {device.backend}"
+    if device.abilities.places_memory:
         threads = counted(sum(len(shard.cpus) for shard in shards), "thread")
         where = joined(f"CPU, {describe_shards(shards)}, {threads}", state.model.facts.isa)
     return joined(state.model_name, state.model_formats, where), "good"

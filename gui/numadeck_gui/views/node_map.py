@@ -44,7 +44,8 @@ class NodeMap(QWidget):
     def show_nodes(
         self, topology: Topology | None, plan: LoadPlan | None, proof: Placement | None
     ) -> None:
-        self._topology, self._plan = topology, plan if plan and plan.backend == "native" else None
+        self._topology = topology
+        self._plan = plan if plan and plan.abilities.places_memory else None
         self._proof = proof if proof and proof.measured else None
         self._fit_height()
         self.update()

@@ -78,8 +78,8 @@ class PlacementView(QWidget):
         text, tone = _verdict(state)
         self.verdict.setText(text)
         self.verdict.set_tone(tone)
-        is_native = state.model is not None and state.model.preview.device.backend == "native"
-        self.check.setVisible(is_native and (state.proof is not None or not state.is_proving))
+        can_prove = state.model is not None and state.model.preview.device.abilities.places_memory
+        self.check.setVisible(can_prove and (state.proof is not None or not state.is_proving))
         self.nodes.show_nodes(state.topology, plan, state.proof)
         self.tensors.setVisible(plan is not None)
         if plan:
@@ -107,8 +107,11 @@ def _verdict(state: State) -> tuple[str, Tone]:
     preview = state.model.preview if state.model else state.incoming or state.preview
     if preview is None:
         return "Choose a model to see where its tensors would go.", "muted"
-    if preview.device.backend != "native":
-        return f"torch places the memory on {preview.device.label} itself.", "muted"
+    if not preview.device.abilities.places_memory:
+        return (
+            f"{preview.device.backend} places the memory on {preview.device.label} itself.",
+            "muted",
+        )
     where = describe_shards(preview.review.plan.shards)
     if state.model:
         asking = " Asking the kernel where the pages are…" * state.is_proving

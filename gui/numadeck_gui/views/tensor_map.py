@@ -57,7 +57,7 @@ class TensorMap(QWidget):
     def keys(self) -> list[Key]:
         if self._plan is None:
             return []
-        if self._plan.backend != "native":
+        if not self._plan.abilities.places_memory:
             return [Key(self._plan.device, theme.current().node(None))]
         shards = self._plan.shards
         pairs = zip(shard_names(shards), shard_colours(self._topology, shards), strict=True)

@@ -12,9 +12,10 @@ from numadeck.checkpoints.prequantized.packing import BLOCK, pack_blocks
 from numadeck.checkpoints.stored.checkpoint import StoredCheckpoint
 from numadeck.checkpoints.stored.tensors import matrix_shape, to_floats
 from numadeck.errors import CheckpointError
+from numadeck.formats import PLAIN_FORMATS
 
 _SLAB_BYTES = 4 * limits.MIB
-_FLOATS = {"fp32", "fp16", "bf16", "fp64"}
+_FLOATS = {*PLAIN_FORMATS, "fp64"}
 _MISMATCH = "Its quantization_config does not describe these weights; get both from one source."
 
 

@@ -19,6 +19,7 @@ from numadeck.checkpoints.stored.sentence_modules import read_recipe
 from numadeck.checkpoints.stored.tensors import StoredTensor, to_floats
 from numadeck.checkpoints.text.file_names import fetch_text_files
 from numadeck.errors import CheckpointError
+from numadeck.formats import PLAIN_FORMATS
 from numadeck.monitor import Monitor
 from numadeck.text.model_text import ModelText
 
@@ -80,7 +81,7 @@ class StoredCheckpoint(Checkpoint):
     def file_span(self, name: str) -> FileSpan | None:
         tensor = self._stored[name]
         in_rows = tensor.strides is None and tensor.held is None
-        if in_rows and tensor.info.encoding in {"fp32", "fp16", "bf16"}:
+        if in_rows and tensor.info.encoding in PLAIN_FORMATS:
             return FileSpan(self._files.folder / tensor.file, tensor.offset)
         return None
 
