@@ -96,6 +96,7 @@ def _show_plan(
             "architecture": preview.summary.architecture,
             "peak_bytes": review.fit.peak_bytes,
             "fits": review.fit.fits,
+            "cache_bytes": review.fit.cache_bytes,
             "download_bytes": preview.download_bytes,
             "summary": preview.summary,
             "device": preview.device,

@@ -37,6 +37,7 @@ def print_preview(preview: Preview, ceiling: Ceiling | None, *, folded: bool) ->
     )
     if review.plan.abilities.places_memory:
         _print_shards(review.plan)
+    _print_holdings(review)
     _print_traffic(review, ceiling)
     _print_fit(review)
     print_advice(review.advice)
@@ -136,6 +137,23 @@ def _print_shards(plan: LoadPlan) -> None:
     )
 
 
+def _print_holdings(review: PlanReview) -> None:
+    print_table(
+        "KV cache",
+        ("Pool", ">Tokens", ">Full-length replies", ">Size", "Why"),
+        (
+            (
+                each.label,
+                f"{each.tokens:,}",
+                each.replies,
+                format_bytes(each.size_bytes),
+                each.reason,
+            )
+            for each in review.holdings
+        ),
+    )
+
+
 def _print_traffic(review: PlanReview, ceiling: Ceiling | None) -> None:
     traffic = review.traffic
     facts: dict[str, object] = {"weights read": format_bytes(traffic.weight_bytes)}
@@ -159,7 +177,7 @@ def _print_fit(review: PlanReview) -> None:
         ),
     )
     print_table(
-        "Fit, with the context full",
+        "Fit, with the KV cache full",
         ("Memory", ">Weights", ">KV cache", ">Scratch", ">Needed", ">Free", "Fits"),
         (
             (

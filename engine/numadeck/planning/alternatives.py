@@ -7,8 +7,7 @@ from msgspec.structs import replace
 
 from numadeck.hardware.machine import Topology
 from numadeck.planning.fit import Fit
-from numadeck.planning.footprint import CACHE_TILE
-from numadeck.planning.plan import LoadPlan
+from numadeck.planning.plan import PAGE, CachePlan, LoadPlan
 from numadeck.settings import Settings
 
 _Change = dict[str, Any]
@@ -29,20 +28,38 @@ def find_alternatives(
 
     split: _Change = {"placement": "split", "role_placement": {}}
     nodes = list(_other_nodes(plan, fit, topology))
-    halvings = range((plan.cache.context - 1).bit_length() - 1, CACHE_TILE.bit_length() - 2, -1)
-    contexts: list[_Change] = [{"context": 1 << bits} for bits in halvings]
     quants: list[_Change] = [{"quant": quant} for quant in ("bf16", "q8_0", "q4_0")]
-    kinds = ([split], nodes, quants, contexts, [{"kv": "q8_0"}])
+    lengths = _shorter(settings, plan.cache)
+    replies: list[_Change] = [{"parallel": count} for count in _powers_below(plan.cache.parallel)]
+    kinds = ([split], nodes, quants, replies, lengths, [{"kv": "q8_0"}])
     found = [change for kind in kinds if (change := first_fitting(kind, {}))]
     if not found:
         layouts = ({}, split, *(split | change for change in nodes))
         smallest = {"quant": "q4_0", "head_quant": "q4_0", "kv": "q8_0"}
         bases = (layout | formats for formats in (*quants[1:], smallest) for layout in layouts)
-        # Most bases fail even with the shortest context, which one plan shows.
-        hopeful = (base for base in bases if first_fitting(contexts[-1:] or [{}], base))
-        if (base := next(hopeful, None)) and (change := first_fitting([{}, *contexts], base)):
+        caches = [{}, *replies, *lengths]
+        # Most bases fail even with the smallest cache, which one plan shows.
+        hopeful = (base for base in bases if first_fitting(caches[-1:], base))
+        if (base := next(hopeful, None)) and (change := first_fitting(caches, base)):
             found = [change]
     return tuple(_describe(change, settings) for change in found)
+
+
+def _powers_below(limit: int, least: int = 1) -> list[int]:
+    """The powers of two from `least` to just below `limit`, largest first."""
+    return [1 << bits for bits in reversed(range((limit - 1).bit_length())) if 1 << bits >= least]
+
+
+def _shorter(settings: Settings, cache: CachePlan) -> list[_Change]:
+    """Ever smaller pools. The context gives way only once the pool is down to one of them."""
+    contexts = _powers_below(cache.context, PAGE)
+    if settings.cache_tokens is None:
+        return [{"context": context} for context in contexts]
+    sizes = (*_powers_below(cache.tokens, cache.context + 1), cache.context)
+    return [
+        *({"cache_tokens": size} for size in sizes if size < cache.tokens),
+        *({"context": context, "cache_tokens": context} for context in contexts),
+    ]
 
 
 def _other_nodes(plan: LoadPlan, fit: Fit, topology: Topology) -> Iterator[_Change]:

@@ -15,17 +15,22 @@ from numadeck.hardware.advice import Advice, advise
 from numadeck.hardware.devices import ResolvedDevice
 from numadeck.hardware.machine import Topology
 from numadeck.planning.alternatives import find_alternatives
+from numadeck.planning.cache import pages_for
 from numadeck.planning.conversions import Conversion, list_conversions
+from numadeck.planning.executors.executor import Assignment
 from numadeck.planning.fit import Credit, Fit, check_fit, shard_weight_bytes
 from numadeck.planning.format_rules import FormatRules
+from numadeck.planning.holdings import Holding, list_holdings
 from numadeck.planning.mixing import choose_raised, raisable, rounded_to_4_bits
-from numadeck.planning.plan import LoadPlan
+from numadeck.planning.plan import PAGE, LoadPlan
 from numadeck.planning.planner import build_plan
 from numadeck.planning.shards import choose_shards, describe_shards
 from numadeck.planning.traffic import Traffic, count_traffic
 from numadeck.settings import Auto, Settings
 
-Chosen = Literal["nodes", "threads", "quant", "head_quant", "kv", "context"]
+Chosen = Literal[
+    "nodes", "threads", "quant", "head_quant", "kv", "context", "cache_tokens", "parallel"
+]
 
 
 class Choice(msgspec.Struct, frozen=True):
@@ -48,6 +53,7 @@ class PlanReview(msgspec.Struct, frozen=True):
     fit: Fit
     would_fit: tuple[str, ...]  # Changes to the settings; empty when the plan fits.
     choices: dict[Chosen, Choice]
+    holdings: tuple[Holding, ...]  # Their bytes add up to `fit.cache_bytes`.
     formats: tuple[FormatOption, ...]
     conversions: tuple[Conversion, ...]
     traffic: Traffic  # From an empty cache.
@@ -80,9 +86,7 @@ def review_plan(
         plan = build_plan(checkpoint, program, changed, topology, device, formats_for(changed))
         beside = None
         if draft:
-            context = min(plan.cache.context, draft[1].max_context)
-            own = replace(changed, context=context, role_placement={}, weight_budget=None)
-            beside = build_plan(*draft, own, topology, device)
+            beside = build_plan(*draft, _for_draft(changed, plan, draft[1]), topology, device)
         return plan, beside, check_fit(plan, program, topology, device, credit, beside)
 
     def fit_of(changed: Settings) -> Fit:
@@ -96,12 +100,16 @@ def review_plan(
     rules = FormatRules(checkpoint, program, settings, device)
     cpus = tuple(cpu for shard in plan.shards for cpu in shard.cpus)
     usable = plan.abilities.formats
+    holdings = list_holdings(Assignment(program, settings, device), plan)
+    if draft and draft_plan:
+        holdings += list_holdings(Assignment(draft[1], settings, device), draft_plan, is_draft=True)
     return PlanReview(
         plan=plan,
         draft=draft_plan,
         fit=fit,
         would_fit=() if fit.fits else find_alternatives(settings, plan, fit, topology, fit_of),
         choices=_choices(plan, program, settings, topology, rules),
+        holdings=holdings,
         formats=(option("auto"), *(option(each) for each in QUANTS if each in usable)),
         conversions=list_conversions(checkpoint, program, plan),
         traffic=count_traffic(plan, program),
@@ -120,6 +128,16 @@ def require_fit(review: PlanReview, settings: Settings) -> None:
         else "No format or context makes it fit: free memory or choose a smaller model."
     )
     raise FitError(" ".join(review.fit.problems), f"{remedy} Set overcommit to load it anyway.")
+
+
+def _for_draft(settings: Settings, target: LoadPlan, draft: Program) -> Settings:
+    """A draft follows every reply as far as its own context reaches, and needs no more pages."""
+    context, tokens = min(target.cache.context, draft.max_context), settings.cache_tokens
+    if tokens and context < target.cache.context:
+        tokens = min(tokens, target.cache.parallel * pages_for(context) * PAGE)
+    return replace(
+        settings, context=context, cache_tokens=tokens, role_placement={}, weight_budget=None
+    )
 
 
 def _choices(
@@ -141,6 +159,15 @@ def _choices(
         context_reason = "the model's own limit"
     else:
         context_reason = f"a modest default; the model allows {program.max_context:,}"
+    tokens_reason = (
+        "chosen explicitly" if settings.cache_tokens else "one context, which all replies share"
+    )
+    if plan.cache.parallel < settings.parallel:
+        parallel_reason = f"lowered from {settings.parallel}: a step has no more tokens"
+    elif settings.parallel == Settings().parallel:
+        parallel_reason = "the default; replies in one step share each read of the weights"
+    else:
+        parallel_reason = "chosen explicitly"
     return {
         "nodes": Choice(describe_shards(plan.shards), shards.nodes_reason),
         "threads": Choice(str(sum(len(each.cpus) for each in plan.shards)), shards.threads_reason),
@@ -148,6 +175,8 @@ def _choices(
         "head_quant": Choice(formats_of(ends=True), rules.head_reason),
         "kv": Choice(*rules.kv),
         "context": Choice(str(plan.cache.context), context_reason),
+        "cache_tokens": Choice(str(plan.cache.tokens), tokens_reason),
+        "parallel": Choice(str(plan.cache.parallel), parallel_reason),
     }
 
 

@@ -1,0 +1,55 @@
+"""What each planned page pool holds, for the fit display."""
+
+import msgspec
+
+from numadeck.planning.cache import head_page_bytes, pages_for, window_pages
+from numadeck.planning.executors.executor import Assignment
+from numadeck.planning.plan import PAGE, LoadPlan
+
+
+class Holding(msgspec.Struct, frozen=True):
+    """One kind of cache."""
+
+    layers: int
+    window: int | None
+    tokens: int  # Of all replies together, in whole pages.
+    replies: int  # That can run together when each fills the context. Shorter ones take less.
+    size_bytes: int
+    reason: str  # A phrase that says why it is this large.
+    is_draft: bool = False
+
+    @property
+    def label(self) -> str:
+        layers = f"{self.layers} {'draft ' * self.is_draft}layer{'s' * (self.layers > 1)}"
+        return f"{layers}, window of {self.window:,}" if self.window else layers
+
+
+def list_holdings(
+    work: Assignment, plan: LoadPlan, *, is_draft: bool = False
+) -> tuple[Holding, ...]:
+    cache, found = plan.cache, []
+    for pool, layers in zip(cache.pools, work.program.caches.values(), strict=True):
+        replies = pool.pages // pages_for(cache.context)
+        reason = "one context" if cache.tokens == cache.context else "set by cache_tokens"
+        if window := pool.window:
+            fitting = (
+                count
+                for count in range(cache.parallel, 0, -1)
+                if window_pages(window, count, plan.batch) <= pool.pages
+            )
+            replies = max(replies, next(fitting, 0))
+            if pool.pages < pages_for(cache.tokens):
+                each = "one reply" if cache.parallel == 1 else f"each of {cache.parallel} replies"
+                reason = f"a window for {each}, and a batch"
+        found.append(
+            Holding(
+                layers=len(layers),
+                window=pool.window,
+                tokens=pool.pages * PAGE,
+                replies=min(replies, cache.parallel),
+                size_bytes=len(pool.owners) * head_page_bytes(work, layers, cache.format),
+                reason=reason,
+                is_draft=is_draft,
+            )
+        )
+    return tuple(found)
