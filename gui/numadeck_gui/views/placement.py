@@ -107,11 +107,8 @@ def _verdict(state: State) -> tuple[str, Tone]:
     preview = state.model.preview if state.model else state.incoming or state.preview
     if preview is None:
         return "Choose a model to see where its tensors would go.", "muted"
-    if not preview.device.abilities.places_memory:
-        return (
-            f"{preview.device.backend} places the memory on {preview.device.label} itself.",
-            "muted",
-        )
+    if not (device := preview.device).abilities.places_memory:
+        return f"{device.backend} places the memory on {device.label} itself.", "muted"
     where = describe_shards(preview.review.plan.shards)
     if state.model:
         asking = " Asking the kernel where the pages are…" * state.is_proving
