@@ -1,5 +1,6 @@
 """Programs of any size with headers alone, since planning never reads a weight."""
 
+from dataclasses import replace
 from math import prod
 from types import SimpleNamespace
 
@@ -17,12 +18,15 @@ _BITS = {"fp32": 32, "q8_0": 8.5, "q4_0": 4.5, "q4_k": 4.5, "q5_k": 5.5, "q6_k":
 
 
 class Shape:
-    """A Llama-like model. `encodings` is by role or tensor name, `sources` (options) by role."""
+    """A Llama-like model. `encodings` is by role or tensor name, `sources` (options) by role.
+
+    `attentions` changes the `Attend` of some layers, by layer.
+    """
 
     def __init__(
         self, *, layers=2, hidden=256, heads=8, kv_heads=4, width=32, inner=512, vocabulary=1000,
         experts=0, top_k=2, tied=False, labels=0, positions=0, window=None, max_context=8192,
-        encoding="bf16", encodings=None, sources=None,
+        encoding="bf16", encodings=None, sources=None, attentions=None,
     ):  # fmt: skip
         self.checkpoint = SimpleNamespace(tensors={}, keeps_formats=False)
 
@@ -41,10 +45,17 @@ class Shape:
                 return op.Linear(weight(role, at, shape))
 
             norm = op.Norm(weight("norm", at, (hidden,)), 1e-5)
-            rows = {"query": heads * width, "key": kv_heads * width, "value": kv_heads * width}
+            names = "query", "key", "value"
+            attend = op.Attend(*names, "mixed", heads, kv_heads, width, width, 1.0, window=window)
+            attend = replace(attend, **(attentions or {}).get(at, {}))
+            rows = {
+                "query": attend.heads * attend.key_width,
+                "key": attend.kv_heads * attend.key_width,
+                "value": attend.kv_heads * attend.value_width,
+            }
             outputs = tuple((role, linear(role, size, hidden)) for role, size in rows.items())
             yield op.Project(op.HIDDEN, outputs, norm)
-            yield op.Attend(*rows, "mixed", heads, kv_heads, width, width, 1.0, window=window)
+            yield attend
             yield op.Project("mixed", ((op.HIDDEN, linear("output", hidden, heads * width)),))
             shapes = {"gate": (inner, hidden), "up": (inner, hidden), "down": (hidden, inner)}
             gate, up, down = (weight(role, at, size, experts or 1) for role, size in shapes.items())
@@ -78,15 +89,22 @@ class Shape:
         arguments = self.checkpoint, self.program, Settings(**settings), topology
         return build_plan(*arguments, device or ResolvedDevice(), formats)
 
-    def review(self, topology, device=None, credit=None, **settings):
+    def review(self, topology, device=None, credit=None, draft=None, **settings):
         arguments = self.checkpoint, self.program, Settings(**settings), topology
-        return review_plan(*arguments, device or ResolvedDevice(), credit)
+        beside = draft and (draft.checkpoint, draft.program)
+        return review_plan(*arguments, device or ResolvedDevice(), credit, draft=beside)
 
 
 def eight_billion():
     """Llama 3 8B."""
     sizes = {"hidden": 4096, "heads": 32, "kv_heads": 8, "width": 128, "inner": 14336}
     return Shape(layers=32, vocabulary=128256, max_context=131072, **sizes)
+
+
+def seven_billion_windowed():
+    """Mistral 7B v0.1, with a longer context."""
+    sizes = {"hidden": 4096, "heads": 32, "kv_heads": 8, "width": 128, "inner": 14336}
+    return Shape(layers=32, vocabulary=32000, window=4096, max_context=131072, **sizes)
 
 
 def seventy_billion():

@@ -190,7 +190,7 @@ def test_a_review_explains_each_auto_and_survives_the_wire():
     review = Shape().review(MACHINE)
     assert {name: choice.value for name, choice in review.choices.items()} == {
         "nodes": "2 nodes", "threads": "8", "quant": "q8_0", "head_quant": "q8_0",
-        "kv": "fp16", "context": "4096",
+        "kv": "fp16", "context": "4096", "cache_tokens": "4096", "parallel": "8",
     }  # fmt: skip
     assert all(each.reason not in ("", "chosen explicitly") for each in review.choices.values())
     assert msgspec.json.decode(msgspec.json.encode(review), type=PlanReview) == review

@@ -16,8 +16,12 @@ def pages_for(positions: int) -> int:
 
 
 def window_pages(window: int, sequences: int, batch: int) -> int:
-    """The most pages that these sequences see of a windowed layer in one step."""
-    return sequences * (pages_for(window) + 1) + pages_for(batch)
+    """The most pages that these sequences see of a windowed layer in one step.
+
+    A window may straddle one page more than it fills, and each sequence's share of the batch may
+    begin a page of its own.
+    """
+    return sequences * (pages_for(window) + 1) + pages_for(batch) + sequences - 1
 
 
 def head_page_bytes(work: Assignment, layers: tuple[Attend, ...], format: KvFormat) -> int:
