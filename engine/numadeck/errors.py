@@ -2,12 +2,13 @@
 
 
 class NumadeckError(Exception):
-    """A failure with a cause and, where one exists, a remedy."""
+    """A failure with a cause and, where they exist, a remedy and the name of a setting to blame."""
 
-    def __init__(self, cause: str, remedy: str = "") -> None:
+    def __init__(self, cause: str, remedy: str = "", *, setting: str | None = None) -> None:
         super().__init__(cause, remedy)
         self.cause = cause
         self.remedy = remedy
+        self.setting = setting
 
     def __str__(self) -> str:
         return f"{self.cause} {self.remedy}".strip()

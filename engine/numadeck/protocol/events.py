@@ -125,6 +125,7 @@ class Failed(Result, frozen=True):
     cause: str
     remedy: str
     choices: tuple[ModelChoice, ...] = ()  # When the address stands for several models.
+    setting: str | None = None  # The one to blame.
 
     @classmethod
     def from_error(cls, error: errors.NumadeckError, command_id: int = 0) -> Self:
@@ -132,11 +133,13 @@ class Failed(Result, frozen=True):
         choices = tuple(error.choices) if isinstance(error, ChoiceNeededError) else ()
         # A file name that is not UTF-8 could not be sent as it is.
         cause, remedy = (text.encode(errors="replace").decode() for text in error.args)
-        return cls(kind.__name__, cause, remedy, choices, id=command_id)
+        return cls(kind.__name__, cause, remedy, choices, error.setting, id=command_id)
 
     def to_error(self) -> errors.NumadeckError:
         kind: type[errors.NumadeckError] = getattr(errors, self.kind)
-        return kind(self.cause, self.remedy)
+        error = kind(self.cause, self.remedy)
+        error.setting = self.setting
+        return error
 
 
 class MachineDescribed(Result, frozen=True):
