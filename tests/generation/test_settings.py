@@ -8,7 +8,8 @@ from hypothesis import strategies as st
 
 from numadeck import SettingsError
 from numadeck.settings import Settings, WeightLayout
-from numadeck.settings.parser import format_cpus, parse_settings
+from numadeck.settings.id_lists import format_cpus
+from numadeck.settings.parser import parse_settings
 
 
 @pytest.mark.parametrize(

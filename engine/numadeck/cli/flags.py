@@ -11,64 +11,15 @@ from numadeck.cli.exits import UsageError
 from numadeck.cli.terminal import TerminalMonitor, run_interruptibly
 from numadeck.errors import SettingsError
 from numadeck.monitor import Monitor
-from numadeck.settings import Settings
+from numadeck.settings import SETTINGS, Settings
 from numadeck.settings.parser import parse_settings
-from numadeck.settings.sampling import Sampling, SamplingKeywords, parse_sampling
+from numadeck.settings.readers import OneOf, Switch
+from numadeck.settings.sampling import SAMPLING_OPTIONS, SamplingKeywords, parse_sampling
+from numadeck.settings.sizes import Size
 
 # Only the settings that the user gave, validated.
 GivenSettings = NewType("GivenSettings", dict[str, object])
 AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
-
-_FORMATS = "auto, fp32, fp16, bf16, q8_0, q4_0 or q8align"
-# By help panel and setting: the value's placeholder, and what it means.
-_SETTINGS = {
-    "Model": {
-        "profile": ("NAME", "Start from these saved settings, by name or path."),
-        "task": ("TASK", "auto, generate, embed, classify or reward."),
-        "pooling": ("KIND", "For embed: auto, last or mean."),
-        "draft": ("SOURCE", "Draft tokens with lookup, a smaller model or draft heads."),
-    },
-    "Device": {
-        "device": ("DEVICE", "auto, cpu, cuda, cuda:N, npu, npu:N or mps."),
-        "backend": ("NAME", "auto, native or torch."),
-        "dtype": ("TYPE", "What torch computes in: auto, fp32, fp16 or bf16."),
-        "isa": ("NAME", "The native instruction set; `numadeck devices` lists them."),
-        "compile": ("MODE", "For torch: off, on, force or script."),
-        "layout": ("PAIRS", "For torch: weight layout, as pad_gemm=on,transpose_head=off."),
-        "memory_fraction": ("SHARE", "The most of an accelerator's memory to use, as 0.8."),
-    },
-    "Formats": {
-        "quant": ("FORMAT", f"Weights: {_FORMATS}."),
-        "head_quant": ("FORMAT", "The embedding and the head, when they should differ."),
-        "weight_budget": ("SIZE", "Mix q4_0 and q8_0 to fill this much memory, as 4.5GiB."),
-        "kv": ("FORMAT", "KV cache: auto, fp32, fp16 or q8_0."),
-        "context": ("TOKENS", "Room for the prompt and the reply."),
-        "batch": ("TOKENS", "The most prompt tokens in one step."),
-        "parallel": ("COUNT", "The most replies in one step."),
-        "cache_tokens": ("TOKENS", "The KV cache that all replies share."),
-    },
-    "Placement": {
-        "threads": ("COUNT", "Threads over all nodes."),
-        "nodes": ("IDS", "NUMA nodes, as 0,1. A repeated id makes shards on one node."),
-        "cpus": ("LISTS", "A CPU list for each node, as '0-3,8;4-7'."),
-        "placement": ("METHOD", "Large matrices: split, mirror or first."),
-        "role_placement": ("PAIRS", "Methods by role, as head=mirror,down=split."),
-    },
-}
-_SAMPLING: dict[str, tuple[Any, str]] = {
-    "max_tokens": (int, "The longest reply. By default it may fill the context."),
-    "temperature": (
-        float,
-        f"0 is greedy. By default the model's own, or {Sampling().temperature}.",
-    ),
-    "top_k": (int, "Keep this many of the likeliest tokens."),
-    "top_p": (float, "Keep the likeliest tokens that reach this probability."),
-    "min_p": (float, "Keep tokens with this share of the best one's probability."),
-    "repetition_penalty": (float, "Above 1, discourages tokens that were already seen."),
-    "seed": (int, "Makes sampling repeatable."),
-    "stop": (list[str], "End the reply at this text. May be repeated."),
-    "logprobs": (int, "With --json: log-probabilities, with this many alternatives."),
-}
 
 
 def command(function: Callable[..., None]) -> Callable[..., None]:
@@ -130,7 +81,7 @@ def command(function: Callable[..., None]) -> Callable[..., None]:
 
 
 def model_argument() -> Any:
-    return typer.Argument(metavar="MODEL", help="A hub id, a folder, or a file in one.")
+    return typer.Argument(metavar=SETTINGS["model"].metavar, help=SETTINGS["model"].help)
 
 
 def _take_given(values: dict[str, Any], flags: list[inspect.Parameter]) -> dict[str, object]:
@@ -149,13 +100,19 @@ def _flag(name: str, kind: Any, panel: str, help: str, metavar: str | None) -> i
 
 
 def _setting_flags() -> Iterable[inspect.Parameter]:
-    for panel, flags in _SETTINGS.items():
-        for name, (metavar, help) in flags.items():
-            yield _flag(name, str, panel, help, metavar)
-    yield _flag("calibrate", bool, "Formats", "Fit q4_0's scales to a sample text.", None)
-    yield _flag("overcommit", bool, "Placement", "Load even when the plan does not fit.", None)
+    yield _flag(
+        "profile", str, "Model", "Start from these saved settings, by name or path.", "NAME"
+    )
+    for name, setting in SETTINGS.items():
+        if name != "model":  # It is the commands' argument.
+            reader = setting.reader
+            values = f" Give {reader.wanted}." if isinstance(reader, OneOf | Size) else ""
+            kind = bool if isinstance(reader, Switch) else str
+            yield _flag(name, kind, setting.group, setting.help + values, setting.metavar)
 
 
 def _sampling_flags() -> Iterable[inspect.Parameter]:
-    for name, (kind, help) in _SAMPLING.items():
-        yield _flag(name, kind, "Sampling", help, "TEXT" if name == "stop" else "NUMBER")
+    for name, option in SAMPLING_OPTIONS.items():
+        kind = option.rule.kind
+        metavar = "NUMBER" if kind in (int, float) else "TEXT"
+        yield _flag(name, kind, "Sampling", option.help, metavar)

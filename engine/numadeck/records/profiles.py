@@ -14,8 +14,8 @@ from numadeck.errors import SettingsError, StorageError
 from numadeck.folders import user_folder
 from numadeck.hardware.kernel_files import format_ids
 from numadeck.hardware.machine import Topology
-from numadeck.settings import Settings
-from numadeck.settings.parser import format_cpus, format_size, parse_settings
+from numadeck.settings import SETTINGS, Settings
+from numadeck.settings.parser import parse_settings
 from numadeck.storage import write_atomically
 from numadeck.text_files import read_text_file
 
@@ -84,14 +84,8 @@ def save_profile(name: str, settings: Settings, machine: str = "") -> Path:
 
 def spell_settings(settings: Settings) -> dict[str, object]:
     """The model and whatever is not a default, spelt as the flags are."""
-    values = {"model": settings.model, **msgspec.to_builtins(settings)}
-    if settings.nodes:
-        values["nodes"] = ",".join(map(str, settings.nodes))
-    if settings.cpus:
-        values["cpus"] = format_cpus(settings.cpus)
-    if settings.weight_budget:
-        values["weight_budget"] = format_size(settings.weight_budget)
-    return values
+    names = ("model", *msgspec.to_builtins(settings))
+    return {name: SETTINGS[name].reader.spell(getattr(settings, name)) for name in names}
 
 
 def delete_profile(name: str) -> None:

@@ -2,18 +2,60 @@
 
 import math
 import numbers
-from collections.abc import Iterable, Iterator
-from typing import Any, TypedDict
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import Annotated, Any, TypedDict
 
 import msgspec
 
 from numadeck.errors import SettingsError
+from numadeck.settings.problems import joined, unusable
+from numadeck.settings.setting import annotations_of
 
 MAX_LOGPROBS = 100
+_TEMPERATURE = 0.7
+
+
+@dataclass(frozen=True)
+class Rule:
+    """What an option takes. Its values come typed, so they are checked and not read."""
+
+    kind: Any  # The type that a flag converts to.
+    wanted: str  # Completes "Give ...".
+    allows: Callable[[Any], bool]
+
+
+@dataclass(frozen=True)
+class SamplingOption:
+    title: str  # Its control's caption.
+    help: str  # For the flag and the tool tip.
+    rule: Rule
+
+
+def _real(lowest: float, highest: float, wanted: str) -> Rule:
+    def allows(value: object) -> bool:
+        return isinstance(value, numbers.Real) and lowest <= float(value) <= highest
+
+    return Rule(float, wanted, allows)
+
+
+def _whole(lowest: int, highest: float, wanted: str) -> Rule:
+    def allows(value: object) -> bool:
+        return isinstance(value, numbers.Integral) and lowest <= int(value) <= highest
+
+    return Rule(int, wanted, allows)
+
+
+def _or_none(rule: Rule) -> Rule:
+    return Rule(rule.kind, rule.wanted, lambda value: value is None or rule.allows(value))
+
+
+def _are_texts(values: Iterable[object]) -> bool:
+    return all(isinstance(text, str) and text for text in values)
 
 
 class SamplingKeywords(TypedDict, total=False):
-    """`Sampling` as keywords of `Model.chat` and `Model.generate`."""
+    """`Sampling` as keywords of `Model.chat` and `Model.generate`, for type checkers."""
 
     max_tokens: int | None
     temperature: float
@@ -26,44 +68,61 @@ class SamplingKeywords(TypedDict, total=False):
     logprobs: int | None
 
 
+# The formatter would give every argument a line of its own.
+# fmt: off
 class Sampling(msgspec.Struct, frozen=True, forbid_unknown_fields=True, omit_defaults=True):
     """How tokens are chosen and when a reply ends. Every filter is off by default."""
 
-    max_tokens: int | None = None  # None runs until the model stops or the context is full.
-    temperature: float = 0.7  # 0 is greedy.
-    top_k: int = 0
-    top_p: float = 1.0
-    min_p: float = 0.0
-    repetition_penalty: float = 1.0
-    seed: int | None = None
-    stop: tuple[str, ...] = ()
-    logprobs: int | None = None  # Report each token's log-probability and this many alternatives.
+    max_tokens: Annotated[int | None, SamplingOption(
+        "Max tokens", "The longest reply. By default it may fill the context.",
+        _or_none(_whole(0, math.inf, "a whole number, 0 or more")),
+    )] = None
+    temperature: Annotated[float, SamplingOption(
+        "Temperature", "0 always takes the likeliest token. By default the model's own, or "
+        f"{_TEMPERATURE}.",
+        _real(0, 1e6, "0 for the likeliest token, or a positive number such as 0.7"),
+    )] = _TEMPERATURE
+    top_k: Annotated[int, SamplingOption(
+        "Top-k", "Keeps this many of the likeliest tokens; 0 keeps all.",
+        _whole(0, math.inf, "a whole number, or 0 for no limit"),
+    )] = 0
+    top_p: Annotated[float, SamplingOption(
+        "Top-p", "Keeps the likeliest tokens that reach this probability.",
+        _real(0, 1, "a number from 0 to 1"),
+    )] = 1.0
+    min_p: Annotated[float, SamplingOption(
+        "Min-p", "Keeps tokens with this share of the best one's probability.",
+        _real(0, 1, "a number from 0 to 1"),
+    )] = 0.0
+    repetition_penalty: Annotated[float, SamplingOption(
+        "Repeat penalty", "Above 1, discourages tokens that were already seen.",
+        _real(1e-6, 1e6, "a positive number, or 1 for no penalty"),
+    )] = 1.0
+    seed: Annotated[int | None, SamplingOption(
+        "Seed", "The same seed repeats a reply.",
+        _or_none(_whole(-(1 << 63), (1 << 64) - 1, "a whole number of at most 64 bits")),
+    )] = None
+    stop: Annotated[tuple[str, ...], SamplingOption(
+        "Stop at", "Ends the reply at this text. There may be several.",
+        Rule(list[str], "one or more strings that are not empty", _are_texts),
+    )] = ()
+    logprobs: Annotated[int | None, SamplingOption(
+        "Log-probabilities", "With --json: log-probabilities, with this many alternatives.",
+        _or_none(_whole(0, MAX_LOGPROBS, f"a whole number from 0 to {MAX_LOGPROBS}")),
+    )] = None
 
     def __post_init__(self) -> None:
-        if problems := list(self._problems()):
-            raise SettingsError(
-                " ".join(f"{name} cannot be {getattr(self, name)!r}." for name, _ in problems),
-                " ".join(f"For {name}, give {wanted}." for name, wanted in problems),
-            )
+        problems = [
+            unusable(name, value, option.rule.wanted)
+            for name, option in SAMPLING_OPTIONS.items()
+            if not option.rule.allows(value := getattr(self, name))
+        ]
+        if problems:
+            raise joined(problems)
+# fmt: on
 
-    def _problems(self) -> Iterator[tuple[str, str]]:
-        if self.max_tokens is not None and not _is_whole(self.max_tokens, 0):
-            yield "max_tokens", "a whole number, 0 or more"
-        if not _is_within(self.temperature, 0, 1e6):
-            yield "temperature", "0 for the likeliest token, or a positive number such as 0.7"
-        if not _is_whole(self.top_k, 0):
-            yield "top_k", "a whole number, or 0 for no limit"
-        for name in ("top_p", "min_p"):
-            if not _is_within(getattr(self, name), 0, 1):
-                yield name, "a number from 0 to 1"
-        if not _is_within(self.repetition_penalty, 1e-6, 1e6):
-            yield "repetition_penalty", "a positive number, or 1 for no penalty"
-        if self.seed is not None and not _is_whole(self.seed, -(1 << 63), (1 << 64) - 1):
-            yield "seed", "a whole number of at most 64 bits"
-        if not all(isinstance(text, str) and text for text in self.stop):
-            yield "stop", "one or more strings that are not empty"
-        if self.logprobs is not None and not _is_whole(self.logprobs, 0, MAX_LOGPROBS):
-            yield "logprobs", f"a whole number from 0 to {MAX_LOGPROBS}"
+
+SAMPLING_OPTIONS: dict[str, SamplingOption] = annotations_of(Sampling)
 
 
 def parse_sampling(keywords: SamplingKeywords, base: Sampling | None = None) -> Sampling:
@@ -80,11 +139,3 @@ def parse_sampling(keywords: SamplingKeywords, base: Sampling | None = None) -> 
     is_list = isinstance(stop, Iterable) and not isinstance(stop, str)
     values["stop"] = tuple(stop) if is_list else (stop,)
     return Sampling(**values)
-
-
-def _is_within(value: object, lowest: float, highest: float) -> bool:
-    return isinstance(value, numbers.Real) and lowest <= float(value) <= highest
-
-
-def _is_whole(value: object, lowest: int, highest: float = math.inf) -> bool:
-    return isinstance(value, numbers.Integral) and lowest <= int(value) <= highest

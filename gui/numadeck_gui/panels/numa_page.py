@@ -6,7 +6,7 @@ from typing import get_args
 from PySide6.QtWidgets import QWidget
 
 from numadeck.settings import Role, Store
-from numadeck.settings.parser import format_cpus
+from numadeck.settings.id_lists import format_cpus
 from numadeck.units import format_bytes
 from numadeck_gui.formatting import counted, joined
 from numadeck_gui.link.session import Session

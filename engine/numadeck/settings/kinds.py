@@ -1,0 +1,31 @@
+"""The types of the settings' values."""
+
+from typing import Literal
+
+import msgspec
+
+Auto = Literal["auto"]
+Quant = Literal["fp32", "fp16", "bf16", "q8_0", "q4_0", "q8align"]
+# Formats beyond `Quant` are only ever kept from a quantized source.
+Format = Quant | Literal["q4_1", "q4_k", "q6_k"]
+KvFormat = Literal["fp32", "fp16", "q8_0"]
+Dtype = Literal["fp32", "fp16", "bf16"]
+Store = Literal["split", "mirror", "first"]
+Task = Literal["generate", "embed", "classify", "reward"]
+Pooling = Literal["last", "mean"]
+BackendName = Literal["native", "torch"]
+CompileMode = Literal["off", "on", "force", "script"]
+Role = Literal[
+    "embedding", "query", "key", "value", "output", "gate", "up", "down", "head",
+    "router", "norm", "bias",
+]  # fmt: skip
+
+
+class WeightLayout(msgspec.Struct, frozen=True, forbid_unknown_fields=True, omit_defaults=True):
+    """How the torch backend lays weights out. None takes the family's default."""
+
+    transpose_layers: bool | None = None
+    transpose_head: bool | None = None
+    pad_gemm: bool | None = None
+    pad_attention: bool | None = None
+    pad_4bit: bool | None = None

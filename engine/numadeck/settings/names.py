@@ -1,0 +1,41 @@
+"""Reads the names of models and hardware. Whether they exist is for the engine's machine to say."""
+
+import os
+import re
+
+from numadeck.settings.readers import Reader, Unreadable, word
+
+
+class Address(Reader):
+    wanted = "a hub id, a folder or a file"
+
+    def read(self, value: object) -> str:
+        if not isinstance(value, str | os.PathLike) or not (text := os.fsdecode(value).strip()):
+            raise Unreadable
+        return text
+
+
+class DraftSource(Reader):
+    wanted = "lookup, or the address of a smaller model or of draft heads"
+
+    def read(self, value: object) -> str | None:
+        if word(value) in ("off", "none", "false"):
+            return None
+        return "lookup" if word(value) == "lookup" else Address().read(value)
+
+
+class DeviceName(Reader):
+    wanted = "auto, cpu, cuda, cuda:N, npu, npu:N or mps"
+
+    def read(self, value: object) -> str:
+        text = "".join(word(value).split())
+        if (match := re.fullmatch(r"cpu|mps|(cuda|npu)(?::([0-9]{1,4}))?", text)) is None:
+            raise Unreadable
+        return f"{match[1]}:{int(match[2])}" if match[2] else match[0]
+
+
+class IsaName(Reader):
+    wanted = "one that `numadeck devices` lists"
+
+    def read(self, value: object) -> str:
+        return word(value)
