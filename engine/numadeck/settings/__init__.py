@@ -1,14 +1,11 @@
 """How to run a model: the one value behind the panels, flags, keywords and profiles."""
 
-from numadeck.settings.declarations import DEFAULT_MODEL, SETTINGS, Settings
+from numadeck.formats import Dtype, Format, KvFormat, Quant
+from numadeck.settings.declarations import DEFAULT_MODEL, SETTINGS, Settings, settings_in
 from numadeck.settings.kinds import (
     Auto,
     BackendName,
     CompileMode,
-    Dtype,
-    Format,
-    KvFormat,
-    Quant,
     Role,
     Store,
     Task,
@@ -30,4 +27,5 @@ __all__ = [
     "Store",
     "Task",
     "WeightLayout",
+    "settings_in",
 ]

@@ -1,18 +1,17 @@
 """Every setting, declared once. Flags, keywords, profiles and the panels' help derive from this."""
 
+from collections.abc import Mapping
 from typing import Annotated, get_args
 
 import msgspec
 
+from numadeck.formats import ALIASES, Dtype, KvFormat, Quant
 from numadeck.settings.id_lists import MAX_CPUS, CpuLists, NodeIds
 from numadeck.settings.kinds import (
     Auto,
     BackendName,
     CompileMode,
-    Dtype,
-    KvFormat,
     Pooling,
-    Quant,
     Role,
     Store,
     Task,
@@ -21,24 +20,16 @@ from numadeck.settings.kinds import (
 from numadeck.settings.names import Address, DeviceName, DraftSource, IsaName
 from numadeck.settings.pairs import LayoutSwitches, RoleStores
 from numadeck.settings.readers import SWITCH_WORDS, Count, OneOf, Share, Switch
-from numadeck.settings.setting import Setting, annotations_of
+from numadeck.settings.setting import Group, Setting, annotations_of
 from numadeck.settings.sizes import Size
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 _MAX_TOKENS = 1 << 24
 _TASK_ALIASES = {"generation": "generate", "embedding": "embed", "classification": "classify"}
-_FORMAT_ALIASES = {
-    **dict.fromkeys(("float32", "f32", "full"), "fp32"),
-    **dict.fromkeys(("float16", "f16", "half"), "fp16"),
-    "bfloat16": "bf16",
-    "q8": "q8_0",
-    "q4": "q4_0",
-    "q8_align": "q8align",
-}
 
 
-def _auto_or(kind: object, aliases: dict[str, str]) -> OneOf:
+def _auto_or(kind: object, aliases: Mapping[str, str]) -> OneOf:
     return OneOf(("auto", *get_args(kind)), aliases)
 
 
@@ -75,7 +66,7 @@ class Settings(msgspec.Struct, frozen=True, forbid_unknown_fields=True, omit_def
     )] = "auto"
     dtype: Annotated[Dtype | Auto, Setting(
         "Device", "Torch dtype", "What torch computes in.",
-        _auto_or(Dtype, _FORMAT_ALIASES), "TYPE",
+        _auto_or(Dtype, ALIASES), "TYPE",
     )] = "auto"
     isa: Annotated[str, Setting(
         "Device", "Instruction set", "That of the native kernels, among those that this CPU has. "
@@ -98,11 +89,11 @@ class Settings(msgspec.Struct, frozen=True, forbid_unknown_fields=True, omit_def
 
     quant: Annotated[Quant | Auto, Setting(
         "Formats", "Weights", "The format of the weights.",
-        _auto_or(Quant, _FORMAT_ALIASES), "FORMAT",
+        _auto_or(Quant, ALIASES), "FORMAT",
     )] = "auto"
     head_quant: Annotated[Quant | Auto, Setting(
         "Formats", "Head", "The format of the output head and the embedding.",
-        _auto_or(Quant, _FORMAT_ALIASES), "FORMAT",
+        _auto_or(Quant, ALIASES), "FORMAT",
     )] = "auto"
     calibrate: Annotated[bool, Setting(
         "Formats", "Calibrate q4_0", "Fits q4_0's scales to a sample text: a smaller loss at the "
@@ -116,7 +107,7 @@ class Settings(msgspec.Struct, frozen=True, forbid_unknown_fields=True, omit_def
     )] = None
     kv: Annotated[KvFormat | Auto, Setting(
         "Formats", "KV cache", "How past keys and values are stored.",
-        _auto_or(KvFormat, _FORMAT_ALIASES), "FORMAT",
+        _auto_or(KvFormat, ALIASES), "FORMAT",
     )] = "auto"
 
     context: Annotated[int | None, Setting(
@@ -168,3 +159,7 @@ class Settings(msgspec.Struct, frozen=True, forbid_unknown_fields=True, omit_def
 
 
 SETTINGS: dict[str, Setting] = annotations_of(Settings)
+
+
+def settings_in(*groups: Group) -> frozenset[str]:
+    return frozenset(name for name, setting in SETTINGS.items() if setting.group in groups)

@@ -5,11 +5,6 @@ from typing import Literal
 import msgspec
 
 Auto = Literal["auto"]
-Quant = Literal["fp32", "fp16", "bf16", "q8_0", "q4_0", "q8align"]
-# Formats beyond `Quant` are only ever kept from a quantized source.
-Format = Quant | Literal["q4_1", "q4_k", "q6_k"]
-KvFormat = Literal["fp32", "fp16", "q8_0"]
-Dtype = Literal["fp32", "fp16", "bf16"]
 Store = Literal["split", "mirror", "first"]
 Task = Literal["generate", "embed", "classify", "reward"]
 Pooling = Literal["last", "mean"]

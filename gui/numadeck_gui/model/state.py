@@ -120,6 +120,11 @@ class State:
         return "Reconnect" if self.remote else "Restart the engine"
 
     @property
+    def failure(self) -> Failed | None:
+        """The latest thing that is wrong with the settings."""
+        return self.rejected_edit or self.refusal
+
+    @property
     def obstacle_to_settings(self) -> str:
         """Why they cannot be used, if that is known."""
         failure = self.rejected_edit or (None if self.is_planning else self.refusal)

@@ -35,7 +35,7 @@ class AcceleratorPage(QWidget):
         self.cap.setSuffix("%")
         self.cap.start = 100
         self.cap.edited.connect(self._set_cap)
-        cap = self.form.add("memory_fraction", "Memory cap", self.cap, bound=False)
+        cap = self.form.add("memory_fraction", self.cap, bound=False)
         self.buttons = {
             "free_cache": Button("Free cache", partial(self._act, "free_cache")),
             "reset_peak": Button("Reset peak", partial(self._act, "reset_peak")),

@@ -1,18 +1,25 @@
 """Backend, instruction set, dtype, compiling and weight layout."""
 
 from functools import partial
-from typing import get_args
 
 import msgspec
 from PySide6.QtWidgets import QWidget
 
 from numadeck.protocol.commands import ClearCompileCache
 from numadeck.protocol.events import Done
-from numadeck.settings import CompileMode, Dtype
+from numadeck.settings import SETTINGS
 from numadeck_gui.formatting import duration, joined
 from numadeck_gui.link.session import Session
-from numadeck_gui.panels.form import Form, auto_text, native_only, section, torch_only, with_auto
-from numadeck_gui.widgets.controls import Button, Choice, Field, Number, Option, set_available
+from numadeck_gui.panels.form import (
+    Form,
+    auto_text,
+    native_only,
+    options_of,
+    section,
+    torch_only,
+    with_auto,
+)
+from numadeck_gui.widgets.controls import Button, Choice, Field, Option, set_available
 from numadeck_gui.widgets.layout import STRETCH, clear, column, grid, row
 from numadeck_gui.widgets.text import Label, Line
 
@@ -23,9 +30,6 @@ _LAYOUT = {
     "pad_attention": "Pad attention",
     "pad_4bit": "Pad 4-bit weights",
 }
-_COMPILE_HINT = (
-    "“on” checks what torch.compile needs, “force” skips the checks, and “script” uses TorchScript."
-)
 
 
 class BackendPage(QWidget):
@@ -35,18 +39,15 @@ class BackendPage(QWidget):
         self.form = form = Form(session)
         self.backend, self.isa, self.dtype, self.compile = Choice(), Choice(), Choice(), Choice()
         fields = (
-            form.add("backend", "Backend", self.backend),
-            form.add("isa", "Instruction set", self.isa, "Those that this CPU has, best first."),
-            form.add("dtype", "Torch dtype", self.dtype),
-            form.add(
-                "batch", "Batch", Number(1, 8192, doubling=True), "The most tokens in a step."
-            ),
+            form.add("backend", self.backend),
+            form.add("isa", self.isa),
+            form.add("dtype", self.dtype),
         )
         self._reasons = Label(style="small", tone="muted", wrap=True)
         clear_cache = Button("Clear the compile cache", self._clear_cache)
         self._outcome, self._loaded = Line(), Line()
         self._checks = column(spacing=2)
-        mode = column(form.add("compile", "Mode", self.compile), STRETCH)
+        mode = column(form.add("compile", self.compile), STRETCH)
         compiling = row((mode, 1), (self._checks, 3), spacing=16)
         cache = row(clear_cache, (self._outcome, 1), (self._loaded, 2))
         self.switches = {name: Choice() for name in _LAYOUT}
@@ -56,8 +57,8 @@ class BackendPage(QWidget):
         self._layout_note = Label(style="small", tone="muted", wrap=True)
         self.setLayout(
             column(
-                section("Execution", "", grid(fields, 4), self._reasons),
-                section("Compile", _COMPILE_HINT, compiling, cache),
+                section("Execution", "", grid(fields, 3), self._reasons),
+                section("Compiling", SETTINGS["compile"].help, compiling, cache),
                 section("Weight layout", "", self._layout_note, grid(self._fields.values(), 5)),
                 STRETCH,
                 spacing=18,
@@ -78,11 +79,10 @@ class BackendPage(QWidget):
         isas = machine.isas if machine else ()
         self.isa.set_options(with_auto(isas, isas and isas[0]))
         dtype = settings.dtype == "auto" and device and device.dtype
-        self.dtype.set_options(with_auto(get_args(Dtype), dtype))
+        self.dtype.set_options(options_of("dtype", dtype))
         mode = settings.compile == "auto" and machine and machine.compile_mode
-        self.compile.set_options(with_auto(get_args(CompileMode), mode))
+        self.compile.set_options(options_of("compile", mode))
         self.form.show("backend", settings.backend)
-        self.form.show("batch", settings.batch)
         # A control that holds a choice stays usable, so that the choice can be taken back.
         for name, rule in (("isa", native_only), ("dtype", torch_only), ("compile", torch_only)):
             value = getattr(settings, name)

@@ -1,38 +1,34 @@
 """Where the model runs: the device, its nodes and their threads."""
 
 from functools import cached_property
-from typing import get_args
 
 from numadeck.hardware.machine import Node, Topology
 from numadeck.planning.shards import MAX_THREADS, describe_shards
 from numadeck.protocol.machine_report import MachineReport
-from numadeck.settings import Settings, Store
+from numadeck.settings import Settings
 from numadeck.units import format_bytes
 from numadeck_gui.formatting import counted, joined, setting_names
 from numadeck_gui.link.session import Session
 from numadeck_gui.node_colours import node_colour
 from numadeck_gui.panels.device_dialog import DeviceDialog
 from numadeck_gui.panels.form import (
+    DEVICE_SETTINGS,
     Panel,
     auto_text,
     chosen,
-    device_failure,
     explain,
+    failure_among,
     native_only,
+    options_of,
     show_failure,
 )
-from numadeck_gui.panels.numa_page import STORE_HINT
 from numadeck_gui.shell.carrying_over import differences
 from numadeck_gui.widgets.chips import ChipGrid, Face
-from numadeck_gui.widgets.controls import Button, Choice, Entry, Number, Option, set_available
+from numadeck_gui.widgets.controls import Button, Choice, Entry, Number, set_available
 from numadeck_gui.widgets.layout import row
 from numadeck_gui.widgets.text import Line
 
-_ADVANCED = {
-    "backend", "dtype", "isa", "compile", "layout", "memory_fraction", "batch", "cpus",
-    "role_placement",
-}  # fmt: skip
-_SETTINGS = {"device", "threads", "nodes", "placement", *_ADVANCED}
+_ADVANCED = DEVICE_SETTINGS - {"device", "nodes", "threads", "placement"}
 
 
 class DevicePanel(Panel):
@@ -46,12 +42,10 @@ class DevicePanel(Panel):
         self.node_cards = ChipGrid()
         self.node_cards.chosen.connect(self._toggle_node)
         self.nodes, self.threads = Entry(), Number(1, MAX_THREADS, blank="Auto")
-        nodes_hint = "Node ids, such as 0,1. A repeated id makes several shards on one node."
-        stores = Choice(Option(store, store) for store in get_args(Store))
         fields = (
-            self.form.add("nodes", "Nodes", self.nodes, nodes_hint),
-            self.form.add("threads", "Threads", self.threads, "In total, over all nodes."),
-            self.form.add("placement", "Placement", stores, STORE_HINT),
+            self.form.add("nodes", self.nodes),
+            self.form.add("threads", self.threads),
+            self.form.add("placement", Choice(options_of("placement"))),
         )
         controls = row(*((field, 1) for field in fields), spacing=6)
         body = self.devices, self.why, self.node_cards, controls, self.notice
@@ -64,7 +58,7 @@ class DevicePanel(Panel):
     def refresh(self) -> None:
         state = self.session.state
         settings, machine = state.settings, state.machine
-        self.mark_changes(_SETTINGS)
+        self.mark_changes(DEVICE_SETTINGS)
         # They are remembered like the others, but nothing else here would show them.
         hidden = differences(settings, Settings()) & _ADVANCED
         self.more.setText(f"Advanced ({len(hidden)} set)…" if hidden else "Advanced…")
@@ -89,7 +83,7 @@ class DevicePanel(Panel):
         self.form.show("nodes", listed, "" if listed else against, explain(nodes_choice))
         self.form.show("threads", settings.threads, by_list, explain(threads_choice))
         self.form.show("placement", settings.placement, against)
-        show_failure(self.notice, device_failure(state), self.session)
+        show_failure(self.notice, failure_among(state, DEVICE_SETTINGS), self.session)
 
     def _explanation(self) -> tuple[str, None, str]:
         state = self.session.state

@@ -5,7 +5,7 @@ from PySide6.QtWidgets import QTabWidget, QWidget
 from numadeck_gui.link.session import Session
 from numadeck_gui.panels.accelerator_page import AcceleratorPage
 from numadeck_gui.panels.backend_page import BackendPage
-from numadeck_gui.panels.form import device_failure, show_failure
+from numadeck_gui.panels.form import DEVICE_SETTINGS, failure_among, show_failure
 from numadeck_gui.panels.numa_page import NumaPage
 from numadeck_gui.widgets.advice import AdviceList
 from numadeck_gui.widgets.dialog import Dialog
@@ -35,7 +35,7 @@ class DeviceDialog(Dialog):
         for page in (self.backend, self.numa, self.accelerators):
             page.refresh()
         self.advice.show_advice(self._state.advice)
-        show_failure(self.notice, device_failure(self._state), self._session)
+        show_failure(self.notice, failure_among(self._state, DEVICE_SETTINGS), self._session)
 
     def present_advice(self) -> None:
         self.tabs.setCurrentIndex(self.tabs.count() - 1)

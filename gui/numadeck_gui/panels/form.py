@@ -7,28 +7,32 @@ from PySide6.QtWidgets import QLayout, QWidget
 
 from numadeck.planning import review
 from numadeck.protocol.events import Failed
+from numadeck.settings import SETTINGS, settings_in
+from numadeck.settings.readers import Count, OneOf
 from numadeck_gui.formatting import setting_names
 from numadeck_gui.link.session import Session
 from numadeck_gui.model.state import State
-from numadeck_gui.widgets.controls import Control, Field, Option, set_available
+from numadeck_gui.widgets.controls import Control, Field, Number, Option, set_available
 from numadeck_gui.widgets.layout import Item, column, row
 from numadeck_gui.widgets.notice import Notice
 from numadeck_gui.widgets.text import Label, Line
 
+MODEL_SETTINGS = settings_in("Model")
+QUANTIZATION_SETTINGS = settings_in("Formats", "Capacity")
+DEVICE_SETTINGS = frozenset(SETTINGS) - MODEL_SETTINGS - QUANTIZATION_SETTINGS
 _MODEL_FAILURES = ("CheckpointError", "UnsupportedModelError")
 
 
-def model_failure(state: State) -> Failed | None:
-    return state.refusal if state.refusal and state.refusal.kind in _MODEL_FAILURES else None
+def failure_among(state: State, names: Set[str]) -> Failed | None:
+    """What is wrong with one of these settings, if anything."""
+    failures = filter(None, (state.rejected_edit, state.refusal))
+    return next((failure for failure in failures if _setting_of(failure) in names), None)
 
 
-def budget_failure(state: State) -> Failed | None:
-    return state.refusal if state.refusal and "weight_budget" in state.refusal.cause else None
-
-
-def device_failure(state: State) -> Failed | None:
-    is_elsewhere = model_failure(state) or budget_failure(state)
-    return state.rejected_edit or (None if is_elsewhere else state.refusal)
+def _setting_of(failure: Failed) -> str:
+    if failure.setting in SETTINGS:
+        return failure.setting
+    return "model" if failure.kind in _MODEL_FAILURES else "device"
 
 
 def native_only(state: State) -> str:
@@ -53,6 +57,20 @@ def auto_text(chosen: object = None) -> str:
 
 def with_auto(values: Iterable[str], chosen: object = None) -> list[Option]:
     return [Option("auto", auto_text(chosen)), *(Option(value, value) for value in values)]
+
+
+def options_of(name: str, chosen: object = None) -> list[Option]:
+    """The values that a setting is declared to take, and what Auto chose among them."""
+    reader = SETTINGS[name].reader
+    assert isinstance(reader, OneOf)
+    return [Option(each, auto_text(chosen) if each == "auto" else each) for each in reader.choices]
+
+
+def count_box(name: str, blank: str = "") -> Number:
+    """For a setting's declared range, in which a step doubles or halves."""
+    reader = SETTINGS[name].reader
+    assert isinstance(reader, Count)
+    return Number(1, reader.highest, blank=blank, doubling=True)
 
 
 def chosen(choice: review.Choice | None, setting: object) -> str:
@@ -80,20 +98,20 @@ class Form:
         self._session = session
         self.fields: dict[str, Field] = {}
 
-    def add(
-        self, name: str, title: str, control: Control, hint: str = "", *, bound: bool = True
-    ) -> Field:
+    def add(self, name: str, control: Control, *, bound: bool = True) -> Field:
         """A control that is not `bound` leaves the editing to its owner."""
         if bound:
             control.edited.connect(lambda value: self._session.edit(**{name: value}))
-        self.fields[name] = Field(title, control, hint)
+        self.fields[name] = Field(SETTINGS[name].title, control, SETTINGS[name].help)
         return self.fields[name]
 
     def show(self, name: str, value: Any, reason_against: str = "", why: str = "") -> None:
         """`why` explains what Auto chose."""
-        field = self.fields[name]
+        field, state = self.fields[name], self._session.state
         field.control.set_value(value)
-        field.mark(name in self._session.state.changed)
+        field.mark(name in state.changed)
+        if (failure := state.failure) and failure.setting == name:
+            field.caption.show_text(f"{field.title} ✕", "bad", f"{failure.cause} {failure.remedy}")
         set_available(field.control, reason_against, f"{field.hint}\n{why}".strip())
 
 

@@ -1,18 +1,16 @@
 """Which model to load, and what numadeck makes of it."""
 
 from functools import cached_property
-from typing import get_args
 
 from PySide6.QtWidgets import QFileDialog, QMenu
 
 from numadeck.architectures.summary import ModelSummary
 from numadeck.protocol.events import Failed
-from numadeck.settings import Task
 from numadeck.units import format_bytes
 from numadeck_gui.formatting import counted, joined, large_count, short_name
 from numadeck_gui.link.session import Session
 from numadeck_gui.panels.file_choice import FileChoiceDialog
-from numadeck_gui.panels.form import Panel, model_failure, show_failure, with_auto
+from numadeck_gui.panels.form import MODEL_SETTINGS, Panel, failure_among, options_of, show_failure
 from numadeck_gui.panels.library import LibraryDialog
 from numadeck_gui.panels.paths import ask_engine_path
 from numadeck_gui.panels.tensors import TensorsDialog
@@ -43,11 +41,10 @@ class ModelPanel(Panel):
         self.task, self.draft = Choice(), Choice()
         self.pooling = Choice()
         self.draft.edited.connect(self._choose_draft)
-        draft_hint = "Proposes several tokens for each step to verify. The output stays the same."
         fields = (
-            (self.form.add("task", "Task", self.task, "What the model is asked for."), 1),
-            (self.form.add("pooling", "Pooling", self.pooling, "Which states are embedded."), 1),
-            (self.form.add("draft", "Draft", self.draft, draft_hint, bound=False), 1),
+            (self.form.add("task", self.task), 1),
+            (self.form.add("pooling", self.pooling), 1),
+            (self.form.add("draft", self.draft, bound=False), 1),
         )
         source = row((self.address, 1), self.browse, self.open, spacing=5)
         self.arrange((self.tensors,), source, self._summary, self.notice, row(*fields, spacing=6))
@@ -80,9 +77,9 @@ class ModelPanel(Panel):
     def refresh(self) -> None:
         state = self.session.state
         settings, preview = state.settings, state.preview
-        self.mark_changes({"model", "task", "pooling", "draft"})
+        self.mark_changes(MODEL_SETTINGS)
         self.address.set_value(settings.model)
-        self._show_failure(model_failure(state))
+        self._show_failure(failure_among(state, MODEL_SETTINGS))
         self._summary.setVisible(state.refusal is None)
         set_available(self.tensors, "" if preview else "The model has not been read yet.")
         if preview:
@@ -96,11 +93,9 @@ class ModelPanel(Panel):
         self._warnings.show_text(" ".join(warnings), detail="\n".join(warnings))
 
         task = preview.summary.task if preview else settings.task
-        self.task.set_options(
-            with_auto(get_args(Task), preview and settings.task == "auto" and task)
-        )
+        self.task.set_options(options_of("task", preview and settings.task == "auto" and task))
         pooling = preview and settings.pooling == "auto" and preview.pooling
-        self.pooling.set_options(with_auto(("last", "mean"), pooling))
+        self.pooling.set_options(options_of("pooling", pooling))
         drafts = [Option(None, "Off"), Option("lookup", "Lookup in the prompt")]
         if settings.draft not in (None, "lookup"):
             drafts.append(Option(settings.draft, short_name(settings.draft or "")))

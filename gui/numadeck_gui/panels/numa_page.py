@@ -5,7 +5,7 @@ from typing import get_args
 
 from PySide6.QtWidgets import QWidget
 
-from numadeck.settings import Role, Store
+from numadeck.settings import SETTINGS, Role, Store
 from numadeck.settings.id_lists import format_cpus
 from numadeck.units import format_bytes
 from numadeck_gui.formatting import counted, joined
@@ -16,10 +16,6 @@ from numadeck_gui.widgets.layout import column, grid
 from numadeck_gui.widgets.table import Figure, Table
 from numadeck_gui.widgets.text import Label
 
-STORE_HINT = (
-    "“split” divides each matrix's rows among the nodes, “mirror” copies it to every node, and "
-    "“first” keeps one copy on the first node."
-)
 _ROLES: tuple[Role, ...] = tuple(role for role in get_args(Role) if role not in ("norm", "bias"))
 _HEADERS = ("Node", "CPUs", "Cores", "Memory", "Free", "Distances")
 
@@ -30,8 +26,7 @@ class NumaPage(QWidget):
         self._session = session
         self.form = Form(session)
         self.cpus = Entry()
-        hint = "One list for each node, separated by semicolons, as in 0-3,8;16-19."
-        cpus = self.form.add("cpus", "Each listed CPU gets one pinned thread", self.cpus, hint)
+        cpus = self.form.add("cpus", self.cpus)
         self.roles = {role: Choice() for role in _ROLES}
         self._fields = {role: Field(role, choice) for role, choice in self.roles.items()}
         for role, choice in self.roles.items():
@@ -39,10 +34,11 @@ class NumaPage(QWidget):
         self.nodes = Table("Nodes")
         self.nodes.setMinimumHeight(96)
         self._facts = Label(style="small", tone="muted", wrap=True)
+        stores = grid(self._fields.values(), 5)
         self.setLayout(
             column(
-                section("CPU list for each node", hint, cpus),
-                section("Store method for each role", STORE_HINT, grid(self._fields.values(), 5)),
+                section("CPU list for each node", cpus.hint, cpus),
+                section(SETTINGS["role_placement"].title, SETTINGS["placement"].help, stores),
                 (section("Topology", "", self._facts, self.nodes), 1),
                 spacing=16,
             )

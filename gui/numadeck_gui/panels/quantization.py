@@ -1,24 +1,27 @@
 """Formats, context, and whether they fit."""
 
 import math
-from typing import get_args
 
 from PySide6.QtWidgets import QCheckBox
 
+from numadeck.formats import FORMATS
 from numadeck.planning.review import PlanReview
-from numadeck.settings import KvFormat, Quant
+from numadeck.settings import SETTINGS
 from numadeck.units import format_bytes
 from numadeck_gui.formatting import byte_change, joined
 from numadeck_gui.link.session import Session
+from numadeck_gui.panels.capacity import CapacityControls
 from numadeck_gui.panels.fit_bars import FitBars
 from numadeck_gui.panels.form import (
+    QUANTIZATION_SETTINGS,
     Panel,
     auto_text,
-    budget_failure,
     chosen,
+    count_box,
     explain,
+    failure_among,
+    options_of,
     show_failure,
-    with_auto,
 )
 from numadeck_gui.widgets.chips import ChipGrid, Face
 from numadeck_gui.widgets.controls import Button, Choice, Number, set_available
@@ -27,18 +30,8 @@ from numadeck_gui.widgets.text import RIGHT, Label, Line, tip
 
 _FORMATS = {
     "auto": "A quantized source keeps its formats; otherwise q8_0 on the native backend.",
-    "q4_0": "4-bit blocks: the smallest and fastest, at some cost in quality.",
-    "q8_0": "8-bit blocks: close to lossless.",
-    "q8align": "8-bit blocks aligned to cache lines, with fp32 scales.",
-    "fp16": "Plain half precision.",
-    "bf16": "Plain bfloat16, as most models are published.",
-    "fp32": "Plain single precision: the reference.",
+    **{name: format.description for name, format in FORMATS.items() if format.is_quant},
 }
-_CALIBRATION = (
-    "Fits q4_0's scales to the activations of a sample text: a smaller loss at the same size "
-    "and speed. The first load takes longer; the result is cached."
-)
-_BUDGET = "Raises q4_0's most sensitive tensors to q8_0 until the weights take this many MiB."
 
 
 class QuantizationPanel(Panel):
@@ -49,32 +42,34 @@ class QuantizationPanel(Panel):
         self.conversions = Line()
         self.all_conversions = Button("Conversions…", kind="link")
         self.head, self.kv = Choice(), Choice()
-        self.context = Number(1, 1 << 24, 1, blank="Auto", doubling=True)
+        self.context = count_box("context", blank="Auto")
+        self.context.edited.connect(self._set_context)
         fields = (
-            self.form.add("head_quant", "Head", self.head, "The output head and the embedding."),
-            self.form.add("kv", "KV cache", self.kv, "How past keys and values are stored."),
-            self.form.add("context", "Context", self.context, "Tokens of prompt and reply."),
+            self.form.add("head_quant", self.head),
+            self.form.add("kv", self.kv),
+            self.form.add("context", self.context, bound=False),
         )
-        self.calibrate, self.budget = QCheckBox("Calibrate q4_0"), Number(1, 1 << 24, blank="Off")
-        self.calibrate.setToolTip(tip(_CALIBRATION))
+        self.capacity = CapacityControls(session, self.form)
+        self.calibrate, self.budget = _check_box("calibrate"), Number(1, 1 << 24, blank="Off")
         self.calibrate.clicked.connect(lambda checked: self._refine(calibrate=checked))
-        self.budget.setAccessibleName("Weight budget in MiB")
-        self.budget.setToolTip(tip(_BUDGET))
+        budget = Line(f"{SETTINGS['weight_budget'].title}, MiB", align=RIGHT)
+        self.budget.setAccessibleName(budget.text())
+        self.budget.setToolTip(tip(SETTINGS["weight_budget"].help))
         self.budget.edited.connect(lambda mib: self._refine(weight_budget=mib and mib << 20))
-        budget = Line("Mixed budget, MiB", align=RIGHT)
         refinements = row((self.calibrate, 5), (budget, 6), (self.budget, 4), spacing=6)
         self.bars = FitBars()
         self.parts = Line()
         self.verdict = Label(style="small", wrap=True)
-        self.override = QCheckBox("Load even if it does not fit")
+        self.override = _check_box("overcommit")
         self.override.clicked.connect(lambda checked: session.edit(overcommit=checked))
-        controls = row(*((field, 1) for field in fields), spacing=6, margins=(0, 0, 0, 2))
+        controls = row(*((field, 1) for field in fields), spacing=6)
         body = (
             self.formats,
             self.conversions,
             refinements,
-            self.notice,
             controls,
+            self.capacity,
+            self.notice,
             self.bars,
             self.parts,
             self.verdict,
@@ -84,17 +79,19 @@ class QuantizationPanel(Panel):
     def refresh(self) -> None:
         state = self.session.state
         settings, review = state.settings, state.preview.review if state.preview else None
-        self.mark_changes({"quant", "head_quant", "kv", "context", "calibrate", "weight_budget"})
+        self.mark_changes(QUANTIZATION_SETTINGS)
         self.formats.show_faces([self._face(name, review) for name in _FORMATS], columns=4)
         choices = review.choices if review else {}
         head, kv, context = choices.get("head_quant"), choices.get("kv"), choices.get("context")
-        self.head.set_options(with_auto(get_args(Quant), chosen(head, settings.head_quant)))
-        self.kv.set_options(with_auto(get_args(KvFormat), chosen(kv, settings.kv)))
+        self.head.set_options(options_of("head_quant", chosen(head, settings.head_quant)))
+        self.kv.set_options(options_of("kv", chosen(kv, settings.kv)))
         self.context.set_blank(auto_text(chosen(context, settings.context)))
         self.context.start = review.plan.cache.context if review else 1024
         self.form.show("head_quant", settings.head_quant, why=explain(head))
         self.form.show("kv", settings.kv, why=explain(kv))
         self.form.show("context", settings.context, why=explain(context))
+        self.capacity.refresh()
+        self._show_failure()
 
         set_available(self.all_conversions, "" if review else "The model has not been read yet.")
         self._show_refinements(review)
@@ -114,13 +111,30 @@ class QuantizationPanel(Panel):
         cleared = {} if quant == "q4_0" or is_mixed else {"calibrate": False, "weight_budget": None}
         self.session.edit(quant=quant, **cleared)
 
+    def _set_context(self, context: int | None) -> None:
+        """A cache that the context outgrows would be refused, so it follows the context again."""
+        cache = self.session.state.settings.cache_tokens
+        if context and cache and cache < context:
+            self.session.edit(context=context, cache_tokens=None)
+            self.session.log(f"Cache tokens went back to Auto: {cache:,} cannot hold that context")
+        else:
+            self.session.edit(context=context)
+
+    def _show_failure(self) -> None:
+        session = self.session
+        failure = failure_among(session.state, QUANTIZATION_SETTINGS)
+        if failure and failure.setting == "cache_tokens":  # Retrying could not mend it.
+            action = "Use Auto", lambda: session.edit(cache_tokens=None)
+            self.notice.report(failure.cause, failure.remedy, action=action, closable=False)
+        else:
+            show_failure(self.notice, failure, session)
+
     def _refine(self, **values: object) -> None:
         """Both refinements act on q4_0, so asking for one chooses it."""
         self.session.edit(**values, **({"quant": "q4_0"} if any(values.values()) else {}))
 
     def _show_refinements(self, review: PlanReview | None) -> None:
         settings = self.session.state.settings
-        show_failure(self.notice, budget_failure(self.session.state), self.session)
         self.calibrate.setChecked(settings.calibrate)
         self.budget.set_value(settings.weight_budget and round(settings.weight_budget / 2**20))
         sizes = {each.quant: each.weight_bytes for each in review.formats} if review else {}
@@ -170,7 +184,13 @@ class QuantizationPanel(Panel):
             idle = self.session.state.idle_torch_bytes
             torch = f", of which torch holds {format_bytes(idle)}" if idle else ""
             peak = format_bytes(fit.peak_bytes)
-            self.verdict.setText(f"Fits: at most {peak} with a full context{torch}")
+            self.verdict.setText(f"Fits: at most {peak} with a full cache{torch}")
         else:
             ways = f" It would fit with {', or '.join(review.would_fit)}." * bool(review.would_fit)
             self.verdict.setText(" ".join(fit.problems[:2]) + ways)
+
+
+def _check_box(name: str) -> QCheckBox:
+    box = QCheckBox(SETTINGS[name].title)
+    box.setToolTip(tip(SETTINGS[name].help))
+    return box
