@@ -73,6 +73,14 @@ def test_plan(cli, report, tiny):
     assert all(part in shown for part in ("model.layers.1.mlp", "2 shards", "kernel's account"))
 
 
+def test_plan_shows_what_the_pools_hold(cli, report, tiny):
+    sized = [tiny, "--context", 256, "--cache-tokens", 1024, "--parallel", 3]
+    shown = report("plan", *sized)
+    [pool] = shown["holdings"]
+    assert (pool["tokens"], pool["replies"], pool["size_bytes"]) == (1024, 3, shown["cache_bytes"])
+    assert "set by cache_tokens" in cli("plan", *sized).out
+
+
 def test_a_plan_that_does_not_fit_is_reported_and_its_run_refused(cli, report):
     huge = [Settings().model, "--device", "cpu", "--context", 1 << 24, "--kv", "fp32"]
     assert report("plan", *huge)["fits"] is False

@@ -10,7 +10,7 @@ import pytest
 
 from numadeck.errors import CancelledError, StorageError
 from numadeck.export.destination import whole_file
-from numadeck.export.writing import export_model
+from numadeck.export.writing import export_model, load_and_export
 from numadeck.monitor import Monitor
 from numadeck.protocol import commands, events
 from numadeck.protocol.client import EngineClient
@@ -104,3 +104,8 @@ def test_the_command_and_the_engine_write_the_same_file(tmp_path):
     assert first.read_bytes() == second.read_bytes()
     assert [each.text for each in only(seen, events.Warned)] == printed["notices"] != []
     assert only(seen, events.Progress)[-1].done <= report.size_bytes == printed["size_bytes"]
+
+
+def test_a_cache_that_nothing_will_use_does_not_stop_an_export(tmp_path):
+    settings = Settings(str(tiny_model(tokenizer=True).path), threads=1, cache_tokens=1)
+    assert load_and_export(settings, str(tmp_path / "model.gguf"), False, Monitor()).tensors

@@ -92,8 +92,9 @@ def test_a_step_has_no_more_replies_than_tokens():
     ("context", "cause"), [(2048, "the context of 2,048"), (None, "the default context of 4,096")]
 )
 def test_a_cache_below_the_context_is_refused(context, cause):
-    with pytest.raises(SettingsError, match=f"cache_tokens is 1,000.*{cause}.*context to 1,000"):
+    with pytest.raises(SettingsError, match=f"is 1,000.*{cause}.*context to 1,000") as caught:
         Shape().review(MACHINE, context=context, cache_tokens=1000)
+    assert caught.value.setting == "cache_tokens"
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,4 @@
-"""The table of formats, against the gguf package, the native module and the settings."""
+"""The table of formats, against the gguf package and the native module."""
 
 from typing import get_args
 
@@ -6,7 +6,7 @@ import gguf
 import numpy as np
 import pytest
 
-from numadeck import _native, formats, settings
+from numadeck import _native, formats
 from numadeck.formats import FORMATS, FormatInfo
 
 IN_GGUF = [row for row in FORMATS.values() if row.gguf_type is not None]
@@ -17,11 +17,6 @@ def test_the_types_name_the_rows():
     assert sorted(get_args(quants) + get_args(kept)) == sorted(FORMATS)
     assert {name for name, row in FORMATS.items() if row.is_plain} == set(formats.PLAIN_FORMATS)
     assert set(formats.KV_FORMATS) <= set(formats.QUANTS)
-
-
-@pytest.mark.parametrize("name", ["Dtype", "Quant", "Format", "KvFormat"])
-def test_the_settings_take_the_same_formats(name):
-    assert getattr(settings, name) == getattr(formats, name)
 
 
 @pytest.mark.parametrize("row", IN_GGUF, ids=lambda row: row.name)

@@ -56,6 +56,14 @@ def test_importance_is_what_transformers_sees_on_the_calibration_text(tiny, monk
     np.testing.assert_allclose(found, inputs[0].square().mean((0, 1)), rtol=1e-3)
 
 
+def test_a_section_takes_only_the_cache_that_its_text_needs(tiny):
+    inspection = prepared(tiny).inspection
+    loader = SectionLoader(inspection.checkpoint, replace(tiny, context=128, cache_tokens=128))
+    section = inspection.mapped.program.section(0, 1)
+    with loader.load(section, [np.zeros(200, np.int32)], Monitor()) as backend:
+        assert backend.plan.cache.tokens == 200
+
+
 def test_both_backends_load_the_same_calibrated_weights(tiny):
     def logits(**settings):
         with numadeck.load(tiny.model, device="cpu", threads=1, quant="q4_0", **settings) as model:

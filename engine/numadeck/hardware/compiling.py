@@ -45,7 +45,9 @@ def requested_compile(asked: str) -> CompileMode | None:
         return None
     if mode not in get_args(CompileMode):
         raise SettingsError(
-            f"{text!r} is not a compile mode ({origin}).", "Use off, on, force or script."
+            f"{text!r} is not a compile mode ({origin}).",
+            "Use off, on, force or script.",
+            setting="compile",
         )
     return cast(CompileMode, mode)
 

@@ -97,7 +97,9 @@ def choose_device(
     try:
         parsed = parse_device(text)
     except SettingsError as error:
-        raise SettingsError(f"{error.cause[:-1]} ({origin}).", error.remedy) from None
+        raise SettingsError(
+            f"{error.cause[:-1]} ({origin}).", error.remedy, setting="device"
+        ) from None
     if parsed:
         return _require(*parsed, origin, probe)
     if native:
@@ -159,18 +161,22 @@ def _require(kind: DeviceKind, index: int | None, origin: str, probe: Probe) -> 
         raise DeviceError(
             f"Device {kind} ({origin}) is not available: {survey.why_unusable}.",
             "Install what is missing, or choose the device cpu.",
+            setting="device",
         )
     index = survey.usable[0] if index is None else index
     if index >= len(survey.devices):
         names = ", ".join(device_name(kind, present) for present in range(len(survey.devices)))
         raise DeviceError(
-            f"Device {kind}:{index} ({origin}) does not exist.", f"This machine has {names}."
+            f"Device {kind}:{index} ({origin}) does not exist.",
+            f"This machine has {names}.",
+            setting="device",
         )
     facts = survey.devices[index]
     if facts.problem:
         raise DeviceError(
             f"Device {kind}:{index} ({origin}) cannot be used: {facts.problem}.",
             f"Choose {device_name(kind, survey.usable[0])}, or install a torch built for it.",
+            setting="device",
         )
     return DeviceChoice(kind, index, facts, origin)
 
@@ -184,6 +190,7 @@ def _free_bytes(choice: DeviceChoice, probe: Probe) -> int:
         raise DeviceError(
             f"Device {choice.name} ({choice.reason}) did not start: {why}.",
             "End the other programs that use it, or choose the device cpu.",
+            setting="device",
         ) from error
 
 
@@ -197,6 +204,7 @@ def _choose_backend(settings: Settings, choice: DeviceChoice) -> tuple[BackendNa
             f"The {settings.backend} backend runs only on the CPU, "
             f"not on {choice.name} ({choice.reason}).",
             "Choose the backend torch or the device cpu.",
+            setting="backend",
         )
     if settings.backend != "auto":
         return settings.backend, "chosen explicitly"
@@ -210,7 +218,13 @@ def _choose_dtype(asked: str, choice: DeviceChoice) -> tuple[Dtype, str]:
     try:
         dtype = parse_dtype(text)
     except SettingsError as error:
-        raise SettingsError(f"{error.cause[:-1]} ({origin}).", error.remedy) from None
+        raise SettingsError(
+            f"{error.cause[:-1]} ({origin}).", error.remedy, setting="dtype"
+        ) from None
     if dtype == "bf16" and choice.kind in ("npu", "mps") and not choice.facts.supports_bf16:
-        raise DeviceError(f"{choice.name} cannot compute in bf16 ({origin}).", "Use fp16 or fp32.")
+        raise DeviceError(
+            f"{choice.name} cannot compute in bf16 ({origin}).",
+            "Use fp16 or fp32.",
+            setting="dtype",
+        )
     return (dtype, origin) if dtype else default_dtype(choice)

@@ -40,6 +40,7 @@ def require_same_tokens(
         raise SettingsError(
             f"{draft.checkpoint.name} cannot draft for this model: their tokenizers differ.",
             "Choose a smaller model of the same series, or 'lookup'.",
+            setting="draft",
         )
 
 

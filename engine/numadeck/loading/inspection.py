@@ -65,7 +65,9 @@ def preview_load(
     checkpoint, mapped = inspection.checkpoint, inspection.mapped
     if settings.draft and mapped.task != "generate":
         raise SettingsError(
-            f"Drafting speeds up generation, but the task is {mapped.task}.", "Turn draft off."
+            f"Drafting speeds up generation, but the task is {mapped.task}.",
+            "Turn draft off.",
+            setting="draft",
         )
     recipe, set_aside = choose_recipe(checkpoint.embedding, settings, mapped.summary.hidden_size)
     if mapped.task == "embed":

@@ -40,6 +40,7 @@ def plan_cache(
         raise SettingsError(
             f"cache_tokens is {tokens:,}, but one reply may take the {which} of {context:,}.",
             f"Raise cache_tokens to at least {context:,}, or set context to {tokens:,} or less.",
+            setting="cache_tokens",
         )
     pools, sizes = [], Counter[int]()
     for kind, layers in work.program.caches.items():

@@ -25,11 +25,12 @@ class FormatRules:
         self._program = program
         self._settings = settings
         self._usable = device.abilities.formats
-        for asked in (settings.quant, settings.head_quant):
+        for name, asked in (("quant", settings.quant), ("head_quant", settings.head_quant)):
             if asked != "auto" and asked not in self._usable:
                 raise SettingsError(
                     f"The {device.backend} backend has no kernels for {asked}.",
                     "Choose another format or backend.",
+                    setting=name,
                 )
         tensors = checkpoint.tensors
         self._encodings = {

@@ -46,6 +46,7 @@ def choose_raised(
             f"The weights take {format_bytes(least)} ({least:,} bytes) before any is raised, "
             f"but weight_budget is {format_bytes(settings.weight_budget)}.",
             "Raise weight_budget, or set quant and head_quant to q4_0.",
+            setting="weight_budget",
         )
     low = {each.name: sum(each.shard_bytes) for each in raisable(base)}
     high = build_plan(checkpoint, program, settings, topology, device, dict.fromkeys(low, "q8_0"))

@@ -71,12 +71,14 @@ def _check_overrides(program: Program, settings: Settings, formats: Mapping[str,
         raise SettingsError(
             f"This model has no matrix named {', '.join(unknown)}.",
             "Make the mixed plan for this model again.",
+            setting="weight_budget",
         )
     for role, store in settings.role_placement.items():
         if role in ("norm", "bias") and store != "mirror":
             raise SettingsError(
                 f"The role {role} cannot be stored as {store}: every thread reads all of it.",
                 "Leave it mirrored.",
+                setting="role_placement",
             )
 
 
@@ -111,5 +113,6 @@ def _context(program: Program, settings: Settings) -> int:
         raise SettingsError(
             f"A context of {settings.context:,} tokens cannot be used{why}.",
             f"Choose from 1 to {limit:,}.",
+            setting="context",
         )
     return settings.context

@@ -45,7 +45,9 @@ def choose_shards(settings: Settings, topology: Topology) -> ShardChoice:
     wanted = max(settings.threads or 0, len(settings.nodes), sum(map(len, settings.cpus)))
     if wanted > MAX_THREADS or (settings.threads is not None and settings.threads < 1):
         raise SettingsError(
-            f"{wanted:,} threads cannot be used.", f"Choose from 1 to {MAX_THREADS:,}."
+            f"{wanted:,} threads cannot be used.",
+            f"Choose from 1 to {MAX_THREADS:,}.",
+            setting="threads",
         )
     if settings.cpus:
         return _listed_shards(settings, topology)
@@ -96,7 +98,9 @@ def _require_usable(node: int, topology: Topology) -> None:
         cause = f"This process may not use the CPUs of node {node}."
     else:
         cause = f"Node {node} has no CPUs."
-    raise SettingsError(cause, f"Choose nodes from {', '.join(map(str, topology.cpu_nodes))}.")
+    raise SettingsError(
+        cause, f"Choose nodes from {', '.join(map(str, topology.cpu_nodes))}.", setting="nodes"
+    )
 
 
 def _rank_cpus(node: int, topology: Topology) -> _NodeCpus:
@@ -143,16 +147,20 @@ def _divide_cpus(ranked: tuple[int, ...], threads: int, shards: int) -> list[tup
 def _listed_shards(settings: Settings, topology: Topology) -> ShardChoice:
     listed = [cpu for cpus in settings.cpus for cpu in cpus]
     if not all(settings.cpus):
-        raise SettingsError("A CPU list is empty.", "Give each node at least one CPU.")
+        raise SettingsError(
+            "A CPU list is empty.", "Give each node at least one CPU.", setting="cpus"
+        )
     if unusable := set(listed).difference(topology.limits.cpus):
         raise SettingsError(
             f"This process cannot use CPU {format_ids(unusable)}.",
             f"Choose CPUs from {format_ids(topology.limits.cpus)}.",
+            setting="cpus",
         )
     if settings.threads not in (None, len(listed)):
         raise SettingsError(
             f"threads is {settings.threads}, but the CPU lists name {len(listed)}.",
             "Leave threads out: each listed CPU gets one thread.",
+            setting="threads",
         )
     node_of = {cpu: node.id for node in topology.nodes for cpu in node.cpus}
     nodes = settings.nodes or tuple(node_of[cpus[0]] for cpus in settings.cpus)
@@ -160,6 +168,7 @@ def _listed_shards(settings: Settings, topology: Topology) -> ShardChoice:
         raise SettingsError(
             f"nodes has {len(nodes)} entries, but cpus has {len(settings.cpus)}.",
             "Give one CPU list for each entry of nodes.",
+            setting="cpus",
         )
     shards = []
     for node, cpus in zip(nodes, settings.cpus, strict=True):
@@ -168,6 +177,7 @@ def _listed_shards(settings: Settings, topology: Topology) -> ShardChoice:
                 f"CPU {format_ids(strays)} is not on node {node}.",
                 f"Give each node a list of its own; node {node} has CPUs "
                 f"{format_ids(topology.node(node).cpus)}.",
+                setting="cpus",
             )
         shards.append(_shard(node, cpus, topology))
     nodes_reason = "chosen explicitly" if settings.nodes else "the nodes of the listed CPUs"
