@@ -7,13 +7,13 @@ from typing import cast
 import msgspec
 
 from numadeck.errors import DeviceError, SettingsError
+from numadeck.formats import FORMATS, PLAIN_FORMATS, Dtype
+from numadeck.hardware.abilities import ABILITIES, Abilities
 from numadeck.hardware.probe import ACCELERATOR_KINDS, DeviceFacts, DeviceKind, Probe
-from numadeck.settings import BackendName, Dtype, Settings
+from numadeck.settings import BackendName, Settings
 
 _DTYPES: dict[str, Dtype] = {
-    **dict.fromkeys(("fp16", "float16", "half"), "fp16"),
-    **dict.fromkeys(("bf16", "bfloat16"), "bf16"),
-    **dict.fromkeys(("fp32", "float32", "full"), "fp32"),
+    spelling: name for name in PLAIN_FORMATS for spelling in (name, *FORMATS[name].aliases)
 }
 _DEVICE = re.compile(r"(cuda|npu|mps|cpu)(?:\s*:\s*([0-9]{1,6}))?")
 
@@ -34,6 +34,10 @@ class ResolvedDevice(msgspec.Struct, frozen=True):
     total_bytes: int | None = None
     free_bytes: int | None = None  # Now, and within `cap_bytes`.
     cap_bytes: int | None = None  # The share that `Settings.memory_fraction` allows.
+
+    @property
+    def abilities(self) -> Abilities:
+        return ABILITIES[self.backend]
 
 
 class DeviceChoice(msgspec.Struct, frozen=True):
@@ -93,7 +97,9 @@ def choose_device(
     try:
         parsed = parse_device(text)
     except SettingsError as error:
-        raise SettingsError(f"{error.cause[:-1]} ({origin}).", error.remedy) from None
+        raise SettingsError(
+            f"{error.cause[:-1]} ({origin}).", error.remedy, setting="device"
+        ) from None
     if parsed:
         return _require(*parsed, origin, probe)
     if native:
@@ -112,10 +118,10 @@ def choose_device(
 def resolve_device(settings: Settings, probe: Probe | None = None) -> ResolvedDevice:
     """Settle `device`, `dtype` and `backend`. An absent device is a `DeviceError`."""
     probe = probe or Probe()
-    choice = choose_device(settings.device, probe, native=settings.backend == "native")
+    choice = choose_device(settings.device, probe, native=_needs_cpu(settings))
     backend, backend_reason = _choose_backend(settings, choice)
     dtype, dtype_reason = _choose_dtype(settings.dtype, choice)
-    if backend == "native" and dtype != "fp32":
+    if not ABILITIES[backend].takes("dtype") and dtype != "fp32":
         dtype_reason += "; only torch uses it, the native backend computes in fp32"
     total = free = cap = None
     if choice.kind != "cpu":
@@ -155,18 +161,22 @@ def _require(kind: DeviceKind, index: int | None, origin: str, probe: Probe) -> 
         raise DeviceError(
             f"Device {kind} ({origin}) is not available: {survey.why_unusable}.",
             "Install what is missing, or choose the device cpu.",
+            setting="device",
         )
     index = survey.usable[0] if index is None else index
     if index >= len(survey.devices):
         names = ", ".join(device_name(kind, present) for present in range(len(survey.devices)))
         raise DeviceError(
-            f"Device {kind}:{index} ({origin}) does not exist.", f"This machine has {names}."
+            f"Device {kind}:{index} ({origin}) does not exist.",
+            f"This machine has {names}.",
+            setting="device",
         )
     facts = survey.devices[index]
     if facts.problem:
         raise DeviceError(
             f"Device {kind}:{index} ({origin}) cannot be used: {facts.problem}.",
             f"Choose {device_name(kind, survey.usable[0])}, or install a torch built for it.",
+            setting="device",
         )
     return DeviceChoice(kind, index, facts, origin)
 
@@ -180,14 +190,21 @@ def _free_bytes(choice: DeviceChoice, probe: Probe) -> int:
         raise DeviceError(
             f"Device {choice.name} ({choice.reason}) did not start: {why}.",
             "End the other programs that use it, or choose the device cpu.",
+            setting="device",
         ) from error
 
 
+def _needs_cpu(settings: Settings) -> bool:
+    return settings.backend != "auto" and not ABILITIES[settings.backend].accelerates
+
+
 def _choose_backend(settings: Settings, choice: DeviceChoice) -> tuple[BackendName, str]:
-    if settings.backend == "native" and choice.kind != "cpu":
+    if _needs_cpu(settings) and choice.kind != "cpu":
         raise SettingsError(
-            f"The native backend runs only on the CPU, not on {choice.name} ({choice.reason}).",
+            f"The {settings.backend} backend runs only on the CPU, "
+            f"not on {choice.name} ({choice.reason}).",
             "Choose the backend torch or the device cpu.",
+            setting="backend",
         )
     if settings.backend != "auto":
         return settings.backend, "chosen explicitly"
@@ -201,7 +218,13 @@ def _choose_dtype(asked: str, choice: DeviceChoice) -> tuple[Dtype, str]:
     try:
         dtype = parse_dtype(text)
     except SettingsError as error:
-        raise SettingsError(f"{error.cause[:-1]} ({origin}).", error.remedy) from None
+        raise SettingsError(
+            f"{error.cause[:-1]} ({origin}).", error.remedy, setting="dtype"
+        ) from None
     if dtype == "bf16" and choice.kind in ("npu", "mps") and not choice.facts.supports_bf16:
-        raise DeviceError(f"{choice.name} cannot compute in bf16 ({origin}).", "Use fp16 or fp32.")
+        raise DeviceError(
+            f"{choice.name} cannot compute in bf16 ({origin}).",
+            "Use fp16 or fp32.",
+            setting="dtype",
+        )
     return (dtype, origin) if dtype else default_dtype(choice)

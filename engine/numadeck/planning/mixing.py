@@ -5,12 +5,13 @@ from collections.abc import Mapping
 from numadeck.architectures.program import Program
 from numadeck.checkpoints.checkpoint import Checkpoint
 from numadeck.errors import FitError
+from numadeck.formats import Format
 from numadeck.hardware.devices import ResolvedDevice
 from numadeck.hardware.machine import Topology
 from numadeck.planning.fit import shard_weight_bytes
 from numadeck.planning.plan import LoadPlan, WeightPlan
 from numadeck.planning.planner import build_plan
-from numadeck.settings import Format, Settings
+from numadeck.settings import Settings
 from numadeck.units import format_bytes
 
 
@@ -45,6 +46,7 @@ def choose_raised(
             f"The weights take {format_bytes(least)} ({least:,} bytes) before any is raised, "
             f"but weight_budget is {format_bytes(settings.weight_budget)}.",
             "Raise weight_budget, or set quant and head_quant to q4_0.",
+            setting="weight_budget",
         )
     low = {each.name: sum(each.shard_bytes) for each in raisable(base)}
     high = build_plan(checkpoint, program, settings, topology, device, dict.fromkeys(low, "q8_0"))
