@@ -5,6 +5,7 @@ from functools import partial
 import msgspec
 from PySide6.QtWidgets import QWidget
 
+from numadeck.hardware.abilities import ABILITIES
 from numadeck.protocol.commands import ClearCompileCache
 from numadeck.protocol.events import Done
 from numadeck.settings import SETTINGS
@@ -13,10 +14,9 @@ from numadeck_gui.link.session import Session
 from numadeck_gui.panels.form import (
     Form,
     auto_text,
-    native_only,
     options_of,
     section,
-    torch_only,
+    why_unused,
     with_auto,
 )
 from numadeck_gui.widgets.controls import Button, Choice, Field, Option, set_available
@@ -69,13 +69,12 @@ class BackendPage(QWidget):
         state = self._session.state
         settings, machine, device = state.settings, state.machine, state.device
         on_cpu = device is None or device.kind == "cpu"
-        self.backend.set_options(
-            [
-                Option("auto", auto_text(settings.backend == "auto" and device and device.backend)),
-                Option("native", "native", "" if on_cpu else "runs only on the CPU"),
-                Option("torch", "torch"),
-            ]
+        backends = (
+            Option(name, name, "" if on_cpu or each.accelerates else "runs only on the CPU")
+            for name, each in ABILITIES.items()
         )
+        backend = settings.backend == "auto" and device and device.backend
+        self.backend.set_options([Option("auto", auto_text(backend)), *backends])
         isas = machine.isas if machine else ()
         self.isa.set_options(with_auto(isas, isas and isas[0]))
         dtype = settings.dtype == "auto" and device and device.dtype
@@ -84,9 +83,9 @@ class BackendPage(QWidget):
         self.compile.set_options(options_of("compile", mode))
         self.form.show("backend", settings.backend)
         # A control that holds a choice stays usable, so that the choice can be taken back.
-        for name, rule in (("isa", native_only), ("dtype", torch_only), ("compile", torch_only)):
+        for name in ("isa", "dtype", "compile"):
             value = getattr(settings, name)
-            self.form.show(name, value, rule(state) if value == "auto" else "")
+            self.form.show(name, value, why_unused(state, name) if value == "auto" else "")
         if device:
             reasons = (
                 f"{device.backend}: {device.backend_reason}",
@@ -102,7 +101,7 @@ class BackendPage(QWidget):
         for check in state.machine.compile.checks if state.machine else ():
             text = f"{'✓' if check.ok else '✕'}  {check.name}: {check.detail}"
             self._checks.addWidget(Line(text, tone="muted" if check.ok else "bad"))
-        if state.model and state.model.preview.device.backend == "torch":
+        if state.model and state.model.preview.device.abilities.compiles:
             facts = state.model.facts
             took = f"compiled in {duration(facts.compile_s)}" if facts.compile_s else ""
             running = f"Loaded with compile {facts.compile_mode}"
@@ -112,7 +111,7 @@ class BackendPage(QWidget):
 
     def _show_layout(self) -> None:
         state = self._session.state
-        against = torch_only(state)
+        against = why_unused(state, "layout")
         self._layout_note.setText(against or "Auto takes the default of the model's family.")
         for name, choice in self.switches.items():
             own = getattr(state.settings.layout, name)

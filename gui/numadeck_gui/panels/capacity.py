@@ -5,7 +5,7 @@ from PySide6.QtWidgets import QWidget
 from numadeck.planning.plan import CachePlan
 from numadeck_gui.formatting import counted, joined
 from numadeck_gui.link.session import Session
-from numadeck_gui.panels.form import Form, auto_text, count_box
+from numadeck_gui.panels.form import Form, auto_text, chosen, count_box, explain
 from numadeck_gui.widgets.controls import Button
 from numadeck_gui.widgets.layout import column, frame, row
 from numadeck_gui.widgets.text import Line, tip
@@ -33,33 +33,29 @@ class CapacityControls(QWidget):
     def refresh(self) -> None:
         state, form = self._state, self._form
         settings = state.settings
-        cache = state.preview.review.plan.cache if state.preview else None
-        is_auto = settings.cache_tokens is None
-        auto = auto_text(is_auto and cache and cache.tokens)
+        review = state.preview.review if state.preview else None
+        cache, choices = (review.plan.cache, review.choices) if review else (None, {})
+        auto = auto_text(chosen(choices.get("cache_tokens"), settings.cache_tokens))
         self.cache.set_blank(auto)
         self.cache.start = cache.context if cache else settings.context or 1024
-        form.show("parallel", settings.parallel, why=self._explain_parallel(cache))
-        form.show("cache_tokens", settings.cache_tokens, why=_explain_cache(cache))
+        why = f"{explain(choices.get('cache_tokens'))} {_describe_room(cache)}".strip()
+        form.show("parallel", settings.parallel, why=explain(choices.get("parallel")))
+        form.show("cache_tokens", settings.cache_tokens, why=why)
         form.show("batch", settings.batch)
         self.summary.show_text(
             joined(
-                f"{settings.parallel} parallel",
-                f"cache {auto if is_auto else settings.cache_tokens}",
+                f"{cache.parallel if cache else settings.parallel} parallel",
+                f"cache {settings.cache_tokens or auto}",
                 f"batch {settings.batch}",
             ),
             "warning" if state.changed.intersection(_NAMES) else "muted",
-            _explain_cache(cache),
+            _describe_room(cache),
         )
         if state.failure and state.failure.setting in _NAMES:
             self.toggle.setChecked(True)
 
-    def _explain_parallel(self, cache: CachePlan | None) -> str:
-        if cache and cache.parallel < self._state.settings.parallel:
-            return f"Only {cache.parallel} run, because each takes a token of the batch."
-        return ""
 
-
-def _explain_cache(cache: CachePlan | None) -> str:
+def _describe_room(cache: CachePlan | None) -> str:
     if cache is None:
         return ""
     full = counted(cache.tokens // cache.context, "full context")

@@ -18,9 +18,9 @@ from numadeck_gui.panels.form import (
     chosen,
     explain,
     failure_among,
-    native_only,
     options_of,
     show_failure,
+    why_unused,
 )
 from numadeck_gui.shell.carrying_over import differences
 from numadeck_gui.widgets.chips import ChipGrid, Face
@@ -78,11 +78,11 @@ class DevicePanel(Panel):
         self.nodes.setPlaceholderText(auto_text(None if settings.nodes else in_use))
         self.threads.set_blank(auto_text(chosen(threads_choice, settings.threads)))
         by_list = "The CPU lists under Advanced give each CPU one thread." if settings.cpus else ""
-        against = native_only(state)
+        against = why_unused(state, "nodes")
         listed = ",".join(map(str, settings.nodes))
         self.form.show("nodes", listed, "" if listed else against, explain(nodes_choice))
         self.form.show("threads", settings.threads, by_list, explain(threads_choice))
-        self.form.show("placement", settings.placement, against)
+        self.form.show("placement", settings.placement, why_unused(state, "placement"))
         show_failure(self.notice, failure_among(state, DEVICE_SETTINGS), self.session)
 
     def _explanation(self) -> tuple[str, None, str]:
@@ -92,7 +92,7 @@ class DevicePanel(Panel):
         if (device := state.device) is None:
             return "The chosen device cannot be used.", None, ""
         isa = state.machine.isas[0] if state.settings.isa == "auto" else state.settings.isa
-        how = f"native, {isa}" if device.backend == "native" else f"torch, {device.dtype}"
+        how = f"{device.backend}, {isa if device.abilities.takes('isa') else device.dtype}"
         detail = [f"{device.label}: {device.device_reason}"]
         detail += [f"{device.backend}: {device.backend_reason}"]
         detail += [f"{device.dtype}: {device.dtype_reason}"]
@@ -120,10 +120,9 @@ class DevicePanel(Panel):
         own = tuple(shard for shard in shards if shard.node == node.id)
         free = f"{format_bytes(node.available_bytes)} free" if node.memory_bytes else "no memory"
         cores = counted(len(node.cores), "core")
-        against = native_only(state)
+        against = unused = why_unused(state, "nodes")
         if node.id not in topology.cpu_nodes:
             against = "This process may use none of its CPUs." if node.cores else "It has no CPUs."
-        is_native = not native_only(state)
         threads = counted(sum(len(shard.cpus) for shard in own), "thread") if own else ""
         total = f"{format_bytes(node.memory_bytes)} in all"
         return Face(
@@ -133,8 +132,9 @@ class DevicePanel(Panel):
             hint=joined(
                 topology.cpu_model, cores, free, total, (own and describe_shards(own)) or ""
             ),
-            aside=joined(counted(len(own), "shard") if len(own) > 1 else "", threads) * is_native,
-            checked=node.id in self._nodes_in_use() and is_native,
+            aside=joined(counted(len(own), "shard") if len(own) > 1 else "", threads)
+            * (not unused),
+            checked=node.id in self._nodes_in_use() and not unused,
             reason_against=against,
             colour=node_colour(topology, node.id),
         )

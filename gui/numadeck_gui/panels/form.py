@@ -35,15 +35,9 @@ def _setting_of(failure: Failed) -> str:
     return "model" if failure.kind in _MODEL_FAILURES else "device"
 
 
-def native_only(state: State) -> str:
-    """Why a setting of the native backend cannot be used now, if it cannot."""
-    is_torch = state.device and state.device.backend == "torch"
-    return "Only the native backend uses this." if is_torch else ""
-
-
-def torch_only(state: State) -> str:
-    is_native = state.device and state.device.backend == "native"
-    return "Only the torch backend uses this." if is_native else ""
+def why_unused(state: State, name: str) -> str:
+    """Why a setting has no effect on the chosen backend, if it has none."""
+    return state.device.abilities.why_unused(name) if state.device else ""
 
 
 def section(title: str, note: str, *body: Item) -> QLayout:

@@ -10,7 +10,7 @@ from numadeck.settings.id_lists import format_cpus
 from numadeck.units import format_bytes
 from numadeck_gui.formatting import counted, joined
 from numadeck_gui.link.session import Session
-from numadeck_gui.panels.form import Form, auto_text, native_only, section, with_auto
+from numadeck_gui.panels.form import Form, auto_text, section, why_unused, with_auto
 from numadeck_gui.widgets.controls import Choice, Entry, Field, set_available
 from numadeck_gui.widgets.layout import column, grid
 from numadeck_gui.widgets.table import Figure, Table
@@ -46,11 +46,12 @@ class NumaPage(QWidget):
 
     def refresh(self) -> None:
         state = self._session.state
-        settings, against = state.settings, native_only(state)
+        settings, against = state.settings, why_unused(state, "role_placement")
         plan = state.preview.review.plan if state.preview else None
         chosen = format_cpus(shard.cpus for shard in plan.shards) if plan else ""
         self.cpus.setPlaceholderText(auto_text("" if settings.cpus else chosen))
-        self.form.show("cpus", format_cpus(settings.cpus), "" if settings.cpus else against)
+        unused = "" if settings.cpus else why_unused(state, "cpus")
+        self.form.show("cpus", format_cpus(settings.cpus), unused)
         stores = {weight.role: weight.store for weight in plan.weights} if plan else {}
         loaded = (
             state.model_settings.role_placement if state.model and state.model_settings else None
