@@ -1,87 +1,97 @@
-"""Attention over the static cache."""
+"""Attention over pages. It alone looks at spans, so it stays outside the compiled stages."""
 
-import torch
+import sys
+
 from torch import Tensor
 
-from numadeck.architectures import operations as spec
+from numadeck.architectures.operations import Attend
 from numadeck.backends.torch.cache import CacheFormat
-from numadeck.backends.torch.fast_paths import FUSED_ATTENTION, fused_attention, plain_attention
-from numadeck.backends.torch.feed import KEY_ROPE, MASK, QUERY_ROPE, SLOTS, View, rope_partners
-from numadeck.backends.torch.layers import Normalizer, optional_norm
+from numadeck.backends.torch.fast_paths import (
+    FUSED_ATTENTION,
+    PIECEWISE_ATTENTION,
+    fused_attention,
+    piecewise_attention,
+    plain_attention,
+)
+from numadeck.backends.torch.feed import Feed, Reading, View
+from numadeck.backends.torch.heads import QUERIES
 from numadeck.backends.torch.loading import Loader
 from numadeck.backends.torch.operations import Operation, Values
-from numadeck.settings import KvFormat
+from numadeck.backends.torch.stages import Stage
+
+_CHOSEN, _KEYS, _VALUES = "@chosen", "@keys", "@values"
 
 
-class Attend(Operation):
-    """Expects its `view`'s inputs, and its cache planes cut to that view, among the values.
+class Gather(Operation):
+    """Copies chosen entries out of the planes and decodes them: in one pass, once compiled."""
 
-    Their names are the same in every layer, so that layers can share one compiled graph.
-    """
-
-    def __init__(self, op: spec.Attend, loader: Loader, kv: KvFormat) -> None:
-        self._keys = CacheFormat(kv, op.key_width, loader.dtype)
-        self._values = CacheFormat(kv, op.value_width, loader.dtype) if op.value else None
-        count = self._keys.plane_count * (2 if op.value else 1)
-        self.plane_names = tuple(f"@cache{index}" for index in range(count))
-        buffers = (op.query, op.key, op.value) if op.value else (op.query, op.key)
-        inputs = (SLOTS, MASK, *QUERY_ROPE, *KEY_ROPE, *self.plane_names)
-        super().__init__((*buffers, *inputs), (op.target,))
-        self.view = View.of(op)
-        self._heads, self._kv_heads = op.heads, op.kv_heads
-        self._key_width, self._value_width = op.key_width, op.value_width
-        self._score_scale = op.scale
-        self._query_norm = optional_norm(op.query_norm, loader)
-        self._key_norm = optional_norm(op.key_norm, loader)
-        self._partners: Tensor | None = None
-        if op.rotation:
-            partners = rope_partners(op.rotation, op.key_width)
-            self._partners = torch.tensor(partners, device=loader.device)
-        self._attend = fused_attention if FUSED_ATTENTION in loader.fast_paths else plain_attention
-
-    def new_cache(self, context: int, device: torch.device) -> list[Tensor]:
-        formats = [self._keys, self._values] if self._values else [self._keys]
-        return [plane for f in formats for plane in f.allocate(self._kv_heads, context, device)]
+    def __init__(self, format: CacheFormat) -> None:
+        super().__init__((_CHOSEN, *format.names), (_KEYS, _VALUES))
+        self._format = format
 
     def __call__(self, values: Values) -> None:
-        group, width = self._heads // self._kv_heads, self._key_width
-        queries = values[self.reads[0]].view(-1, self._heads, width)
-        queries = self._prepare(queries, self._query_norm, values, QUERY_ROPE)
-        keys, cached = self._extend_cache(values)
-        if queries.shape[0] == 1:
-            # A group's heads go in as rows, so that their keys and values are read once.
-            queries = queries.reshape(self._kv_heads, 1, group, width)
+        planes = [values[name].flatten(0, 2) for name in self._format.names]
+        fields = [plane.index_select(0, values[_CHOSEN]) for plane in planes]
+        values[_KEYS], values[_VALUES] = self._format.decode(fields)
+
+
+class Attention:
+    """One layer: stores what `PrepareHeads` made of every row, then attends for each span."""
+
+    def __init__(self, op: Attend, pool: int, format: CacheFormat, loader: Loader) -> None:
+        self.inputs, self.outputs = (QUERIES, *format.names), (op.target,)
+        self.view = View(pool, op.kv_heads, op.key_width, op.window, op.alibi)
+        self.format = format
+        self.planes: list[Tensor] = []
+        self.gather = Stage([Gather(format)], {_KEYS, _VALUES})
+        self._op = op
+        self._attend = fused_attention if FUSED_ATTENTION in loader.fast_paths else plain_attention
+        has_one_width = op.value is None or op.value_width == op.key_width
+        self._reads_pieces = has_one_width and PIECEWISE_ATTENTION in loader.fast_paths
+
+    @property
+    def most_runs(self) -> int:
+        """Over how many runs of slots a span can attend without gathering them."""
+        if self.gather.compiled:
+            return 0  # Decoding copies the entries anyway, and this is the fastest way to it.
+        return sys.maxsize if self._reads_pieces else 1
+
+    def run(self, values: Values, feed: Feed) -> None:
+        for plane, name in zip(self.planes, self.format.names, strict=True):
+            plane.index_copy_(2, feed.slots, values[name])
+        op, queries = self._op, values[QUERIES]
+        if len(feed.readings) == 1:
+            result = self._read(queries, feed.readings[0])
         else:
-            queries = torch.unflatten(queries, 1, (self._kv_heads, group)).permute(1, 2, 0, 3)
-            keys, cached = keys.expand(-1, group, -1, -1), cached.expand(-1, group, -1, -1)
-        result = self._attend(queries, keys, cached, values.get(MASK), self._score_scale)
-        if self._values is None:
-            result = result[..., : self._value_width]
-        if values[SLOTS].shape[0] != 1:
+            result = queries.new_empty(*queries.shape[:3], op.value_width)
+            for reading in feed.readings:
+                result[reading.rows] = self._read(queries[reading.rows], reading)
+        # Compiled stages would be compiled again for other strides.
+        values[op.target] = result.contiguous().view(-1, op.heads * op.value_width)
+
+    def _read(self, queries: Tensor, reading: Reading) -> Tensor:
+        """[rows, kv heads, heads of a group, value width]"""
+        op, source = self._op, reading.source
+        if isinstance(source, Tensor):
+            pieces = [self._gathered(source)]
+        else:
+            decode = self.format.decode
+            pieces = [decode([plane.narrow(2, *run) for plane in self.planes]) for run in source]
+        if len(pieces) > 1:
+            result = piecewise_attention(queries, pieces, op.scale)
+        elif reading.is_decoding:
+            # A group's heads go in as rows, so that their keys and values are read once.
+            result = self._attend(queries, *pieces[0], reading.mask, op.scale)
+        else:
+            group = queries.shape[2]
+            keys, cached = (each.transpose(0, 1).expand(-1, group, -1, -1) for each in pieces[0])
+            result = self._attend(queries.permute(1, 2, 0, 3), keys, cached, reading.mask, op.scale)
             result = result.permute(2, 0, 1, 3)
-        values[self.writes[0]] = result.reshape(-1, self._heads * self._value_width)
+        return result if op.value else result[..., : op.value_width]
 
-    def _extend_cache(self, values: Values) -> tuple[Tensor, Tensor]:
-        """All visible keys and values, as [kv heads, 1, positions, width]."""
-        planes, slots = [values[name] for name in self.plane_names], values[SLOTS]
-        split = self._keys.plane_count
-        keys = values[self.reads[1]].view(-1, self._kv_heads, self._key_width)
-        keys = self._prepare(keys, self._key_norm, values, KEY_ROPE)
-        keys = self._keys.extend(planes[:split], slots, keys.transpose(0, 1)).unsqueeze(1)
-        if self._values is None:
-            # Fused kernels want equal widths, so whole keys go in and the result is cut.
-            return keys, keys
-        new = values[self.reads[2]].view(-1, self._kv_heads, self._value_width)
-        return keys, self._values.extend(planes[split:], slots, new.transpose(0, 1)).unsqueeze(1)
-
-    def _prepare(
-        self, heads: Tensor, norm: Normalizer | None, values: Values, rope: tuple[str, str]
-    ) -> Tensor:
-        if norm is not None and norm.width == self._key_width:
-            heads = norm(heads)
-        elif norm is not None:
-            heads = torch.cat((norm(heads[..., : norm.width]), heads[..., norm.width :]), 2)
-        if self._partners is None:
-            return heads
-        partners = heads.gather(2, self._partners.expand_as(heads))
-        return (heads * values[rope[0]]).addcmul_(partners, values[rope[1]])
+    def _gathered(self, chosen: Tensor) -> tuple[Tensor, Tensor]:
+        values = dict(zip(self.format.names, self.planes, strict=True))
+        values[_CHOSEN] = chosen.flatten()
+        # A lone entry would need a compiled graph of its own, as sizes of 1 are special.
+        self.gather.run(values, eager=chosen.numel() == 1)
+        return values[_KEYS].view(*chosen.shape, -1), values[_VALUES].view(*chosen.shape, -1)

@@ -1,36 +1,31 @@
 """The torch backend: any program on any torch device."""
 
 import time
-import weakref
-from contextlib import ExitStack
-from typing import cast
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from numadeck.arrays import Floats
-from numadeck.backends.backend import Backend, KvSequence, LoadRequest, Step
+from numadeck.backends.backend import Backend, LoadRequest
+from numadeck.backends.batch import Batch
+from numadeck.backends.solo import SoloSequence
 from numadeck.backends.torch import graphs
 from numadeck.backends.torch.compiler import Inductor, Script, compile_banned, obstacles
 from numadeck.backends.torch.fast_paths import first_line
 from numadeck.backends.torch.memory import freeing_on_failure, give_back, is_out_of_memory
-from numadeck.backends.torch.model import Cache, Model
-from numadeck.errors import EngineError, NumadeckError
+from numadeck.backends.torch.model import Model
+from numadeck.errors import CancelledError, EngineError, NumadeckError
 from numadeck.hardware.compiling import requested_compile
 from numadeck.hardware.device_memory import set_memory_fraction
-from numadeck.hardware.target import LACKS, target
+from numadeck.hardware.target import LACKS, target, torch_module
 from numadeck.monitor import Monitor
+from numadeck.planning.plan import PAGE
 from numadeck.settings import CompileMode
 
-_WARM_UP_STEPS = (7, 7, 1)  # Tokens: a first batch, a later one, and decoding.
-
-
-class TorchSequence(KvSequence):
-    def __init__(self, cache: Cache) -> None:
-        super().__init__()
-        self.cache = cache
-        self.graph: graphs.DecodeGraph | None = None
+_WARM_UP_STEPS = (7, 3, 1)  # Rows: many, few enough for the int8 matmul, and one.
 
 
 class TorchBackend(Backend):
@@ -40,9 +35,8 @@ class TorchBackend(Backend):
         self._device = torch.device(self.plan.device)
         self._model: Model | None = None
         self._compiler: Inductor | Script | None = None
-        self._uses_graphs = False
-        self._recordings = 0
-        self._sequences: weakref.WeakSet[TorchSequence] = weakref.WeakSet()
+        self._graphs: graphs.DecodeGraphs | None = None
+        self._warn = monitor.warn  # For steps that have no monitor of their own.
         self._undo = ExitStack()
         try:
             self._load(request, monitor)
@@ -61,15 +55,28 @@ class TorchBackend(Backend):
     @property
     def fast_paths(self) -> tuple[str, ...]:
         """The fused operations that passed their check and are in use."""
-        return self.model.fast_paths + ("CUDA graphs",) * self._uses_graphs
+        return self.model.fast_paths + ("CUDA graphs",) * (self._graphs is not None)
+
+    def check_open(self) -> None:
+        _ = self.model
+
+    @contextmanager
+    def adopt_thread(self) -> Iterator[None]:
+        """torch keeps the thread count and the current device for each thread."""
+        with ExitStack() as undo:
+            if self._kind == "cpu":
+                undo.enter_context(_thread_count(len(self.plan.shards[0].cpus)))
+            elif self._device.index is not None:
+                undo.enter_context(torch_module(self._kind).device(self._device.index))
+            yield
 
     @torch.inference_mode()
-    def new_sequence(self) -> KvSequence:
-        remedy = "Choose a shorter context or the q8_0 KV cache."
-        with freeing_on_failure(self._device, "making the KV cache", remedy):
-            sequence = TorchSequence(self.model.new_cache(self.plan.cache.context))
-        self._sequences.add(sequence)
-        return sequence
+    def copy_page(self, pool: int, source: int, target: int) -> None:
+        pages = range(self.plan.cache.pools[pool].pages)
+        if source not in pages or target not in pages:
+            raise ValueError(f"cannot copy page {source} to {target} in a pool of {len(pages)}")
+        for plane in self.model.planes(pool):
+            plane.narrow(2, target * PAGE, PAGE).copy_(plane.narrow(2, source * PAGE, PAGE))
 
     @torch.inference_mode()
     def multiply(self, weight: str, inputs: Floats) -> Floats:
@@ -78,17 +85,23 @@ class TorchBackend(Backend):
 
     def close(self) -> None:
         self._drop_compiler()
-        for sequence in self._sequences:
-            sequence.cache = []
         self._model = None
         self._undo.close()
         give_back(self._device)
 
     @torch.inference_mode()
-    def _run(self, sequence: KvSequence, step: Step, monitor: Monitor) -> None:
+    def _run(self, batch: Batch, monitor: Monitor | None) -> None:
+        def check() -> None:
+            if batch.stop.is_set:
+                raise CancelledError
+            if monitor:
+                monitor.check()
+
         remedy = "Choose a smaller batch or context, or free memory on the device."
         with freeing_on_failure(self._device, "running the model", remedy):
-            self._fill(step, self._hidden_states(cast(TorchSequence, sequence), step, monitor))
+            hidden = self._hidden_states(batch, check, monitor.warn if monitor else self._warn)
+            check()
+            self._fill(batch, hidden)
 
     @torch.inference_mode()
     def _load(self, request: LoadRequest, monitor: Monitor) -> None:
@@ -99,13 +112,15 @@ class TorchBackend(Backend):
         remedy = "Choose a smaller quant or model, or free memory on the device."
         with freeing_on_failure(self._device, "loading the weights", remedy):
             self._model = Model(request, monitor)
+        remedy = "Choose a shorter context, fewer cache tokens or the q8_0 KV cache."
+        with freeing_on_failure(self._device, "making the KV cache", remedy):
+            self.model.allocate_pools()
         if mode and mode != "off":
             self._compile(mode, monitor)
 
     def _claim_device(self, memory_fraction: float | None, monitor: Monitor) -> None:
         if self._kind == "cpu":
-            self._undo.callback(torch.set_num_threads, torch.get_num_threads())
-            torch.set_num_threads(len(self.plan.shards[0].cpus))
+            self._undo.enter_context(_thread_count(len(self.plan.shards[0].cpus)))
         if self._kind == "cuda":
             # cuDNN's attention plans anew for every length, and each token brings a new one.
             cuda = torch.backends.cuda
@@ -123,83 +138,100 @@ class TorchBackend(Backend):
         if missing := obstacles(mode, self._kind):
             monitor.warn(f"Running uncompiled, as compiling needs more. {'; '.join(missing)}.")
             return
-        started, stages = time.perf_counter(), self.model.stages
+        started, model = time.perf_counter(), self.model
         self.compile_mode = mode
-        self._uses_graphs = (
-            mode != "script"
-            and graphs.graphs_available(self._device)
-            and all(stage.is_static for stage in stages)
-        )
         try:
-            self._compiler = Script(stages) if mode == "script" else Inductor(stages, self._kind)
+            if mode == "script":
+                self._compiler = Script(model.stages)
+            else:
+                self._compiler = Inductor(model.stages + model.gathers, self._kind)
+                if graphs.graphs_available(self._device) and all(s.is_static for s in model.stages):
+                    self._graphs = graphs.DecodeGraphs(model, self.plan)
             with self._compiler.warming_up():
                 self._warm_up(monitor)
         except NumadeckError:
             raise
         except Exception as error:
-            self._fall_back(error, monitor)
+            self._fall_back(error, monitor.warn)
         self.compile_seconds = time.perf_counter() - started
 
     def _warm_up(self, monitor: Monitor) -> None:
         """Compile now, so that the first reply is as fast as the rest."""
-        sequence = self.new_sequence()
+        sequence = SoloSequence(self)
         for done, wanted in enumerate(_WARM_UP_STEPS):
             monitor.progress("Compiling", done, len(_WARM_UP_STEPS), "steps")
             count = min(wanted, self.plan.batch, self.plan.cache.context - sequence.length)
             if count:
                 states = np.ones((count, self.program.hidden_size), np.float32)
                 inputs = [0] * count if self.program.vocabulary else states
-                self.forward(sequence, inputs, logits_at=(), monitor=monitor)
+                sequence.forward(inputs, logits_at=(), monitor=monitor)
         monitor.progress("Compiling", len(_WARM_UP_STEPS), len(_WARM_UP_STEPS), "steps")
 
-    def _hidden_states(self, sequence: TorchSequence, step: Step, monitor: Monitor) -> Tensor:
-        model = self.model
-        if compiler := self._compiler:
-            started, known = time.perf_counter(), compiler.graph_count() + self._recordings
-            try:
-                with compiler.running():
-                    if self._uses_graphs and len(step.inputs) == 1:
-                        return self._replay(sequence, step)
-                    return model.run(model.prepare(step, sequence.length), sequence.cache, monitor)
-            except Exception as error:
-                if isinstance(error, NumadeckError) or is_out_of_memory(error):
-                    raise
-                self._fall_back(error, monitor)
-            finally:
-                if compiler.graph_count() + self._recordings != known:
-                    self.compile_seconds += time.perf_counter() - started
-        return model.run(model.prepare(step, sequence.length), sequence.cache, monitor)
+    def _hidden_states(
+        self, batch: Batch, check: Callable[[], None], warn: Callable[[str], None]
+    ) -> Tensor:
+        model, compiler = self.model, self._compiler
+        decoding = self._graphs if len(batch.inputs) == len(batch.spans) else None
+        inputs = decoding.prepare(batch) if decoding else model.prepare(batch)
+        if compiler is None:
+            return model.run(inputs, check)
+        check()
+        try:
+            with self._timing_compiles(compiler), compiler.running():
+                if decoding:
+                    return decoding.run(inputs)[: len(batch.spans)]
+                return model.run(inputs, check)
+        except Exception as error:
+            if isinstance(error, NumadeckError) or is_out_of_memory(error):
+                raise
+            self._fall_back(error, warn)
+        return model.run(model.prepare(batch), check)
 
-    def _replay(self, sequence: TorchSequence, step: Step) -> Tensor:
-        length = graphs.graph_length(sequence.length + 1, self.plan.cache.context)
-        inputs = self.model.prepare(step, sequence.length, length)
-        if sequence.graph is None or sequence.graph.length != length:
-            sequence.graph = None  # Frees its memory before the next one is recorded.
-            self._recordings += 1
-            sequence.graph = graphs.DecodeGraph(self.model, inputs, sequence.cache, length)
-        return sequence.graph(inputs)
+    @contextmanager
+    def _timing_compiles(self, compiler: Inductor | Script) -> Iterator[None]:
+        """Books a step that compiles or records anything as compile time."""
 
-    def _fill(self, step: Step, hidden: Tensor) -> None:
-        if step.hidden is not None:
-            step.hidden[:] = _to_host(hidden)
-        if self.program.head and self.model.head and len(step.logit_rows):
-            rows = torch.tensor(step.logit_rows, dtype=torch.int64, device=self._device)
+        def count() -> int:
+            return compiler.graph_count() + (self._graphs.recordings if self._graphs else 0)
+
+        started, known = time.perf_counter(), count()
+        try:
+            yield
+        finally:
+            if count() != known:
+                self.compile_seconds += time.perf_counter() - started
+
+    def _fill(self, batch: Batch, hidden: Tensor) -> None:
+        if batch.hidden is not None:
+            batch.hidden[:] = _to_host(hidden)
+        if self.program.head and self.model.head and len(batch.logit_rows):
+            rows = torch.tensor(batch.logit_rows, dtype=torch.int64, device=self._device)
             logits = _to_host(self.model.head(hidden[rows])[0])
-            np.multiply(logits, np.float32(self.program.head.scale), out=step.logits)
+            np.multiply(logits, np.float32(self.program.head.scale), out=batch.logits)
 
-    def _fall_back(self, error: Exception, monitor: Monitor) -> None:
-        monitor.warn(f"Compiling failed, so the model runs uncompiled: {first_line(error)}")
+    def _fall_back(self, error: Exception, warn: Callable[[str], None]) -> None:
+        warn(f"Compiling failed, so the model runs uncompiled: {first_line(error)}")
         self._drop_compiler()
         self.compile_mode = "off"
 
     def _drop_compiler(self) -> None:
-        for stage in self._model.stages if self._model else ():
+        for stage in self._model.stages + self._model.gathers if self._model else ():
             stage.compiled = None
-        for sequence in self._sequences:
-            sequence.graph = None
         if self._compiler:
             self._compiler.close()
-        self._compiler, self._uses_graphs = None, False
+        self._compiler = self._graphs = None
+
+
+@contextmanager
+def _thread_count(count: int) -> Iterator[None]:
+    before = torch.get_num_threads()
+    torch.set_num_threads(count)
+    try:
+        yield
+    finally:
+        # Setting it also decides what new threads start with, which `close` may have put back.
+        if before != count:
+            torch.set_num_threads(before)
 
 
 def _to_host(values: Tensor) -> Floats:

@@ -9,9 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from numadeck.architectures.operations import HIDDEN
-from numadeck.backends.torch.feed import SLOTS
-from numadeck.backends.torch.operations import TOKENS, Values
+from numadeck.backends.torch.operations import Values
 from numadeck.backends.torch.stages import Body, CompiledStage, Stage
 from numadeck.hardware.compiling import compile_cache_folder, compile_readiness
 from numadeck.hardware.probe import DeviceKind
@@ -106,8 +104,7 @@ class Script:
         traces: dict[bool, CompiledStage] = {}
 
         def run(inputs: Values) -> tuple[Tensor, ...]:
-            tokens = next(inputs[n] for n in (SLOTS, TOKENS, HIDDEN, *inputs) if n in inputs)
-            is_single = len(tokens) == 1
+            is_single = len(next(iter(inputs.values()))) == 1
             if is_single not in traces:
                 # The tracer warns of its own deprecation, and of branches on the token count.
                 with warnings.catch_warnings(action="ignore"):

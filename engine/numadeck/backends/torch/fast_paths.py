@@ -1,6 +1,6 @@
 """torch's fused operations, their plain twins, and the check at load that compares them."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 
 import torch
 from torch import Tensor
@@ -11,6 +11,7 @@ from numadeck.backends.torch.memory import is_out_of_memory
 from numadeck.monitor import Monitor
 
 FUSED_ATTENTION = "fused attention"
+PIECEWISE_ATTENTION = "piecewise attention"
 FUSED_NORM = "fused RMS norm"
 KERNEL_NAMES = {"int4": "packed int4 matmul", "int8": "packed int8 matmul"}
 
@@ -28,6 +29,14 @@ def plain_attention(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scale:
     if mask is not None:
         scores = scores + mask
     return (scores.softmax(-1) @ v.float()).to(q.dtype)
+
+
+def piecewise_attention(q: Tensor, pieces: Sequence[tuple[Tensor, Tensor]], scale: float) -> Tensor:
+    """Unmasked attention over pieces of keys and values, without joining them. For the CPU."""
+    attend = torch._scaled_dot_product_flash_attention_for_cpu
+    results, log_sums = zip(*(attend(q, k, v, scale=scale) for k, v in pieces), strict=True)
+    shares = torch.stack(log_sums).softmax(0).unsqueeze(-1)
+    return (torch.stack(results) * shares).sum(0).to(q.dtype)
 
 
 def fused_rms_norm(values: Tensor, weight: Tensor, epsilon: float) -> Tensor:
@@ -76,11 +85,19 @@ def first_line(error: BaseException) -> str:
 def _attention_case(random: _Random) -> _Pairs:
     keys, values = random(2, 1, 24, 64)[:, :, :19], random(2, 1, 24, 64)[:, :, :19]
     causal = torch.full_like(random(5, 19), -torch.inf).triu(15)
+    padding = causal[:2, None, None]
     for q, k, v, mask in (
-        (random(2, 1, 3, 64), keys, values, None),
+        (random(1, 2, 3, 64), keys.transpose(0, 1), values.transpose(0, 1), None),
+        (random(2, 2, 3, 64), random(2, 2, 19, 64), random(2, 2, 19, 64), padding),
         (random(2, 3, 5, 64), keys.expand(-1, 3, -1, -1), values.expand(-1, 3, -1, -1), causal),
     ):
         yield fused_attention(q, k, v, mask, 0.125), plain_attention(q, k, v, mask, 0.125)
+
+
+def _piecewise_case(random: _Random) -> _Pairs:
+    q, k, v = random(1, 2, 3, 64), random(1, 2, 19, 64), random(1, 2, 19, 64)
+    pieces = [(k[:, :, part], v[:, :, part]) for part in (slice(12), slice(12, 19))]
+    yield piecewise_attention(q, pieces, 0.125), plain_attention(q, k, v, None, 0.125)
 
 
 def _norm_case(random: _Random) -> _Pairs:
@@ -108,6 +125,7 @@ def _int8_case(random: _Random) -> _Pairs:
 
 _CASES: dict[str, Callable[[_Random], _Pairs]] = {
     FUSED_ATTENTION: _attention_case,
+    PIECEWISE_ATTENTION: _piecewise_case,
     FUSED_NORM: _norm_case,
     KERNEL_NAMES["int4"]: _int4_case,
     KERNEL_NAMES["int8"]: _int8_case,

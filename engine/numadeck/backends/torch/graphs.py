@@ -1,60 +1,115 @@
-"""CUDA graphs: a whole decoding step is recorded once and replayed with one launch."""
+"""CUDA graphs: a whole decoding step is recorded once and replayed with one launch.
 
+A graph belongs to no sequence. Tokens, positions and slots are tensors, refilled for each replay.
+"""
+
+import weakref
 from collections.abc import Callable
+from dataclasses import dataclass, replace
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from numadeck.backends.torch.model import Cache, Inputs, Model
-from numadeck.monitor import Monitor
+from numadeck.backends.batch import Batch
+from numadeck.backends.torch.model import Inputs, Model
+from numadeck.backends.torch.operations import POSITIONS
 from numadeck.planning.footprint import round_up
+from numadeck.planning.plan import LoadPlan
 
 # A graph's shapes are fixed, so it attends over a multiple of this and is then recorded anew.
 _LENGTH_STEP = 256
+
+Work = Callable[[], Tensor]
 
 
 def graphs_available(device: torch.device) -> bool:
     return device.type == "cuda"
 
 
-def graph_length(positions: int, context: int) -> int:
-    return min(round_up(positions, _LENGTH_STEP), context)
+@dataclass(frozen=True, slots=True)
+class _Graph:
+    buffers: list[Tensor]
+    replay: Work
+
+    def fits(self, tensors: list[Tensor]) -> bool:
+        return [each.shape for each in self.buffers] == [each.shape for each in tensors]
 
 
-class DecodeGraph:
-    """One token's pass over one sequence's cache. `inputs` become the graph's own buffers."""
+class DecodeGraphs:
+    """Runs steps of one-token spans, with a graph for each power of two of their number."""
 
-    def __init__(self, model: Model, inputs: Inputs, cache: Cache, length: int) -> None:
-        self.length = length
-        self._inputs = inputs
-        # Running a step again only rewrites the same cache position, so it is harmless.
-        expected = model.run(inputs, cache, Monitor()).float().clone()
-        self._replay = record(lambda: model.run(inputs, cache, Monitor()), model.device)
-        error = (self._replay() - expected).abs().max()
-        if error > 0.01 * expected.abs().max():
+    def __init__(self, model: Model, plan: LoadPlan) -> None:
+        self.recordings = 0
+        self._model, self._plan = model, plan
+        self._recorder = Recorder(model.device)
+        self._graphs: dict[int, _Graph] = {}
+
+    def prepare(self, batch: Batch) -> Inputs:
+        """Repeats of the last span fill the graph's rows. They write what it writes."""
+        count = len(batch.spans)
+        rows = np.arange(min(1 << (count - 1).bit_length(), self._plan.batch)).clip(max=count - 1)
+        padded = replace(
+            batch,
+            spans=[batch.spans[row] for row in rows],
+            inputs=batch.inputs[rows],
+            rope_angles=[angles[rows] for angles in batch.rope_angles],
+        )
+        length = round_up(max(span.position for span in batch.spans) + 1, _LENGTH_STEP)
+        return self._model.prepare(padded, min(length, self._plan.cache.context))
+
+    def run(self, inputs: Inputs) -> Tensor:
+        """The hidden states, which last until the next run."""
+        rows, tensors = len(inputs.values[POSITIONS]), inputs.tensors()
+        if rows not in self._graphs or not self._graphs[rows].fits(tensors):
+            self._graphs.pop(rows, None)  # Frees its memory before the next one is recorded.
+            self._graphs[rows] = _Graph(tensors, self._record(inputs))
+        else:
+            for buffer, tensor in zip(self._graphs[rows].buffers, tensors, strict=True):
+                buffer.copy_(tensor)
+        return self._graphs[rows].replay()
+
+    def _record(self, inputs: Inputs) -> Work:
+        self.recordings += 1
+        model = self._model
+
+        def work() -> Tensor:
+            return model.run(inputs, lambda: None)
+
+        # Running a step again only rewrites the same slots, so it is harmless.
+        expected = work().float().clone()
+        replay = self._recorder.record(work)
+        if (replay() - expected).abs().max() > 0.01 * expected.abs().max():
             raise RuntimeError("the replayed step disagrees with the direct one")
-
-    def __call__(self, inputs: Inputs) -> Tensor:
-        for buffer, tensor in zip(self._inputs.tensors(), inputs.tensors(), strict=True):
-            buffer.copy_(tensor)
-        return self._replay()
+        return replay
 
 
-def record(work: Callable[[], Tensor], device: torch.device) -> Callable[[], Tensor]:
-    """A function that repeats the kernels of `work` on the same memory."""
-    with torch.cuda.device(device):
-        graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()  # type: ignore[no-untyped-call]
-        # Libraries set up their work space for a stream on first use, which cannot be recorded.
-        stream.wait_stream(torch.cuda.current_stream())
-        with torch.cuda.stream(stream):
-            work()
-        torch.cuda.current_stream().wait_stream(stream)
-        # Telemetry asks for memory figures from another thread meanwhile.
-        with torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"):
-            result = work()
+class Recorder:
+    """Its graphs never run at once, so they share the memory of their temporaries."""
 
-    def replay() -> Tensor:
-        graph.replay()
-        return result
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self._stream: torch.cuda.Stream | None = None  # Memory is only reused within a stream.
+        self._living: weakref.WeakSet[torch.cuda.CUDAGraph] = weakref.WeakSet()
 
-    return replay
+    def record(self, work: Work) -> Work:
+        """A function that repeats the kernels of `work` on the same memory."""
+        with torch.cuda.device(self._device):
+            stream = self._stream = self._stream or torch.cuda.Stream()  # type: ignore[no-untyped-call]
+            # Libraries set up their work space for a stream on first use, which cannot be recorded.
+            stream.wait_stream(torch.cuda.current_stream())
+            with torch.cuda.stream(stream):
+                work()
+            torch.cuda.current_stream().wait_stream(stream)
+            graph, other = torch.cuda.CUDAGraph(), next(iter(self._living), None)
+            pool = other.pool() if other else None
+            # Telemetry asks for memory figures from another thread meanwhile.
+            with torch.cuda.graph(graph, pool, stream, capture_error_mode="thread_local"):
+                result = work()
+        self._living.add(graph)
+
+        def replay() -> Tensor:
+            graph.replay()
+            return result
+
+        return replay

@@ -16,6 +16,7 @@ from numadeck.backends.torch.fast_paths import (
     FUSED_ATTENTION,
     FUSED_NORM,
     KERNEL_NAMES,
+    PIECEWISE_ATTENTION,
     checked_fast_paths,
 )
 from numadeck.backends.torch.matrices import (
@@ -62,7 +63,8 @@ class Loader:
             if not weight.is_vector
         }
         kernels = sorted({KERNEL_NAMES[s.kernel] for s in self._storage.values() if s.kernel})
-        wanted = (FUSED_ATTENTION, FUSED_NORM, *kernels)
+        on_cpu = [PIECEWISE_ATTENTION] if self.device.type == "cpu" else []
+        wanted = (FUSED_ATTENTION, *on_cpu, FUSED_NORM, *kernels)
         self.fast_paths = checked_fast_paths(wanted, self.device, self.dtype, monitor)
         self.matrices: dict[tuple[Part, ...], Matrix] = {}
         self._vectors: dict[Weight, Tensor] = {}

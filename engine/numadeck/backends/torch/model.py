@@ -1,21 +1,25 @@
 """A program on a torch device: everything that it holds there, and one pass through it."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from numadeck.architectures.operations import HIDDEN, Linear
-from numadeck.backends.backend import LoadRequest, Step
-from numadeck.backends.torch.feed import MASK, Feed, View, build_feed
+from numadeck.backends.backend import LoadRequest
+from numadeck.backends.batch import Batch
+from numadeck.backends.torch.assembly import load_parts
+from numadeck.backends.torch.attention import Attention
+from numadeck.backends.torch.feed import Feed, FeedBuilder, View
+from numadeck.backends.torch.heads import Rope
 from numadeck.backends.torch.layers import Projection
 from numadeck.backends.torch.loading import Loader
 from numadeck.backends.torch.matrices import Matrix
 from numadeck.backends.torch.operations import POSITIONS, TOKENS, Values
-from numadeck.backends.torch.stages import load_stages
+from numadeck.backends.torch.stages import Stage
 from numadeck.monitor import Monitor
-
-Cache = list[list[Tensor]]  # Each stage's planes.
 
 
 @dataclass(frozen=True, slots=True)
@@ -23,11 +27,12 @@ class Inputs:
     """One step, on the device."""
 
     values: Values
+    ropes: dict[Rope, Values]
     feeds: dict[View, Feed]
 
     def tensors(self) -> list[Tensor]:
-        groups = (self.values, *(feed.values for feed in self.feeds.values()))
-        return [tensor for group in groups for tensor in group.values()]
+        named = [each for group in (self.values, *self.ropes.values()) for each in group.values()]
+        return named + [tensor for feed in self.feeds.values() for tensor in feed.tensors()]
 
 
 class Model:
@@ -35,7 +40,12 @@ class Model:
         program, loader = request.program, Loader(request, monitor)
         self.device, self.dtype = loader.device, loader.dtype
         self.fast_paths = loader.fast_paths
-        self.stages = load_stages(program, loader, request.plan.cache.format)
+        self._cache = request.plan.cache
+        self._parts = load_parts(program, loader, self._cache.format)
+        self.stages = [part for part in self._parts if isinstance(part, Stage)]
+        self.attentions = [part for part in self._parts if isinstance(part, Attention)]
+        # Stages within attention, which gain only from a compiler that fuses operations.
+        self.gathers = [each.gather for each in self.attentions if each.format.needs_decoding]
         self.head = Projection([program.head.linear], loader) if program.head else None
         for weight in program.loose_weights:
             if weight.is_vector:
@@ -50,41 +60,50 @@ class Model:
             for weight, _ in parts:
                 self._rows.setdefault(weight.name, (matrix, slice(start, start + weight.rows)))
                 start += loader.stored_rows(weight)
-        self._views = tuple({s.attend.view: None for s in self.stages if s.attend})
+        self._ropes = tuple({stage.rope: None for stage in self.stages if stage.rope})
+        self._views = {attention.view: attention for attention in self.attentions}
 
-    def new_cache(self, context: int) -> Cache:
-        return [s.attend.new_cache(context, self.device) if s.attend else [] for s in self.stages]
+    def allocate_pools(self) -> None:
+        for attention in self.attentions:
+            pages = self._cache.pools[attention.view.pool].pages
+            attention.planes = attention.format.allocate(pages, self.device)
+
+    def planes(self, pool: int) -> list[Tensor]:
+        """All that a pool holds, each shaped [1, kv heads, slots, field width]."""
+        return [plane for a in self.attentions if a.view.pool == pool for plane in a.planes]
 
     def multiply(self, weight: str, inputs: Tensor) -> Tensor:
         matrix, rows = self._rows[weight]
         return matrix.multiply(inputs.to(self.device, self.dtype))[:, rows]
 
-    def prepare(self, step: Step, start: int, fixed_length: int | None = None) -> Inputs:
-        positions = torch.arange(start, start + len(step.inputs), device=self.device)
-        given = torch.tensor(step.inputs)
-        values = {POSITIONS: positions}
+    def prepare(self, batch: Batch, fixed_length: int | None = None) -> Inputs:
+        """With `fixed_length`, the shapes depend only on it and the number of one-token spans."""
+        ranges = [np.arange(s.position, s.position + len(s.inputs)) for s in batch.spans]
+        values = {POSITIONS: torch.from_numpy(np.concatenate(ranges)).to(self.device)}
+        given = torch.tensor(batch.inputs)
         if given.is_floating_point():
             values[HIDDEN] = given.to(self.device, self.dtype)
         else:
             values[TOKENS] = given.to(self.device, torch.int64)
-        feeds = {
-            view: build_feed(view, start, positions, step.rope_angles, self.dtype, fixed_length)
-            for view in self._views
-        }
-        return Inputs(values, feeds)
+        ropes = {r: r.tables(batch.rope_angles, self.device, self.dtype) for r in self._ropes}
+        feeds = {}
+        for view, attention in self._views.items():
+            builder = FeedBuilder(view, batch.spans, self._cache, self.device, self.dtype)
+            if fixed_length:
+                feeds[view] = builder.fixed(fixed_length)
+            else:
+                feeds[view] = builder.fitted(attention.most_runs)
+        return Inputs(values, ropes, feeds)
 
-    def run(self, inputs: Inputs, cache: Cache, monitor: Monitor) -> Tensor:
-        """Extend the cache and return the final hidden states."""
+    def run(self, inputs: Inputs, check: Callable[[], None]) -> Tensor:
+        """Extend the caches and return the final hidden states. `check` may end that early."""
         values = dict(inputs.values)
-        # A lone first token would need compiled graphs of its own, as sizes of 1 are special.
-        eager = any(feed.length == 1 for feed in inputs.feeds.values())
-        for stage, planes in zip(self.stages, cache, strict=True):
-            monitor.check()
-            if stage.attend:
-                feed = inputs.feeds[stage.attend.view]
-                values.pop(MASK, None)
-                values.update(feed.values)
-                for name, plane in zip(stage.attend.plane_names, planes, strict=True):
-                    values[name] = plane.narrow(1, feed.first, feed.length)
-            stage.run(values, eager=eager)
+        for part in self._parts:
+            check()
+            if isinstance(part, Attention):
+                part.run(values, inputs.feeds[part.view])
+                continue
+            if part.rope:
+                values.update(inputs.ropes[part.rope])
+            part.run(values)
         return values[HIDDEN]
