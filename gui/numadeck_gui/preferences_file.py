@@ -71,8 +71,8 @@ def _merge(known: Preferences, own: Preferences, stored: Preferences) -> Prefere
 
 def _merge_machine(known: _Machine, own: _Machine, stored: _Machine) -> _Machine:
     forgotten = set(known.model_folders) - set(own.model_folders)
-    kept = (folder for folder in stored.model_folders if folder not in forgotten)
-    added = (folder for folder in own.model_folders if folder not in known.model_folders)
+    kept = [folder for folder in stored.model_folders if folder not in forgotten]
+    added = [folder for folder in own.model_folders if folder not in known.model_folders]
     # Settings depend on one another, so a mixture of two windows' might not load.
     latest = stored if (own.settings, own.untuned) == (known.settings, known.untuned) else own
     return replace(
