@@ -19,6 +19,7 @@ from numadeck_gui.preferences import (
 
 _LOCK_PATIENCE_MS = 2000
 
+_Folders = tuple[str, ...]
 _Struct = TypeVar("_Struct", bound=msgspec.Struct)
 _Machine = TypeVar("_Machine", Preferences, RemotePreferences)
 
@@ -70,17 +71,20 @@ def _merge(known: Preferences, own: Preferences, stored: Preferences) -> Prefere
 
 
 def _merge_machine(known: _Machine, own: _Machine, stored: _Machine) -> _Machine:
-    forgotten = set(known.model_folders) - set(own.model_folders)
-    kept = [folder for folder in stored.model_folders if folder not in forgotten]
-    added = [folder for folder in own.model_folders if folder not in known.model_folders]
     # Settings depend on one another, so a mixture of two windows' might not load.
     latest = stored if (own.settings, own.untuned) == (known.settings, known.untuned) else own
     return replace(
         _merge_fields(known, own, stored),
         settings=latest.settings,
         untuned=latest.untuned,
-        model_folders=tuple(dict.fromkeys((*kept, *added))),
+        model_folders=_merge_folders(known.model_folders, own.model_folders, stored.model_folders),
     )
+
+
+def _merge_folders(known: _Folders, own: _Folders, stored: _Folders) -> _Folders:
+    kept = [folder for folder in stored if folder in own or folder not in known]
+    added = [folder for folder in own if folder not in known]
+    return tuple(dict.fromkeys(kept + added))
 
 
 def _merge_fields(known: _Struct, own: _Struct, stored: _Struct) -> _Struct:

@@ -1,7 +1,7 @@
 import gc
 
 import pytest
-from PySide6.QtCore import QEvent
+from PySide6.QtCore import QEvent, Qt
 
 from numadeck.settings import Settings
 from numadeck_gui.preferences import Preferences, write_preferences
@@ -41,6 +41,8 @@ def launch(qtbot, qapp):
 
     yield launch
     for driver in drivers:
+        # Qt holds a simulated modifier until the next key, and it would alter later selections.
+        qtbot.keyRelease(driver.window, Qt.Key.Key_Control)
         driver.close()
         driver.window.deleteLater()
     qapp.sendPostedEvents(None, QEvent.Type.DeferredDelete)

@@ -47,16 +47,19 @@ def test_the_snippets_work_and_their_traffic_is_counted_and_charted(app):
     app.until(lambda: view.status.model)
     url = view.status.url
     assert fetch(url, "/v1/models")[0] == 401
+    requests = view.traffic.table.model()
+    app.until(lambda: requests.rowCount() == 1)
+    assert requests.index(0, 0).data().startswith("401")
 
     run_copied(app, sys.executable)
     view.language.setCurrentIndex(1)
-    app.until(lambda: view.traffic.table.model().rowCount() == 1)
+    app.until(lambda: requests.rowCount() == 2)
     view.traffic.table.selectRow(0)
     assert json.loads(run_copied(app, "sh"))["usage"]["completion_tokens"] > 0
-    app.until(lambda: view.traffic.table.model().rowCount() == 2)
+    app.until(lambda: requests.rowCount() == 3)
     assert view.traffic.table.selected() == 1  # The newer request came in above it.
     assert view.traffic.served.figure.text() == "2"
-    assert view.traffic.table.model().index(0, 0).data().startswith("200")
+    assert requests.index(0, 0).data().startswith("200")
     app.until(lambda: app.window.dashboard.throughput_chart.curve.xData is not None)
     app.until(lambda: app.window.dashboard.decode.figure)
     app.until(lambda: app.window.dashboard.first_token.figure)
