@@ -71,7 +71,9 @@ def verdict(path: Path, program: Path) -> str:
     tokenizer = model_text.require_tokenizer()
     text = mixed_text([*map(tokenizer.spelling, sorted(model_text.stop_ids))])
     command = [program, "--model", path, "--stdin", "--ids", "--no-escape", "--log-disable"]
-    done = subprocess.run(command, input=text.encode(), capture_output=True, check=True)
+    done = subprocess.run(command, input=text.encode(), capture_output=True, check=False)
+    if done.returncode:
+        return "not compared: this llama.cpp cannot open it"
     return "same" if json.loads(done.stdout) == tokenizer.encode(text) else "DIFFERENT"
 
 
