@@ -2,7 +2,6 @@
 
 import logging
 import threading
-import time
 from typing import Literal
 
 from numadeck.errors import CancelledError
@@ -58,18 +57,3 @@ class Quiet(Monitor):
 
     def check(self) -> None:
         self.parent.check()
-
-
-class RateMonitor(Monitor):
-    """Knows how fast a long prompt is being read, before the reading ends."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.prompt_tps: float | None = None
-        self._latest = ("", 0, 0.0)
-
-    def progress(self, stage: str, done: int, total: int, unit: Unit = "bytes") -> None:
-        (last_stage, before, then), now = self._latest, time.monotonic()
-        self._latest = (stage, done, now)
-        is_reading = unit == "tokens" and stage == last_stage and before < done < total
-        self.prompt_tps = (done - before) / (now - then) if is_reading and now > then else None

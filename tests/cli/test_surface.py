@@ -5,11 +5,11 @@ from pathlib import Path
 
 import pytest
 import typer
+from numadeck.http.turnstile import Turnstile
 
 from numadeck.cli.app import app
 from numadeck.http.app import build_app
 from numadeck.http.exchange import Serving
-from numadeck.http.turnstile import Turnstile
 from tests.cli.test_commands import cli, report, tiny  # noqa: F401
 
 # ruff: noqa: F811 (the imported fixtures)

@@ -53,7 +53,9 @@ def check_together(backend, prompts, expected):
     """Runs them in random chunks and scattered pages, asking for random rows."""
     random = np.random.default_rng(0)
     free = [random.permutation(pool.pages).tolist() for pool in backend.plan.cache.pools]
-    waiting = [(Reader(backend, free, each), own) for each, own in zip(prompts, expected, strict=True)]
+    waiting = [
+        (Reader(backend, free, each), own) for each, own in zip(prompts, expected, strict=True)
+    ]
     while waiting:
         spans = []
         for reader, _ in waiting:
@@ -94,7 +96,9 @@ def test_layers_of_different_cache_shapes_equal_the_same_layers_run_apart():
     program = map_checkpoint(checkpoint).program
     # The same buffers, read as three query heads and one KV head of twice the width.
     wide = {"heads": 3, "kv_heads": 1, "key_width": 24, "value_width": 24}
-    second = tuple(replace(op, **wide) if isinstance(op, Attend) else op for op in program.layers[1])
+    second = tuple(
+        replace(op, **wide) if isinstance(op, Attend) else op for op in program.layers[1]
+    )
     program = replace(program, layers=(program.layers[0], second))
     prompts = [tiny_tokens(count, seed=count) for count in (200, 140)]
     apart = [load_program(checkpoint, program.section(at, at + 1), **ROOM) for at in range(2)]

@@ -1,9 +1,9 @@
 import contextlib
 
 import pytest
+from numadeck.http.turnstile import Turnstile
 
 from numadeck.http.server import HttpServer
-from numadeck.http.turnstile import Turnstile
 from numadeck.monitor import Monitor
 from numadeck.protocol.server_report import ServerOptions
 from numadeck.runtime.starting import load_runner

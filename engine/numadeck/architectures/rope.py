@@ -116,28 +116,6 @@ class PromptScaledRope(Rope):
         return self._with_larger_base(2 ** (regime + 1) - 1)
 
 
-def cache_survives(
-    program: Program, cached_length: int, cached_prompt_length: int, length: int, is_prompt: bool
-) -> bool:
-    """Whether a sequence's cached keys still serve when it is to reach `length`.
-
-    Pass the sequence's lengths from before any rollback. When they do not, it must be read again
-    from its first token. Like transformers, decoding with dynamic rope keeps its older keys.
-    """
-    prompt_length = length if is_prompt else cached_prompt_length
-    for rope in program.ropes:
-        if not isinstance(rope, Rope):
-            continue
-        before = rope.regime(cached_length, cached_prompt_length)
-        after = rope.regime(length, prompt_length)
-        if isinstance(rope, DynamicRope):
-            if is_prompt and (before or after):
-                return False
-        elif before != after:
-            return False
-    return True
-
-
 def turns_alike(program: Program, length: int, other_length: int) -> bool:
     """Whether tokens get the same angles in a decoding step that ends at either length."""
     return all(

@@ -28,16 +28,23 @@ def bench(
     depth: Annotated[int, typer.Option(help="Tokens already in the cache.")] = _DEFAULT.depth,
     repeats: Annotated[int, typer.Option(help="How often to measure.")] = _DEFAULT.repeats,
     warm_up: Annotated[bool, typer.Option(help="Run once, briefly, before measuring.")] = True,
+    users: Annotated[
+        int, typer.Option(help="Sequences that run together. The rates count them all.")
+    ] = _DEFAULT.users,
     as_json: AsJson = False,
 ) -> None:
     """Measure prefill and decode speed. The context is by default just large enough."""
     from numadeck.runtime.starting import load_without_text
-    from numadeck.tuning.bench import run_bench
+    from numadeck.tuning.bench import run_bench, shared_tokens
     from numadeck.tuning.recording import Recorder
 
     try:
-        workload = Workload(prefill, decode, depth, repeats, warm_up)
+        workload = Workload(prefill, decode, depth, repeats, warm_up, users)
         settings = parse_settings({"context": settings.context or workload.context}, settings)
+        if users > 1:
+            tokens = settings.cache_tokens or max(shared_tokens(workload), settings.context or 0)
+            room = {"parallel": max(users, settings.parallel), "cache_tokens": tokens}
+            settings = parse_settings(room, settings)
     except SettingsError as error:
         raise UsageError(error.cause, error.remedy) from None
     if settings.draft:
@@ -56,12 +63,14 @@ def bench(
     if as_json:
         print_json({**msgspec.structs.asdict(report), "setup": setup})
         return
+    each_user = report.decode_tps / users if report.decode_tps and users > 1 else None
     print_facts("Setup", setup)
     print_facts(
-        f"Median of {repeats}, at depth {depth:,}",
+        f"Median of {repeats}, at depth {depth:,}" + f", for {users} users together" * (users > 1),
         {
             f"prefill {prefill:,}": _rate(report.prefill_tps, report.prefill_samples),
             f"decode {decode:,}": _rate(report.decode_tps, report.decode_samples),
+            "each user": _rate(each_user, ()),
             "memory read": f"{report.read_gbps:,.1f} GB/s" if report.read_gbps else None,
             "load": f"{report.load_s:.2f} s",
             "compile": f"{report.compile_s:.2f} s" if report.compile_s else None,

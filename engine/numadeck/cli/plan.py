@@ -68,8 +68,7 @@ def _show_plan(
     proof = ceiling = None
     if prove:
         runner = load_without_text(settings, monitor)
-        with runner.exclusive() as cache:
-            cache.extend([0], monitor)  # Scratch and KV pages are only placed once touched.
+        runner.warm_up(monitor)
         preview, proof = runner.preview, runner.prove_placement()
         runner.close()
     else:

@@ -2,7 +2,7 @@
 
 import sys
 import time
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 
@@ -12,9 +12,6 @@ from numadeck.cli.terminal import TerminalMonitor
 from numadeck.monitor import Monitor
 from numadeck.protocol.server_report import ServedRequest, ServerOptions
 from numadeck.settings import Settings
-
-if TYPE_CHECKING:
-    from numadeck.runtime.runner import Runner
 
 _DEFAULTS = ServerOptions()
 _POLL_S = 0.05
@@ -41,13 +38,13 @@ def serve(
 ) -> None:
     """Serve an OpenAI-compatible API until Ctrl-C or SIGTERM."""
     from numadeck.http.server import HttpServer
-    from numadeck.http.turnstile import Turnstile
+    from numadeck.runtime.models import Models
     from numadeck.runtime.starting import load_runner
 
-    runner: Runner | None = None
-    server = HttpServer(ServerOptions(host, port, api_key, queue), lambda: runner, Turnstile())
+    models = Models()
+    server = HttpServer(ServerOptions(host, port, api_key, queue), models)
     try:
-        runner = load_runner(settings, monitor)
+        models.add(runner := load_runner(settings, monitor))
         server.start()
         if isinstance(monitor, TerminalMonitor):
             monitor.grace_s = _SHUTDOWN_S

@@ -6,9 +6,9 @@ Each route checks its inputs when it is called, and uses the model only once it 
 import base64
 import secrets
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
 from contextlib import closing
-from functools import partial
 from typing import Any
 
 from msgspec.structs import replace
@@ -20,22 +20,22 @@ from numadeck.monitor import Monitor
 from numadeck.protocol.results import Piece, ReplyStats, TokenLogprob
 from numadeck.protocol.server_report import ServedRequest
 from numadeck.runtime import tasks
-from numadeck.runtime.runner import Reply, Runner
+from numadeck.runtime.runner import Opening, Runner
 from numadeck.settings.sampling import Sampling
 
 Json = dict[str, Any]
-Start = Callable[[Sampling, Monitor], Reply]
 
 
 def chat(runner: Runner, body: ChatBody, record: ServedRequest, monitor: Monitor) -> Iterator[Json]:
-    return _ChatAnswer(runner, body, record).objects([partial(runner.chat, body.messages)], monitor)
+    opening = runner.open_chat(body.messages, monitor)
+    return _ChatAnswer(runner, body, record).objects([opening], monitor)
 
 
 def complete(
     runner: Runner, body: CompletionBody, record: ServedRequest, monitor: Monitor
 ) -> Iterator[Json]:
-    starts = [partial(runner.generate, prompt) for prompt in body.prompt]
-    return _CompletionAnswer(runner, body, record).objects(starts, monitor)
+    openings = [runner.open_text(prompt) for prompt in body.prompt]
+    return _CompletionAnswer(runner, body, record).objects(openings, monitor)
 
 
 def embed(
@@ -89,34 +89,38 @@ class _Answer:
             "model": runner.preview.name,
         }
 
-    def objects(self, starts: Sequence[Start], monitor: Monitor) -> Iterator[Json]:
-        sampling = self._body.sampling(self._runner.facts.sampling)
-        firsts = [start(sampling, monitor) for start in starts]
-        return self._objects(starts, firsts, sampling, monitor)
+    def objects(self, openings: Sequence[Opening], monitor: Monitor) -> Iterator[Json]:
+        return self._objects(openings, self._body.sampling(self._runner.facts.sampling), monitor)
 
     def _objects(
-        self, starts: Sequence[Start], firsts: Sequence[Reply], sampling: Sampling, monitor: Monitor
+        self, openings: Sequence[Opening], sampling: Sampling, monitor: Monitor
     ) -> Iterator[Json]:
-        body, choices = self._body, []
-        for index in range(len(starts) * body.n):
-            prompt, repeat = divmod(index, body.n)
-            reply = (
-                starts[prompt](_reseeded(sampling, repeat), monitor) if repeat else firsts[prompt]
-            )
-            with closing(reply):
-                pieces = self._counted(reply, is_repeat=repeat > 0)
-                if body.stream:
-                    for choice in self._chunks(index, pieces):
-                        yield self._heading | {"choices": [choice]}
-                else:
-                    choices.append(self._choice(index, _joined(list(pieces))))
+        """All choices run together, so a stream's chunks interleave, told apart by `index`."""
+        body, runner = self._body, self._runner
+        replies = (
+            runner.decoding(opening, _reseeded(sampling, repeat))
+            for opening in openings
+            for repeat in range(body.n)
+        )
+        gathered: defaultdict[int, list[Piece]] = defaultdict(list)
+        if body.stream:
+            for choice in self._first_chunks(len(openings) * body.n):
+                yield self._heading | {"choices": [choice]}
+        with closing(runner.run(replies, monitor)) as pieces:
+            for index, piece in pieces:
+                self._record.generated_tokens += len(piece.tokens)
+                if piece.stats and index % body.n == 0:
+                    self._note(piece.stats)
+                if not body.stream:
+                    gathered[index].append(piece)
+                elif piece.text or piece.logprobs or piece.stats:
+                    yield self._heading | {"choices": [self._choice(index, piece)]}
         if not body.stream or body.stream_options.include_usage:
+            choices = [self._choice(at, _joined(gathered[at])) for at in sorted(gathered)]
             yield self._heading | {"choices": choices, "usage": self._usage()}
 
-    def _chunks(self, index: int, pieces: Iterator[Piece]) -> Iterator[Json]:
-        for piece in pieces:
-            if piece.text or piece.logprobs or piece.stats:
-                yield self._choice(index, piece)
+    def _first_chunks(self, choices: int) -> Iterator[Json]:
+        return iter(())
 
     def _choice(self, index: int, piece: Piece) -> Json:
         # The token that ends a reply is no part of its text.
@@ -134,13 +138,6 @@ class _Answer:
 
     def _logprobs(self, index: int, tokens: Sequence[TokenLogprob]) -> Json:
         raise NotImplementedError
-
-    def _counted(self, reply: Reply, is_repeat: bool) -> Iterator[Piece]:
-        for piece in reply:
-            self._record.generated_tokens += len(piece.tokens)
-            if piece.stats and not is_repeat:
-                self._note(piece.stats)
-            yield piece
 
     def _note(self, stats: ReplyStats) -> None:
         self._record.prompt_tokens += stats.prompt_tokens
@@ -161,9 +158,9 @@ class _Answer:
 class _ChatAnswer(_Answer):
     id_prefix, whole_kind, chunk_kind = "chatcmpl", "chat.completion", "chat.completion.chunk"
 
-    def _chunks(self, index: int, pieces: Iterator[Piece]) -> Iterator[Json]:
-        yield self._choice(index, Piece("")) | {"delta": {"role": "assistant", "content": ""}}
-        yield from super()._chunks(index, pieces)
+    def _first_chunks(self, choices: int) -> Iterator[Json]:
+        for index in range(choices):
+            yield self._choice(index, Piece("")) | {"delta": {"role": "assistant", "content": ""}}
 
     def _text(self, text: str) -> Json:
         if self._body.stream:
@@ -185,19 +182,22 @@ class _ChatAnswer(_Answer):
 
 class _CompletionAnswer(_Answer):
     id_prefix, whole_kind, chunk_kind = "cmpl", "text_completion", "text_completion"
-    _position = (0, 0)  # A choice, and the length of its tokens so far.
+
+    def __init__(self, runner: Runner, body: ReplyBody, record: ServedRequest) -> None:
+        super().__init__(runner, body, record)
+        self._lengths = Counter[int]()  # Of each choice's tokens so far, in characters.
 
     def _text(self, text: str) -> Json:
         return {"text": text}
 
     def _logprobs(self, index: int, tokens: Sequence[TokenLogprob]) -> Json:
-        offsets = [self._position[1] if self._position[0] == index else 0]
+        offsets = [self._lengths[index]]
         tokenizer = self._runner.text.require_tokenizer()
         for each in tokens:
             # Every character has exactly one byte that is no continuation byte.
             starts = sum(byte & 0xC0 != 0x80 for byte in tokenizer.token_bytes(each.token))
             offsets.append(offsets[-1] + starts)
-        self._position = (index, offsets.pop())
+        self._lengths[index] = offsets.pop()
         return {
             "tokens": [each.text for each in tokens],
             "token_logprobs": [each.logprob for each in tokens],

@@ -22,11 +22,11 @@ def build_app(serving: Serving, api_key: str, is_loopback: bool) -> Starlette:
     started = int(time.time())
 
     def listed() -> list[answers.Json]:
-        if (runner := serving.find_runner()) is None:
-            return []
-        context = runner.preview.review.plan.cache.context
         about = {"object": "model", "created": started, "owned_by": "numadeck"}
-        return [{"id": runner.preview.name, **about, "max_model_len": context}]
+        return [
+            {"id": runner.preview.name, **about, "max_model_len": runner.context}
+            for runner in serving.models.runners
+        ]
 
     async def models(request: Request) -> Response:
         return json_response({"object": "list", "data": listed()})
@@ -42,11 +42,11 @@ def build_app(serving: Serving, api_key: str, is_loopback: bool) -> Starlette:
         return json_response({"status": "ok"})
 
     async def metrics(request: Request) -> Response:
-        turnstile = serving.turnstile
+        running, waiting = serving.admission.count(serving.models.runners)
         gauges = {
-            "model_loaded": ("Whether a model is loaded.", len(listed())),
-            "requests_running": ("Requests on the model now.", int(turnstile.running is not None)),
-            "requests_waiting": ("Requests in the queue.", turnstile.waiting),
+            "model_loaded": ("Whether a model is loaded.", int(bool(listed()))),
+            "requests_running": ("Requests on the model now.", running),
+            "requests_waiting": ("Requests in the queue.", waiting),
             "resident_bytes": ("The process's memory.", psutil.Process().memory_info().rss),
         }
         return Response(serving.traffic.exposition(gauges), media_type="text/plain; version=0.0.4")

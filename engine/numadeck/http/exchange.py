@@ -13,14 +13,15 @@ from starlette.responses import Response, StreamingResponse
 from starlette.types import Receive, Scope, Send
 
 from numadeck.http import failures
+from numadeck.http.admission import Admission
 from numadeck.http.answers import Json
 from numadeck.http.bodies import BODY_BYTES, Body, ReplyBody, parse_body
 from numadeck.http.failures import ApiError
 from numadeck.http.periods import Periods
 from numadeck.http.traffic import Traffic
-from numadeck.http.turnstile import Ticket, Turnstile
 from numadeck.monitor import Monitor
 from numadeck.protocol.server_report import ServedRequest
+from numadeck.runtime.models import Models
 from numadeck.runtime.runner import Runner
 
 Answer = Callable[[Runner, Any, ServedRequest, Monitor], Iterator[Json]]
@@ -30,17 +31,18 @@ Answer = Callable[[Runner, Any, ServedRequest, Monitor], Iterator[Json]]
 class Serving:
     """What all routes share."""
 
-    find_runner: Callable[[], Runner | None]
-    turnstile: Turnstile
-    queue: int
+    models: Models
+    admission: Admission
     traffic: Traffic = field(default_factory=Traffic)
     periods: Periods = field(default_factory=Periods)
     exchanges: set["Exchange"] = field(default_factory=set)
     is_stopping: bool = False
     ping_s: float = 10.0  # Clients and proxies give up on a stream that stays silent.
 
-    def require_runner(self) -> Runner:
-        if (runner := self.find_runner()) is None:
+    def require_runner(self, name: object = "") -> Runner:
+        """Clients often send a fixed name, so an unknown one stands for the latest model."""
+        named = self.models.find(name) if isinstance(name, str) else None
+        if (runner := named or self.models.find()) is None:
             raise failures.no_model()
         return runner
 
@@ -62,7 +64,7 @@ class ModelRoute:
 
 
 class Exchange:
-    """The model's thread posts objects and never waits, so a slow reader holds nobody up."""
+    """The request's thread posts objects and never waits, so a slow reader holds nobody up."""
 
     def __init__(self, route: ModelRoute, request: Request) -> None:
         self._route = route
@@ -71,7 +73,7 @@ class Exchange:
         self._record = ServedRequest(time.time(), request.scope["path"])
         self._loop = asyncio.get_running_loop()
         self._inbox: asyncio.Queue[bytes | ApiError | None] = asyncio.Queue()
-        self._prepared: tuple[Runner, Iterator[Json]] | None = None
+        self._monitor = Monitor()
 
     async def run(self, send: Send) -> None:
         started = time.perf_counter()
@@ -96,32 +98,25 @@ class Exchange:
         body = parse_body(await self._read_body(), self._route.kind)
         if serving.is_stopping:
             raise failures.interrupted()
-        ticket = Ticket(lambda monitor: self._work(body, monitor))
-        finish.callback(serving.turnstile.withdraw, ticket)
+        runner = serving.require_runner(body.model)
+        finish.callback(serving.admission.leave, self._monitor)
         finish.callback(asyncio.create_task(self._watch_client()).cancel)
-        await asyncio.to_thread(self._prepare, body, ticket)
-        if not serving.turnstile.enter(ticket, serving.queue):
-            message = f"The model is busy and its queue of {serving.queue} is full. Retry shortly."
-            raise ApiError(429, "queue_full", message)
-        is_stream = isinstance(body, ReplyBody) and body.stream
-        if is_stream and self._prepared:
-            return self._stream()
-        # Without a model yet, a stream's refusal may still come in time for its own status.
-        if isinstance(first := await (self._next() if is_stream else self._inbox.get()), ApiError):
-            raise first
-        if is_stream:
-            return self._stream(first)
+        objects = await asyncio.to_thread(self._prepare, runner, body)
+        serving.admission.enter(self._monitor, runner, lambda: self._work(runner, objects))
+        if isinstance(body, ReplyBody) and body.stream:
+            headers = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
+            return StreamingResponse(self._events(), 200, headers, "text/event-stream")
+        if isinstance(whole := await self._inbox.get(), ApiError):
+            raise whole
         self._record.status = 200
-        return Response(first, media_type="application/json")
+        return Response(whole, media_type="application/json")
 
-    def _prepare(self, body: Body, monitor: Monitor) -> None:
+    def _prepare(self, runner: Runner, body: Body) -> Iterator[Json]:
         """Checks the prompts before the queue, since a stream's headers do not wait for it."""
-        if runner := self._serving.find_runner():
-            try:
-                self._prepared = runner, self._route.answer(runner, body, self._record, monitor)
-            except Exception as error:
-                if self._serving.find_runner() is runner:  # Otherwise the next model decides.
-                    raise failures.as_api_error(error) from None
+        try:
+            return self._route.answer(runner, body, self._record, self._monitor)
+        except Exception as error:
+            raise self._explain(error, runner) from None
 
     async def _next(self) -> bytes | ApiError | None:
         """No bytes, when it is time for a ping."""
@@ -151,12 +146,8 @@ class Exchange:
             pass
         self.post(_client_left())
 
-    def _stream(self, first: bytes | None = None) -> Response:
-        headers = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
-        return StreamingResponse(self._events(first), 200, headers, "text/event-stream")
-
-    async def _events(self, first: bytes | None) -> AsyncIterator[bytes]:
-        item = first or await self._next()
+    async def _events(self) -> AsyncIterator[bytes]:
+        item = await self._next()
         while isinstance(item, bytes):
             yield b"data: " + item + b"\n\n" if item else b": ping\n\n"
             item = await self._next()
@@ -167,29 +158,22 @@ class Exchange:
             self._note(item)
             yield b"data: " + msgspec.json.encode(item.body) + b"\n\n"
 
-    def _work(self, body: Body, monitor: Monitor) -> None:
+    def _work(self, runner: Runner, objects: Iterator[Json]) -> None:
         try:
-            runner = self._serving.require_runner()
-            if self._prepared is None or self._prepared[0] is not runner:
-                self._prepared = runner, self._route.answer(runner, body, self._record, monitor)
-            for item in self._prepared[1]:
+            for item in objects:
                 self.post(msgspec.json.encode(item))
             self._serving.periods.add(runner, self._record)
             self.post(None)
         except Exception as error:
-            self.post(failures.as_api_error(_cancel_or(error, monitor)))
+            self.post(self._explain(error, runner))
+
+    def _explain(self, error: Exception, runner: Runner) -> ApiError:
+        """Work on a model that is being unloaded can fail in many ways."""
+        is_loaded = runner in self._serving.models.runners
+        return failures.as_api_error(error) if is_loaded else failures.interrupted()
 
     def _note(self, error: ApiError) -> None:
         self._record.status, self._record.error = error.status, error.message
-
-
-def _cancel_or(error: Exception, monitor: Monitor) -> Exception:
-    """Work on a model that is being unloaded can fail in many ways before it sees its cancel."""
-    try:
-        monitor.check()
-    except Exception as cancel:
-        return cancel
-    return error
 
 
 def _client_left() -> ApiError:

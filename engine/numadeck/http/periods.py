@@ -2,6 +2,7 @@
 
 import threading
 import time
+import weakref
 from collections import Counter, deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -21,6 +22,7 @@ _SAMPLES = 1024
 class _Period:
     preview: Preview
     facts: LoadFacts  # Tells one load from the next, without keeping a model alive.
+    runner: weakref.ref[Runner]
     totals: Counter[str] = field(default_factory=Counter)
     rates: deque[float] = field(default_factory=lambda: deque(maxlen=_SAMPLES))
     saved_requests: int = 0
@@ -37,9 +39,10 @@ class Periods:
 
     def add(self, runner: Runner, request: ServedRequest) -> None:
         with self._lock:
-            if not self._periods or self._periods[-1].facts is not runner.facts:
-                self._periods.append(_Period(runner.preview, runner.facts))
-            period = self._periods[-1]
+            period = next((each for each in self._periods if each.facts is runner.facts), None)
+            if period is None:
+                period = _Period(runner.preview, runner.facts, weakref.ref(runner))
+                self._periods.append(period)
             period.totals.update(
                 requests=1,
                 prompt_tokens=request.prompt_tokens,
@@ -61,7 +64,7 @@ class Periods:
                 for period in self._periods
                 if period.totals["requests"] > period.saved_requests
             ]
-            del self._periods[:-1]
+            self._periods = [period for period in self._periods if period.runner()]
         for period, totals, rates in changed:
             period.recorder = period.recorder or Recorder(monitor, on_saved)
             period.recorder.served(period.preview, period.facts.isa, totals, rates)

@@ -4,16 +4,15 @@ import ipaddress
 import os
 import socket
 import threading
-from collections.abc import Callable
 
 import uvicorn
 
 from numadeck.errors import SettingsError
+from numadeck.http.admission import Admission
 from numadeck.http.app import build_app
 from numadeck.http.exchange import Serving
-from numadeck.http.turnstile import Turnstile
 from numadeck.protocol.server_report import ServedRequest, ServerOptions, ServerStatus
-from numadeck.runtime.runner import Runner
+from numadeck.runtime.models import Models
 
 _MAX_QUEUE = 1024
 _SHUTDOWN_S = 1
@@ -23,17 +22,12 @@ _KEEP_ALIVE_S = 75  # Longer than clients keep a connection, so that they are th
 class HttpServer:
     """Takes its port at once, so that a taken one is reported early. Answers after `start`."""
 
-    def __init__(
-        self,
-        options: ServerOptions,
-        find_runner: Callable[[], Runner | None],
-        turnstile: Turnstile,
-    ) -> None:
+    def __init__(self, options: ServerOptions, models: Models) -> None:
         _check(options)
         self._socket, is_loopback = _listen(options)
         address, port = self._socket.getsockname()[:2]
         self.url = f"http://{f'[{address}]' if ':' in address else address}:{port}/v1"
-        self._serving = Serving(find_runner, turnstile, options.queue)
+        self._serving = Serving(models, Admission(options.queue))
         self.periods = self._serving.periods
         config = uvicorn.Config(
             build_app(self._serving, options.api_key, is_loopback),
@@ -65,17 +59,20 @@ class HttpServer:
 
     def status(self) -> ServerStatus:
         serving = self._serving
-        runner, counts = serving.find_runner(), serving.traffic.by_status()
+        runner, counts = serving.models.find(), serving.traffic.by_status()
+        running, waiting = serving.admission.count(serving.models.runners)
         return ServerStatus(
             url=self.url,
             model=runner.preview.name if runner else None,
-            running=int(serving.turnstile.running is not None),
-            waiting=serving.turnstile.waiting,
+            running=running,
+            waiting=waiting,
             served=counts[200],
             failed=counts.total() - counts[200] - counts[429],
             rejected=counts[429],
             prompt_tokens=serving.traffic.prompt_tokens,
             generated_tokens=serving.traffic.generated_tokens,
+            parallel=runner.parallel if runner else 0,
+            cache=runner.cache_use if runner else None,
         )
 
     def take_finished(self) -> tuple[ServedRequest, ...]:

@@ -16,9 +16,9 @@ class Workload(msgspec.Struct, frozen=True):
     users: int = 1  # Sequences that run together. Rates count them all.
 
     def __post_init__(self) -> None:
-        if min(self.prefill, self.decode, self.depth) < 0 or self.repeats < 1:
+        if min(self.prefill, self.decode, self.depth) < 0 or min(self.repeats, self.users) < 1:
             raise SettingsError(
-                "prefill, decode and depth cannot be negative, and repeats cannot be below 1."
+                "prefill, decode and depth cannot be negative, nor repeats and users below 1."
             )
         if self.prefill == self.decode == 0:
             raise SettingsError("There is nothing to measure.", "Raise prefill or decode above 0.")
@@ -36,7 +36,7 @@ class BenchReport(msgspec.Struct, frozen=True):
     decode_tps: float | None
     prefill_samples: tuple[float, ...]
     decode_samples: tuple[float, ...]
-    read_gbps: float | None  # `bytes_per_token` times the decode rate, in 10^9 bytes a second.
+    read_gbps: float | None  # `bytes_per_token` times the decode rate, in GB/s; for one user.
     bytes_per_token: int  # Weights and KV cache, counted from the plan.
     load_s: float
     compile_s: float  # No part of `load_s` or of the rates.

@@ -23,6 +23,12 @@ class Query(Command, frozen=True):
     """A command that is answered beside running work, and never changes the model."""
 
 
+class OnModel(Command, frozen=True, kw_only=True):
+    """Work for a loaded model."""
+
+    model: str = ""  # As its `Preview` names it. No name stands for the latest.
+
+
 class Cancel(Command, frozen=True):
     """Has no result of its own. Use `EngineClient.cancel`."""
 
@@ -56,13 +62,16 @@ class FitChoices(Query, frozen=True):
 
 
 class Load(Command, frozen=True):
-    """`Loaded`. A loaded model is replaced, but only once the new one is on disk and fits."""
+    """`Loaded`. Loaded models are replaced, but only once the new one is on disk and fits."""
 
     settings: Settings
+    beside: bool = False  # Replace only a model of the same name.
 
 
 class Unload(Command, frozen=True):
     """`Done`."""
+
+    model: str = ""  # No name stands for all.
 
 
 class ChatMessage(msgspec.Struct, frozen=True):
@@ -70,39 +79,39 @@ class ChatMessage(msgspec.Struct, frozen=True):
     content: str
 
 
-class Chat(Command, frozen=True):
+class Chat(OnModel, frozen=True):
     """`Replied`, after `Text` events."""
 
     messages: tuple[ChatMessage, ...]
     sampling: Sampling = msgspec.field(default_factory=Sampling)
 
 
-class Generate(Command, frozen=True):
+class Generate(OnModel, frozen=True):
     """Continues raw text: `Replied`, after `Text` events."""
 
     prompt: str
     sampling: Sampling = msgspec.field(default_factory=Sampling)
 
 
-class Embed(Command, frozen=True):
+class Embed(OnModel, frozen=True):
     """`Embedded`."""
 
     texts: tuple[str, ...]
 
 
-class Classify(Command, frozen=True):
+class Classify(OnModel, frozen=True):
     """`Classified`."""
 
     text: str
 
 
-class ScoreReward(Command, frozen=True):
+class ScoreReward(OnModel, frozen=True):
     """`Rewarded`."""
 
     text: str
 
 
-class Bench(Command, frozen=True):
+class Bench(OnModel, frozen=True):
     """`Benched`."""
 
     workload: Workload = msgspec.field(default_factory=Workload)
@@ -133,7 +142,7 @@ class RecordRace(Command, frozen=True):
     max_tokens: int = 96
 
 
-class ProvePlacement(Command, frozen=True):
+class ProvePlacement(OnModel, frozen=True):
     """`PlacementProved`."""
 
 
@@ -154,7 +163,7 @@ class ClearCompileCache(Command, frozen=True):
     """`Done`."""
 
 
-class Export(Command, frozen=True):
+class Export(OnModel, frozen=True):
     """`Exported`: the loaded model as GGUF, at a `path` on the engine's machine."""
 
     path: str

@@ -73,6 +73,8 @@ class Progress(Event, frozen=True):
 class ModelUnloaded(Event, frozen=True):
     """Sent by `Unload`, and by a `Load` that replaces a model."""
 
+    model: str = ""
+
 
 class LoadStarted(Event, frozen=True):
     """The weights are on disk, and now go where this plan says."""

@@ -1,28 +1,26 @@
-"""What the decoding loop asks of a source of draft tokens."""
+"""What a step asks of a source of draft tokens."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Protocol
 
-from numadeck.arrays import Floats
 from numadeck.monitor import Monitor
+from numadeck.runtime.decoding import Decoding
 
 
 class Drafter(Protocol):
-    """Guesses the next tokens. A wrong guess costs time, and never changes the reply."""
+    """Guesses the next tokens. A wrong guess costs time, and never changes a reply."""
 
     @property
     def needs_hidden(self) -> bool:
-        """Whether `propose` reads the target's final hidden state."""
+        """Whether `propose` reads the replies' final hidden states."""
         ...
 
-    def propose(
-        self, tokens: Sequence[int], hidden: Floats | None, limit: int, monitor: Monitor
-    ) -> list[int]:
-        """At most `limit` tokens to follow `tokens`. `hidden` is what predicted the last one."""
+    def propose(self, replies: Sequence[Decoding], rows: int, monitor: Monitor) -> list[list[int]]:
+        """A draft for each reply of a step, at most `rows` tokens in all."""
         ...
 
-    def record(self, proposed: int, accepted: int, seconds: float) -> None:
-        """Learn how one step went, and how long proposing and verifying took together."""
+    def record(self, accepted: Mapping[int, int], seconds: float) -> None:
+        """Learn how many tokens each reply kept, by its number, and how long the step took."""
         ...
 
     def close(self) -> None: ...

@@ -13,7 +13,7 @@ from numadeck.settings.sampling import SamplingKeywords, parse_sampling
 
 
 class Model:
-    """A model from `numadeck.load`. Threads may share it; their calls take turns."""
+    """A model from `numadeck.load`. Threads may share it; their replies run together."""
 
     def __init__(self, runner: Runner) -> None:
         self._runner = runner

@@ -1,11 +1,15 @@
 """A loaded model, as the engine and the command line use it."""
 
-from collections.abc import Generator, Iterator, Sequence
-from contextlib import contextmanager
+import threading
+import weakref
+from collections.abc import Generator, Iterable, Iterator, Sequence
+from contextlib import closing, contextmanager
 from functools import cached_property
+from typing import Any, NamedTuple
 
 from numadeck.backends.backend import Backend
-from numadeck.errors import DeviceError, EngineError, PromptError
+from numadeck.backends.solo import SoloSequence, unknown_tokens
+from numadeck.errors import EngineError, PromptError
 from numadeck.loading.embedding import Embedder, choose_recipe
 from numadeck.loading.heap import release_free_memory
 from numadeck.loading.inspection import Inspection
@@ -13,12 +17,15 @@ from numadeck.monitor import Monitor
 from numadeck.planning.placement import Placement
 from numadeck.protocol.preview import LoadFacts, Preview
 from numadeck.protocol.results import Piece
-from numadeck.runtime.cache import PrefixCache
-from numadeck.runtime.decoding import Decoding
+from numadeck.protocol.server_report import CacheUse
+from numadeck.runtime.batcher import Batcher
+from numadeck.runtime.collecting import collect
+from numadeck.runtime.decoding import Constraint, Decoding, require_room_for_reply
 from numadeck.runtime.drafter import Drafter
 from numadeck.runtime.meter import Meter
+from numadeck.runtime.requests import Item, Request
+from numadeck.runtime.scheduler import shared_scheduler
 from numadeck.runtime.streaming import ReplyText
-from numadeck.runtime.turns import Turns
 from numadeck.settings import Task
 from numadeck.settings.sampling import Sampling
 from numadeck.text.model_text import Message, ModelText
@@ -27,8 +34,15 @@ Reply = Generator[Piece, None, None]
 Prompt = str | Sequence[int]
 
 
+class Opening(NamedTuple):
+    """A prompt that has been checked, and that any number of replies can continue."""
+
+    tokens: list[int]
+    is_chat: bool
+
+
 class Runner:
-    """Any thread may call any method; calls take turns."""
+    """Any thread may call any method; their requests share steps."""
 
     def __init__(
         self,
@@ -45,13 +59,41 @@ class Runner:
         self.facts = facts
         self.text = text
         self.meter = meter
-        self._cache: PrefixCache | None = PrefixCache(backend)
         self._drafter = drafter
-        self._turns = Turns()
+        self._alone = threading.RLock()
+        self._scheduler = shared_scheduler()
+        self._batcher: Batcher | None = Batcher(backend, drafter, meter)
+        self._scheduler.add(self._batcher)
+        # Or the scheduler would keep the weights of a model that nobody closed.
+        self._forget = weakref.finalize(
+            self, self._scheduler.remove, self._batcher, self._closed(), wait=False
+        )
 
     @property
     def context(self) -> int:
         return self.preview.review.plan.cache.context
+
+    @property
+    def parallel(self) -> int:
+        return self.preview.review.plan.cache.parallel
+
+    @property
+    def running(self) -> list[Request[Any]]:
+        batcher = self._batcher
+        return batcher.seating.running.copy() if batcher else []
+
+    @property
+    def cache_use(self) -> CacheUse | None:
+        if (batcher := self._batcher) is None:
+            return None
+        seating = batcher.seating
+        return CacheUse(*seating.cache.usage(), seating.prompt_tokens, seating.reused_tokens)
+
+    @property
+    def untouched_share(self) -> float:
+        """Of the page pools, at most."""
+        pools = self._open().seating.cache.pools
+        return max((1 - pool.touched / pool.size for pool in pools), default=0.0)
 
     @cached_property
     def embedder(self) -> Embedder:
@@ -61,35 +103,83 @@ class Runner:
         )
         return Embedder(recipe, width, self.text)
 
-    def chat(self, messages: Sequence[Message], sampling: Sampling, monitor: Monitor) -> Reply:
-        """The reply to a conversation. A bad prompt fails here, before the first piece."""
-        self.require_task("generate")
-        prompt = self.text.encode_chat(messages, monitor=monitor, context=self.context)
-        assert self.text.chat_format is not None
-        return self._reply(prompt, (), self.text.chat_format.stop_strings, sampling, monitor)
+    def chat(
+        self,
+        messages: Sequence[Message],
+        sampling: Sampling,
+        monitor: Monitor,
+        meter: Meter | None = None,
+    ) -> Reply:
+        """The reply to a conversation. A bad prompt fails here, before the first piece.
 
-    def generate(self, prompt: Prompt, sampling: Sampling, monitor: Monitor) -> Reply:
+        `meter` counts this reply's work alone.
+        """
+        return self._reply(self.open_chat(messages, monitor), sampling, monitor, meter)
+
+    def generate(
+        self, prompt: Prompt, sampling: Sampling, monitor: Monitor, meter: Meter | None = None
+    ) -> Reply:
         """The continuation of raw text or token ids."""
+        return self._reply(self.open_text(prompt), sampling, monitor, meter)
+
+    def open_chat(self, messages: Sequence[Message], monitor: Monitor) -> Opening:
+        self.require_task("generate")
+        tokens = self.text.encode_chat(messages, monitor=monitor, context=self.context)
+        require_room_for_reply(tokens, self.context)
+        return Opening(tokens, is_chat=True)
+
+    def open_text(self, prompt: Prompt) -> Opening:
         self.require_task("generate")
         tokens = self.encode(prompt)
-        return self._reply(tokens, tokens, (), sampling, monitor)
+        self.text.require_tokenizer()
+        require_room_for_reply(tokens, self.context)
+        return Opening(tokens, is_chat=False)
+
+    def decoding(
+        self, opening: Opening, sampling: Sampling, constraint: Constraint | None = None
+    ) -> Decoding:
+        """A request for one reply, to give to `run`."""
+        text = self.text
+        self._open()
+        tokenizer = text.require_tokenizer()
+        own_stops = text.chat_format.stop_strings if opening.is_chat and text.chat_format else ()
+        pieces = ReplyText(
+            tokenizer,
+            after=() if opening.is_chat else opening.tokens,
+            stop_tokens=text.stop_ids,
+            stop_strings=(*sampling.stop, *own_stops, *text.stop_strings),
+            alternatives=sampling.logprobs,
+        )
+        return Decoding(
+            opening.tokens,
+            sampling,
+            pieces,
+            context=self.context,
+            vocabulary=tokenizer.size,
+            stop_tokens=text.stop_ids,
+            suppressed=text.suppressed_ids,
+            constraint=constraint,
+        )
+
+    def run(
+        self, requests: Iterable[Request[Item]], monitor: Monitor
+    ) -> Generator[tuple[int, Item], None, None]:
+        """What the requests deliver as they run together, each with its request's index."""
+        return collect(self._scheduler, self._open, requests, monitor)
 
     def encode(self, prompt: Prompt) -> list[int]:
         """The ids of an input that the model is about to read."""
         if isinstance(prompt, str):
-            self._open_cache()
+            self._open()
             self.text.require_tokenizer().check_room(prompt, self.context)
         tokens = self.tokenize(prompt)
         vocabulary = self.preview.summary.vocabulary
         if tokens and not 0 <= min(tokens) <= max(tokens) < vocabulary:
-            raise PromptError(
-                f"Token ids must be a flat list of whole numbers from 0 to {vocabulary - 1}.",
-                "Use this model's own tokenizer.",
-            )
+            raise unknown_tokens(vocabulary)
         return tokens
 
     def tokenize(self, prompt: Prompt) -> list[int]:
-        self._open_cache()
+        self._open()
         if isinstance(prompt, str):
             return self.text.require_tokenizer().encode(prompt)
         try:
@@ -99,7 +189,7 @@ class Runner:
             raise PromptError(cause, "Give one of those.") from None
 
     def require_task(self, *tasks: Task) -> None:
-        self._open_cache()
+        self._open()
         if (loaded := self.preview.summary.task) not in tasks:
             raise PromptError(
                 f"{self.preview.name} is loaded for the task {loaded}, not {tasks[0]}.",
@@ -109,98 +199,68 @@ class Runner:
     @property
     def backend(self) -> Backend:
         """For reading weights, which never change. Running it needs `exclusive`."""
-        return self._open_cache().backend
+        return self._open().backend
 
     @contextmanager
-    def exclusive(self) -> Iterator[PrefixCache]:
-        """The backend and its KV cache, for one caller alone."""
-        with self._turns.alone():
-            yield self._open_cache()
+    def exclusive(self, monitor: Monitor) -> Iterator[Backend]:
+        """The backend and all its pages, for one caller alone. Replies go on afterwards."""
+        with self._alone, self._scheduler.held(monitor):
+            batcher = self._open()
+            self._scheduler.call(batcher.vacate, monitor)
+            yield batcher.backend
+
+    def warm_up(self, monitor: Monitor) -> None:
+        """Scratch and KV pages are only placed, and paid for, once a step touches them."""
+        with self.exclusive(monitor) as backend:
+            SoloSequence(backend).forward([0], monitor=monitor)
 
     def prove_placement(self) -> Placement:
         """Ask the kernel where the pages and threads are."""
-        if self.preview.review.plan.backend != "native":
-            raise DeviceError(
-                "Only the native backend places its memory on nodes.",
-                "Load the model with the backend native.",
-            )
-        from numadeck.backends.native.backend import NativeBackend
-        from numadeck.backends.native.proof import prove_placement
-
-        with self.exclusive() as cache:
-            assert isinstance(cache.backend, NativeBackend)
-            return prove_placement(cache.backend, cache.sequence)
+        with self._alone, self._scheduler.held(Monitor()):
+            return self.backend.prove_placement()
 
     def replan(self, preview: Preview) -> bool:
         """Follow other threads, batch or KV cache with the same weights, if the backend can."""
-        if self._drafter or self.preview.review.plan.backend != "native":
-            return False
-        from numadeck.backends.native.backend import NativeBackend
-
-        with self.exclusive() as cache:
-            backend, plan = cache.backend, preview.review.plan
-            assert isinstance(backend, NativeBackend)
-            if plan.backend != "native" or not backend.replan(plan):
+        with self.exclusive(Monitor()) as backend:
+            if self._drafter or not backend.replan(preview.review.plan):
                 return False
-            self._cache, self.preview = PrefixCache(backend), preview
+            self._scheduler.call(self._open().vacate, Monitor())
+            self.preview = preview
         return True
 
     def close(self) -> None:
-        """Free the model, even while replies are unfinished. Closing twice is harmless."""
-        with self._turns.alone():
-            if self._cache is None:
+        """Free the model, ending running and waiting replies. Closing twice is harmless."""
+        with self._alone:
+            if (batcher := self._batcher) is None:
                 return
-            backend, drafter = self._cache.backend, self._drafter
-            self._cache, self._drafter, self.text = None, None, ModelText()
+            drafter = self._drafter
+            self._batcher, self._drafter, self.text = None, None, ModelText()
             vars(self).pop("embedder", None)
+            self._forget.detach()
+            self._scheduler.remove(batcher, self._closed())
             if drafter:
                 drafter.close()
-            backend.close()
+            batcher.backend.close()
         release_free_memory()
 
-    def _open_cache(self) -> PrefixCache:
-        if self._cache is None:
-            raise EngineError(f"{self.preview.name} has been closed.", "Load it again.")
-        return self._cache
+    def _open(self) -> Batcher:
+        if (batcher := self._batcher) is None:
+            raise self._closed()
+        self._scheduler.check_process()
+        return batcher
+
+    def _closed(self) -> EngineError:
+        return EngineError(f"{self.preview.name} has been closed.", "Load it again.")
 
     def _reply(
-        self,
-        prompt: list[int],
-        after: Sequence[int],
-        stop_strings: Sequence[str],
-        sampling: Sampling,
-        monitor: Monitor,
+        self, opening: Opening, sampling: Sampling, monitor: Monitor, meter: Meter | None
     ) -> Reply:
-        tokenizer = self.text.require_tokenizer()
-        decoding = Decoding(
-            prompt,
-            sampling,
-            context=self.context,
-            vocabulary=tokenizer.size,
-            stop_tokens=self.text.stop_ids,
-            suppressed=self.text.suppressed_ids,
-            meter=self.meter,
-        )
-        text = ReplyText(
-            tokenizer,
-            after=after,
-            stop_tokens=self.text.stop_ids,
-            stop_strings=(*sampling.stop, *stop_strings, *self.text.stop_strings),
-            alternatives=sampling.logprobs,
-        )
-        return self._stream(decoding, text, monitor)
+        decoding = self.decoding(opening, sampling)
+        decoding.meter = Meter(meter)
+        return _without_indices(self.run([decoding], monitor))
 
-    def _stream(self, decoding: Decoding, text: ReplyText, monitor: Monitor) -> Reply:
-        try:
-            piece = text.piece(decoding, [])
-            while piece.stats is None:
-                with self._turns.step(decoding) as is_continuing:
-                    chosen = decoding.step(
-                        self._open_cache(), self._drafter, is_continuing, monitor
-                    )
-                piece = text.piece(decoding, chosen)
-                if piece.stats is None:
-                    yield piece
-        finally:
-            self._turns.leave(decoding)
-        yield piece
+
+def _without_indices(deliveries: Generator[tuple[int, Piece], None, None]) -> Reply:
+    with closing(deliveries):
+        for _, piece in deliveries:
+            yield piece

@@ -1,15 +1,17 @@
 """The tasks that read an input once: logits, embed, classify and reward."""
 
-import time
 from collections.abc import Sequence
+from contextlib import closing
 
 import numpy as np
 
 from numadeck.arrays import Floats
-from numadeck.backends.backend import Output
+from numadeck.backends.batch import Output
+from numadeck.backends.solo import require_room, require_tokens
 from numadeck.loading.embedding import EmbeddingInput
 from numadeck.monitor import Monitor
 from numadeck.protocol.results import LabelScore, Reward
+from numadeck.runtime.reading import Reading
 from numadeck.runtime.runner import Prompt, Runner
 from numadeck.runtime.sampling import log_softmax
 
@@ -28,16 +30,20 @@ def embed(runner: Runner, prompts: Sequence[Prompt], monitor: Monitor) -> Floats
 def embedding_inputs(
     runner: Runner, prompts: Sequence[Prompt], monitor: Monitor
 ) -> list[EmbeddingInput]:
-    return [runner.embedder.encode(prompt, runner.encode, monitor) for prompt in prompts]
+    inputs = [runner.embedder.encode(prompt, runner.encode, monitor) for prompt in prompts]
+    for each in inputs:
+        _require_readable(runner, each.tokens)
+    return inputs
 
 
 def embed_inputs(runner: Runner, inputs: Sequence[EmbeddingInput], monitor: Monitor) -> Floats:
     embedder = runner.embedder
     vectors = np.empty((len(inputs), embedder.width), np.float32)
-    for vector, each in zip(vectors, inputs, strict=True):
-        states = _read(runner, each.tokens, (), monitor, hidden=True).hidden
-        assert states is not None
-        vector[:] = embedder.vector(states, each.first_pooled)
+    readings = (Reading(each.tokens, (), hidden=True) for each in inputs)
+    with closing(runner.run(readings, monitor)) as outputs:
+        for at, output in outputs:
+            assert output.hidden is not None
+            vectors[at] = embedder.vector(output.hidden, inputs[at].first_pooled)
     return vectors
 
 
@@ -66,16 +72,12 @@ def reward(runner: Runner, prompt: Prompt, monitor: Monitor) -> Reward:
     return Reward(texts, tuple(scores), scores[-1], tuple(map(tuple, outputs.tolist())))
 
 
-def _read(
-    runner: Runner,
-    tokens: list[int],
-    logits_at: Sequence[int],
-    monitor: Monitor,
-    hidden: bool = False,
-) -> Output:
-    with runner.exclusive() as cache:
-        started = time.perf_counter()
-        cache.rollback(0)
-        output = cache.extend(tokens, monitor, logits_at=logits_at, hidden=hidden)
-        runner.meter.prefilled(len(tokens), time.perf_counter() - started)
+def _read(runner: Runner, tokens: list[int], logits_at: Sequence[int], monitor: Monitor) -> Output:
+    _require_readable(runner, tokens)
+    [(_, output)] = runner.run([Reading(tokens, logits_at, hidden=False)], monitor)
     return output
+
+
+def _require_readable(runner: Runner, tokens: Sequence[int]) -> None:
+    require_tokens(len(tokens))
+    require_room(runner.preview.review.plan, len(tokens))

@@ -1,6 +1,6 @@
 """What each command does. A new command needs its message, its result and a function here."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from contextlib import nullcontext, suppress
 from typing import Any
 
@@ -14,8 +14,11 @@ from numadeck.hardware.topology import read_topology
 from numadeck.loading.choosing import fit_choices
 from numadeck.protocol import commands, events
 from numadeck.protocol.events import Result
-from numadeck.protocol.results import Piece, TokenLogprob
+from numadeck.protocol.results import TokenLogprob
 from numadeck.runtime import tasks
+from numadeck.runtime.meter import Meter
+from numadeck.runtime.runner import Reply, Runner
+from numadeck.runtime.scheduler import shared_scheduler
 from numadeck.service import workbench
 from numadeck.service.idle_torch import idle_torch_bytes, with_idle_torch
 from numadeck.service.job import Job
@@ -23,13 +26,17 @@ from numadeck.service.session import Session
 from numadeck.tuning.bench import run_bench
 from numadeck.units import format_bytes
 
-_BESIDE_SERVING = (commands.Query, commands.Load, commands.Unload, commands.Export)
+# These want the machine to themselves, so served requests wait for them.
+_EXCLUSIVE = (
+    commands.MeasureQuality,
+    commands.ProbeBandwidth,
+    commands.DeviceAction,
+    commands.ClearCompileCache,
+)
 
 
 def handle(session: Session, job: Job) -> Result:
-    # Other work wants the model, or the machine, to itself, so served requests wait for it.
-    is_beside = isinstance(job.command, _BESIDE_SERVING)
-    with nullcontext() if is_beside else session.hosting.turnstile.held(job):
+    with shared_scheduler().held(job) if isinstance(job.command, _EXCLUSIVE) else nullcontext():
         return _HANDLERS[type(job.command)](session, job, job.command)
 
 
@@ -62,29 +69,30 @@ def _fit_choices(session: Session, job: Job, command: commands.FitChoices) -> Re
 
 
 def _load(session: Session, job: Job, command: commands.Load) -> Result:
-    runner = session.load(command.settings, job)
+    runner = session.load(command.settings, job, beside=command.beside)
     return events.Loaded(with_idle_torch(runner.preview), runner.facts)
 
 
 def _unload(session: Session, job: Job, command: commands.Unload) -> Result:
-    session.unload(job)
+    session.unload(job, command.model)
     return events.Done()
 
 
 def _chat(session: Session, job: Job, command: commands.Chat) -> Result:
     messages = [msgspec.structs.asdict(message) for message in command.messages]
-    return _relay(session, session.require_runner().chat(messages, command.sampling, job), job)
+    runner, meter = session.models.require(command.model), Meter()
+    return _relay(runner, runner.chat(messages, command.sampling, job, meter), meter, job)
 
 
 def _generate(session: Session, job: Job, command: commands.Generate) -> Result:
-    reply = session.require_runner().generate(command.prompt, command.sampling, job)
-    return _relay(session, reply, job)
+    runner, meter = session.models.require(command.model), Meter()
+    return _relay(runner, runner.generate(command.prompt, command.sampling, job, meter), meter, job)
 
 
-def _relay(session: Session, reply: Iterable[Piece], job: Job) -> Result:
+def _relay(runner: Runner, reply: Reply, meter: Meter, job: Job) -> Result:
     texts: list[str] = []
     logprobs: list[TokenLogprob] = []
-    for piece in workbench.recorder_for(job).reply(session.require_runner(), reply):
+    for piece in workbench.recorder_for(job).reply(runner, reply, meter):
         job.text(piece.text, len(piece.tokens))
         texts.append(piece.text)
         logprobs += piece.logprobs
@@ -93,27 +101,29 @@ def _relay(session: Session, reply: Iterable[Piece], job: Job) -> Result:
 
 
 def _embed(session: Session, job: Job, command: commands.Embed) -> Result:
-    vectors = tasks.embed(session.require_runner(), command.texts, job)
+    vectors = tasks.embed(session.models.require(command.model), command.texts, job)
     return events.Embedded(tuple(map(tuple, vectors.tolist())))
 
 
 def _classify(session: Session, job: Job, command: commands.Classify) -> Result:
-    return events.Classified(tasks.classify(session.require_runner(), command.text, job))
+    return events.Classified(
+        tasks.classify(session.models.require(command.model), command.text, job)
+    )
 
 
 def _score_reward(session: Session, job: Job, command: commands.ScoreReward) -> Result:
-    return events.Rewarded(tasks.reward(session.require_runner(), command.text, job))
+    return events.Rewarded(tasks.reward(session.models.require(command.model), command.text, job))
 
 
 def _bench(session: Session, job: Job, command: commands.Bench) -> Result:
-    runner = session.require_runner()
+    runner = session.models.require(command.model)
     report = run_bench(runner, command.workload, job)
     workbench.recorder_for(job).bench(runner, report)
     return events.Benched(report)
 
 
 def _prove_placement(session: Session, job: Job, command: commands.ProvePlacement) -> Result:
-    return events.PlacementProved(session.require_runner().prove_placement())
+    return events.PlacementProved(session.models.require(command.model).prove_placement())
 
 
 def _probe_bandwidth(session: Session, job: Job, command: commands.ProbeBandwidth) -> Result:
@@ -146,7 +156,7 @@ def _clear_compile_cache(session: Session, job: Job, command: commands.ClearComp
 def _export(session: Session, job: Job, command: commands.Export) -> Result:
     from numadeck.export.writing import export_model
 
-    runner = session.require_runner()
+    runner = session.models.require(command.model)
     return events.Exported(export_model(runner, command.path, command.overwrite, job))
 
 

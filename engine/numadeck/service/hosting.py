@@ -5,20 +5,18 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from numadeck.errors import SettingsError
-from numadeck.http.turnstile import Turnstile
 from numadeck.monitor import Monitor
 from numadeck.protocol.events import Event, RunRecorded, ServerChanged
 from numadeck.protocol.server_report import ServerOptions, ServerStatus
-from numadeck.runtime.runner import Runner
+from numadeck.runtime.models import Models
 
 if TYPE_CHECKING:
     from numadeck.http.server import HttpServer
 
 
 class Hosting:
-    def __init__(self, find_runner: Callable[[], Runner | None]) -> None:
-        self.turnstile = Turnstile()
-        self._find_runner = find_runner
+    def __init__(self, models: Models) -> None:
+        self._models = models
         self._server: HttpServer | None = None
         self._reported: ServerStatus | None = None
         self._lock = threading.Lock()
@@ -29,7 +27,7 @@ class Hosting:
         with self._lock:
             if self._server:
                 raise SettingsError(f"The server already runs at {self._server.url}.", "Stop it.")
-            self._server = HttpServer(options, self._find_runner, self.turnstile)
+            self._server = HttpServer(options, self._models)
             self._server.start()
 
     def stop(self, send: Callable[[Event], None]) -> None:

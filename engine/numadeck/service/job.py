@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 import msgspec
 
-from numadeck.monitor import RateMonitor, Unit
+from numadeck.monitor import Monitor, Unit
 from numadeck.protocol.commands import Command
 from numadeck.protocol.events import Event, Progress, Result, Text, Warned, WeightsLoaded
 
@@ -14,7 +14,7 @@ from numadeck.protocol.events import Event, Progress, Result, Text, Warned, Weig
 _COALESCE_S = 0.05
 
 
-class Job(RateMonitor):
+class Job(Monitor):
     """Gathers frequent notices into few events, and sends nothing after its one result."""
 
     def __init__(self, command: Command, send: Callable[[Event], None]) -> None:
@@ -33,7 +33,6 @@ class Job(RateMonitor):
     def progress(self, stage: str, done: int, total: int, unit: Unit = "bytes") -> None:
         event = Progress(stage, done, total, unit)
         with self._lock:
-            super().progress(stage, done, total, unit)
             if stage != self._stage:
                 self._stage = stage
                 self.emit(event)

@@ -4,15 +4,15 @@ import threading
 import time
 from dataclasses import dataclass, field
 
-from numadeck.errors import EngineError
 from numadeck.hardware.memory_sampler import MemorySampler
 from numadeck.hardware.topology import read_topology
 from numadeck.loading.inspection import Inspection, inspect_model, preview_load
-from numadeck.planning.fit import Credit, credit_for
+from numadeck.planning.fit import Credit
 from numadeck.planning.review import PlanReview
 from numadeck.protocol.events import LoadStarted, ModelUnloaded
 from numadeck.protocol.preview import Preview
 from numadeck.runtime.meter import Meter
+from numadeck.runtime.models import Models
 from numadeck.runtime.runner import Runner
 from numadeck.runtime.starting import load_prepared, prepare
 from numadeck.service.hosting import Hosting
@@ -35,18 +35,13 @@ class Session:
     """Only the work thread loads and unloads; queries and telemetry read."""
 
     def __init__(self) -> None:
-        self.runner: Runner | None = None
-        self.review: PlanReview | None = None  # Of the model that is loaded or loading.
+        self.models = Models()
+        self.review: PlanReview | None = None  # Of the model that was last loaded, or is loading.
         self.meter = Meter()
-        self.hosting = Hosting(lambda: self.runner)
+        self.hosting = Hosting(self.models)
         self.topology = read_topology()
         self.memory = MemorySampler(self.topology)
         self._previewed = _Previewed()
-
-    def require_runner(self) -> Runner:
-        if self.runner is None:
-            raise EngineError("No model is loaded.", "Load one first.")
-        return self.runner
 
     def preview(self, settings: Settings, job: Job) -> Preview:
         key, entry = (settings.model, settings.task), self._previewed
@@ -59,27 +54,36 @@ class Session:
             entry.used_at = time.monotonic()
             return preview_load(entry.inspection, settings, self.credit())
 
-    def load(self, settings: Settings, job: Job) -> Runner:
-        prepared = prepare(settings, job, self.credit())
+    def load(self, settings: Settings, job: Job, *, beside: bool = False) -> Runner:
+        """Beside other models, only one of the same name is replaced."""
+        runner = self.load_unlisted(settings, job, beside=beside)
+        self.models.add(runner)
+        return runner
+
+    def load_unlisted(self, settings: Settings, job: Job, *, beside: bool = False) -> Runner:
+        """No command or served request can reach this model. The caller closes it."""
+        prepared = prepare(settings, job, self.credit(replaces=not beside))
         self._previewed = _Previewed()
         job.check()
-        self.unload(job)
+        self.unload(job, prepared.preview.name if beside else "")
         self.review = prepared.preview.review
         job.emit(LoadStarted(prepared.preview))
         try:
-            self.runner = load_prepared(prepared, job, self.meter)
+            return load_prepared(prepared, job, self.meter)
         except BaseException:
             self.review = None
             raise
-        return self.runner
 
-    def unload(self, job: Job) -> None:
-        if runner := self.runner:
-            self.runner = self.review = None
-            self.hosting.turnstile.interrupt()
-            runner.close()
-            job.emit(ModelUnloaded())
+    def unload(self, job: Job, name: str = "") -> None:
+        """No name stands for every model."""
+        for runner in self.models.runners:
+            if name in ("", runner.preview.name):
+                self.close(runner, job)
 
-    def credit(self) -> Credit | None:
-        review = self.review
-        return credit_for(review.plan, self.memory.sample(), review.draft) if review else None
+    def close(self, runner: Runner, job: Job) -> None:
+        self.review = None
+        self.models.unload(runner)
+        job.emit(ModelUnloaded(runner.preview.name))
+
+    def credit(self, *, replaces: bool = True) -> Credit | None:
+        return self.models.credit(self.memory.sample(), replaces=replaces)

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from numadeck.errors import DeviceError
 from numadeck.hardware.device_report import DeviceSample, sample_device
 from numadeck.protocol.events import Event, Log, Sample
+from numadeck.runtime.meter import Totals
 from numadeck.service.dispatcher import Dispatcher
 from numadeck.service.session import Session
 
@@ -24,6 +25,7 @@ class Telemetry:
         self._dispatcher = dispatcher
         self._send = send
         self._totals = session.meter.totals
+        self._replies: dict[int, Totals] = {}
         self._device: str | None = None
         self._silent_devices: set[str] = set()
         topology = session.topology
@@ -37,17 +39,16 @@ class Telemetry:
             for job in jobs:
                 job.flush()
             self._session.hosting.report(self._send)
-            work = [*jobs, *filter(None, [self._session.hosting.turnstile.running])]
-            sample = self._sample(next(filter(None, (each.prompt_tps for each in work)), None))
+            sample = self._sample()
             has_moved = abs(sample.resident_bytes - resident) > _NOTABLE_BYTES
             has_rate = sample.prefill_tps or sample.decode_tps
             quiet_ticks += 1
-            if work or has_moved or has_rate or quiet_ticks >= _IDLE_TICKS:
+            if jobs or has_moved or has_rate or quiet_ticks >= _IDLE_TICKS:
                 self._send(sample)
                 quiet_ticks, resident = 0, sample.resident_bytes
             time.sleep(_TICK_S)
 
-    def _sample(self, prompt_tps: float | None) -> Sample:
+    def _sample(self) -> Sample:
         totals = self._session.meter.totals
         work, self._totals = totals.since(self._totals), totals
         node_bytes = self._session.memory.sample()
@@ -57,10 +58,20 @@ class Telemetry:
             node_bytes=node_bytes,
             limit_bytes=self._limit_bytes,
             device=self._sample_device(),
-            prefill_tps=work.prefill_tps or prompt_tps,
+            prefill_tps=work.prefill_tps,
             decode_tps=work.decode_tps,
             acceptance=work.acceptance,
+            reply_tps=self._reply_rates(),
         )
+
+    def _reply_rates(self) -> dict[int, float]:
+        running = (each for runner in self._session.models.runners for each in runner.running)
+        before, self._replies = self._replies, {each.number: each.meter.totals for each in running}
+        return {
+            number: rate
+            for number, totals in self._replies.items()
+            if (rate := totals.since(before.get(number, Totals())).decode_tps)
+        }
 
     def _sample_device(self) -> DeviceSample | None:
         """The accelerator last used, so that the chart also shows it being emptied."""

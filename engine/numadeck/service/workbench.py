@@ -53,7 +53,7 @@ def record_race(session: Session, job: Job, command: commands.RecordRace) -> Res
     for quant in command.formats:
         settings = replace(plain, quant=quant, calibrate=plain.calibrate and quant == "q4_0")
         try:
-            runner = session.load(settings, job)
+            runner = session.load_unlisted(settings, job)
         except FitError as error:
             if not lanes and quant == command.formats[-1]:
                 raise
@@ -62,7 +62,7 @@ def record_race(session: Session, job: Job, command: commands.RecordRace) -> Res
         try:
             lane = race.record_lane(runner, quant, command.prompt, sampling, recorder_for(job), job)
         finally:
-            session.unload(job)
+            session.close(runner, job)
         lanes.append(lane)
         job.emit(events.LaneRecorded(lane))
     return events.RaceRecorded(tuple(lanes))

@@ -4,13 +4,17 @@ import random
 import statistics
 import time
 
+from numadeck.backends.backend import Backend
 from numadeck.errors import SettingsError
 from numadeck.monitor import Monitor
+from numadeck.planning.cache import pages_for
+from numadeck.planning.plan import PAGE
 from numadeck.planning.traffic import count_traffic
 from numadeck.protocol.bench_report import BenchReport, Workload
-from numadeck.runtime.cache import PrefixCache
 from numadeck.runtime.meter import Meter
 from numadeck.runtime.runner import Runner
+from numadeck.runtime.sequences import CachedSequence, Extent
+from numadeck.runtime.stepping import Stepper
 
 _WARM_UP_STEPS = 4
 
@@ -19,7 +23,7 @@ def run_bench(runner: Runner, workload: Workload, monitor: Monitor) -> BenchRepo
     """Feeds random tokens, with no sampling and no tokenizer.
 
     Prefill and decode each start from `depth` cached tokens. Prefill takes logits for its last
-    token only.
+    token only. Users' prompts are read in turn, and their tokens decoded together.
     """
     plan = runner.preview.review.plan
     if workload.context > plan.cache.context:
@@ -28,20 +32,25 @@ def run_bench(runner: Runner, workload: Workload, monitor: Monitor) -> BenchRepo
             f"{plan.cache.context:,}.",
             "Lower depth, prefill or decode, or load the model with a larger context.",
         )
-    with runner.exclusive() as cache:
-        program = cache.backend.program
-        tokens = random.Random(0).choices(range(program.vocabulary or 1), k=workload.context)
-        cache.rollback(0)
-        if workload.depth:
-            cache.extend(tokens[: workload.depth], monitor)
-        prompt = tokens[workload.depth :][: workload.prefill]
-        steps = tokens[workload.depth :][: workload.decode]
+    if workload.users > plan.cache.parallel or shared_tokens(workload) > _in_pages(
+        plan.cache.tokens
+    ):
+        raise SettingsError(
+            f"{workload.users} users do not fit a model with parallel {plan.cache.parallel} and "
+            f"cache_tokens {plan.cache.tokens:,}.",
+            f"Load it with parallel and batch of at least {workload.users}, and cache_tokens of "
+            f"at least {shared_tokens(workload):,}.",
+        )
+    with runner.exclusive(monitor) as backend:
+        program, users = backend.program, _Users(backend, workload, monitor)
         if workload.warm_up:
-            _measure(cache, prompt[: plan.batch], steps[:_WARM_UP_STEPS], Meter(), monitor)
+            users.prefill(min(workload.prefill, plan.batch), Meter())
+            users.decode(min(workload.decode, _WARM_UP_STEPS), Meter())
         meters = [Meter(runner.meter) for _ in range(workload.repeats)]
         for done, meter in enumerate(meters):
             monitor.progress("Measuring", done, len(meters), "steps")
-            _measure(cache, prompt, steps, meter, monitor)
+            users.prefill(workload.prefill, meter)
+            users.decode(workload.decode, meter)
         monitor.progress("Measuring", len(meters), len(meters), "steps")
 
     prefills = tuple(rate for meter in meters if (rate := meter.totals.prefill_tps))
@@ -49,31 +58,66 @@ def run_bench(runner: Runner, workload: Workload, monitor: Monitor) -> BenchRepo
     decode_tps = statistics.median(decodes) if decodes else None
     traffic = count_traffic(plan, program, workload.depth + workload.decode // 2)
     bytes_per_token = traffic.weight_bytes + traffic.cache_bytes
+    is_alone = workload.users == 1
     return BenchReport(
         workload=workload,
         prefill_tps=statistics.median(prefills) if prefills else None,
         decode_tps=decode_tps,
         prefill_samples=prefills,
         decode_samples=decodes,
-        read_gbps=bytes_per_token * decode_tps / 1e9 if decode_tps else None,
+        read_gbps=bytes_per_token * decode_tps / 1e9 if decode_tps and is_alone else None,
         bytes_per_token=bytes_per_token,
         load_s=runner.facts.load_s,
         compile_s=runner.facts.compile_s,
     )
 
 
-def _measure(
-    cache: PrefixCache, prompt: list[int], steps: list[int], meter: Meter, monitor: Monitor
-) -> None:
-    """One repeat, which leaves the cache as it found it."""
-    depth = cache.sequence.length
-    if prompt:
-        started = time.perf_counter()
-        cache.extend(prompt, monitor)
-        meter.prefilled(len(prompt), time.perf_counter() - started)
-        cache.rollback(depth)
-    for token in steps:
-        started = time.perf_counter()
-        cache.extend([token], monitor)
-        meter.decoded(1, time.perf_counter() - started)
-    cache.rollback(depth)
+def shared_tokens(workload: Workload) -> int:
+    """The `cache_tokens` that the workload needs."""
+    return workload.users * _in_pages(workload.context)
+
+
+def _in_pages(tokens: int) -> int:
+    return pages_for(tokens) * PAGE
+
+
+class _Users:
+    """Each has its own text and pages."""
+
+    def __init__(self, backend: Backend, workload: Workload, monitor: Monitor) -> None:
+        self._stepper = Stepper(backend)
+        self._depth = workload.depth
+        self._monitor = monitor
+        cache, extent = self._stepper.cache, Extent(0, workload.depth + workload.prefill)
+        draw, vocabulary = random.Random(0).choices, range(backend.program.vocabulary or 1)
+        self._texts = {
+            cache.open(cache.find([], 0, extent), extent): draw(vocabulary, k=workload.context)
+            for _ in range(workload.users)
+        }
+
+    def prefill(self, count: int, meter: Meter) -> None:
+        if count:
+            self._return_to_depth()
+            for sequence, text in self._texts.items():
+                self._read(sequence, text[: self._depth + count], meter)
+
+    def decode(self, count: int, meter: Meter) -> None:
+        if count:
+            self._return_to_depth()
+        for at in range(self._depth, self._depth + count):
+            started = time.perf_counter()
+            self._stepper.step(
+                {each: [text[at]] for each, text in self._texts.items()}, self._monitor
+            )
+            meter.decoded(len(self._texts), time.perf_counter() - started)
+
+    def _return_to_depth(self) -> None:
+        for sequence, text in self._texts.items():
+            self._stepper.cache.rewind(sequence, self._depth)
+            self._read(sequence, text[: self._depth], Meter())
+
+    def _read(self, sequence: CachedSequence, tokens: list[int], meter: Meter) -> None:
+        while inputs := self._stepper.next_inputs(sequence, tokens):
+            started = time.perf_counter()
+            self._stepper.step({sequence: inputs}, self._monitor)
+            meter.prefilled(len(inputs), time.perf_counter() - started)

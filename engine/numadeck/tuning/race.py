@@ -19,9 +19,7 @@ def record_lane(
     recorder: Recorder,
     monitor: Monitor,
 ) -> Lane:
-    with runner.exclusive() as cache:
-        cache.extend([0], monitor)  # The first step pays for untouched pages.
-        cache.rollback(0)
+    runner.warm_up(monitor)
     reply = runner.chat([{"role": "user", "content": prompt}], sampling, monitor)
     moments: list[Moment] = []
     started = time.perf_counter()

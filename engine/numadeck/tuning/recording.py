@@ -3,7 +3,7 @@
 import statistics
 import time
 import uuid
-from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 
 import msgspec
 
@@ -19,7 +19,8 @@ from numadeck.protocol.runs import Run, RunKind, describe_machine
 from numadeck.protocol.shapes import random_source
 from numadeck.protocol.tune_report import TuneReport
 from numadeck.records.history import History
-from numadeck.runtime.runner import Runner
+from numadeck.runtime.meter import Meter, Totals
+from numadeck.runtime.runner import Reply, Runner
 from numadeck.settings import Settings
 
 _SAMPLE_TOKENS = 4  # Of a reply, for each sample of its speed.
@@ -40,7 +41,10 @@ class Recorder:
         }
         samples = {"decode_tps": report.decode_samples, "prefill_tps": report.prefill_samples}
         metrics = msgspec.structs.asdict(report) | workload
-        self._save(_planned_run("bench", runner.preview, runner.facts.isa, metrics, samples))
+        run = _planned_run("bench", runner.preview, runner.facts.isa, metrics, samples)
+        if (users := report.workload.users) > 1:
+            run = msgspec.structs.replace(run, setup=run.setup | {"users": str(users)})
+        self._save(run)
 
     def quality(self, preview: Preview, report: QualityReport) -> None:
         metrics: dict[str, object] = {"predicted_tokens": report.predicted_tokens}
@@ -51,15 +55,15 @@ class Recorder:
         samples = {"kl": kls, "layer_error": report.layer_errors}
         self._save(_planned_run("quality", preview, None, metrics, samples))
 
-    def reply(self, runner: Runner, pieces: Iterable[Piece]) -> Generator[Piece, None, None]:
-        """Passes a reply through, and saves its numbers if it finishes."""
+    def reply(self, runner: Runner, pieces: Iterable[Piece], meter: Meter) -> Reply:
+        """Passes a reply through, and saves its numbers if it finishes. `meter` is its own."""
         rates: list[float] = []
-        before = runner.meter.totals
+        before = Totals()
         for piece in pieces:
-            done = runner.meter.totals.since(before)
+            done = (now := meter.totals).since(before)
             if done.decode_tps and (done.decode_tokens >= _SAMPLE_TOKENS or piece.stats):
                 rates.append(done.decode_tps)
-                before = runner.meter.totals
+                before = now
             if piece.stats:
                 self.finished_reply(runner, piece.stats, rates)
             yield piece

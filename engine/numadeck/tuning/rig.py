@@ -5,6 +5,7 @@ import math
 import numpy as np
 
 from numadeck.arrays import Floats, TokenIds
+from numadeck.backends.solo import SoloSequence
 from numadeck.hardware.memory_sampler import MemorySampler
 from numadeck.hardware.topology import read_topology
 from numadeck.loading.inspection import Inspection
@@ -90,9 +91,9 @@ class Rig:
             self._source = window, source_logits(self._inspection, settings, window, monitor)
         window, expected = self._source
         found = Divergence()
-        with runner.exclusive() as cache:
-            cache.rollback(0)
+        with runner.exclusive(monitor) as backend:
+            sequence = SoloSequence(backend)
             for rows in np.array_split(range(len(expected)), math.ceil(len(expected) / CHUNK)):
-                output = cache.extend(window[rows].tolist(), monitor, logits_at=range(len(rows)))
+                output = sequence.forward(window[rows], logits_at=range(len(rows)), monitor=monitor)
                 found.add(expected[rows], output.logits, window[rows + 1])
         return found

@@ -60,9 +60,7 @@ def prove_placement(
 
     workers = tuple(
         WorkerPlacement(index, shard.node, cpu, tuple(allowed))
-        for index, (shard, masks) in enumerate(
-            zip(plan.shards, affinities, strict=True)
-        )
+        for index, (shard, masks) in enumerate(zip(plan.shards, affinities, strict=True))
         for cpu, allowed in zip(shard.cpus, masks, strict=True)
     )
     if measured:

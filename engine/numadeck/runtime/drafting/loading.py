@@ -13,6 +13,7 @@ from numadeck.runtime.drafting.lookup import Lookup
 from numadeck.runtime.drafting.paced import PacedDrafter
 from numadeck.runtime.drafting.small_model import SmallModel
 from numadeck.runtime.drafting.source import DraftSource
+from numadeck.runtime.stepping import Stepper
 from numadeck.text.tokenizer import Tokenizer
 
 LoadBackend = Callable[[Checkpoint, Program], Backend]
@@ -35,7 +36,8 @@ def load_drafter(
     # Rows beyond the tokenizer are padding, which the target never chooses.
     known = target_tokenizer.size if target_tokenizer else vocabulary
     shared = min(known, vocabulary, program.vocabulary or 0)
-    return PacedDrafter(SmallModel(load_backend(checkpoint, program), shared), target.program)
+    stepper = Stepper(load_backend(checkpoint, program))
+    return PacedDrafter(SmallModel(stepper, shared), target.program)
 
 
 def _load_head(

@@ -21,6 +21,9 @@ class Lookup(DraftSource):
         self._text = ""  # One character for each token, so that searching runs in C.
         self._continuation = 0
 
+    def for_reply(self) -> "Lookup":
+        return Lookup()
+
     def level(self, tokens: Sequence[int]) -> int | None:
         self._follow(tokens)
         text, end, matched = self._text, len(tokens) - 1, 0

@@ -1,12 +1,13 @@
 """A drafter that asks its source for only as many tokens as are likely to pay."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from weakref import WeakKeyDictionary
 
 from numadeck.architectures.program import Program
 from numadeck.architectures.rope import turns_alike
-from numadeck.arrays import Floats
 from numadeck.monitor import Monitor
-from numadeck.runtime.drafting.pacing import Pacer
+from numadeck.runtime.decoding import Decoding
+from numadeck.runtime.drafting.pacing import Outcome, Pacer
 from numadeck.runtime.drafting.source import DraftSource
 
 
@@ -15,28 +16,39 @@ class PacedDrafter:
         self.source = source
         self.needs_hidden = source.needs_hidden
         self._target = target
-        self._pacer = Pacer(source.expected_acceptance, source.longest)
-        self._level = 0
-        self._length = 0  # Of the tokens that the current reply will come back with.
+        # By the number of replies in a step: the fuller it is, the more each further row costs.
+        self._pacers: dict[int, Pacer] = {}
+        self._sources: WeakKeyDictionary[Decoding, DraftSource] = WeakKeyDictionary()
+        self._proposed: dict[int, tuple[int, int]] = {}  # By reply: the level and the length.
 
-    def propose(
-        self, tokens: Sequence[int], hidden: Floats | None, limit: int, monitor: Monitor
-    ) -> list[int]:
-        if len(tokens) != self._length:
-            self._pacer.start_reply()
-        self._length = len(tokens)
-        level = self.source.level(tokens)
-        if level is None:
-            return []
-        self._level, count = level, self._pacer.length(level, limit)
-        # Where rope depends on the length, a batch would not compute what single steps do.
-        if count == 0 or not turns_alike(self._target, len(tokens), len(tokens) + count):
-            return []
-        return self.source.guess(tokens, hidden, count, monitor)
+    def propose(self, replies: Sequence[Decoding], rows: int, monitor: Monitor) -> list[list[int]]:
+        if len(replies) not in self._pacers:
+            self._pacers[len(replies)] = Pacer(self.source.expected_acceptance, self.source.longest)
+        pacer, drafts = self._pacers[len(replies)], []
+        self._proposed = {}
+        for reply in replies:
+            source, tokens = self._source_for(reply), reply.tokens
+            level, limit = source.level(tokens), min(reply.room - 1, rows // len(replies))
+            count = 0 if level is None else pacer.length(level, limit)
+            # Where rope depends on the length, a batch would not compute what single steps do.
+            is_useful = count and turns_alike(self._target, len(tokens), len(tokens) + count)
+            drafts.append(source.guess(tokens, reply.hidden, count, monitor) if is_useful else [])
+            self._proposed[reply.number] = level or 0, len(drafts[-1])
+        return drafts
 
-    def record(self, proposed: int, accepted: int, seconds: float) -> None:
-        self._length += accepted + 1
-        self._pacer.record(self._level, proposed, accepted, seconds)
+    def record(self, accepted: Mapping[int, int], seconds: float) -> None:
+        proposed, self._proposed = self._proposed, {}
+        if proposed and proposed.keys() == accepted.keys():
+            outcomes = [Outcome(*proposed[number], count) for number, count in accepted.items()]
+            self._pacers[len(outcomes)].record(outcomes, seconds)
 
     def close(self) -> None:
+        self._sources.clear()
         self.source.close()
+
+    def _source_for(self, reply: Decoding) -> DraftSource:
+        if reply not in self._sources:
+            self._sources[reply] = self.source.for_reply()
+            for pacer in self._pacers.values():
+                pacer.start_reply()
+        return self._sources[reply]

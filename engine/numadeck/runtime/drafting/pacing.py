@@ -4,6 +4,7 @@ Measurements fade back to hopeful expectations. So a draft that has not paid is 
 and then, which is how a change in the text or in the machine's load gets noticed.
 """
 
+import math
 from collections import deque
 from collections.abc import Sequence
 from statistics import median
@@ -17,6 +18,14 @@ _FADE = 0.85
 _COST_LIFETIME = 512  # Steps.
 _TRUSTED_SAMPLES = 3
 _PLAIN_INTERVAL = 64  # The most steps without timing a plain one, which slows with depth.
+
+
+class Outcome(NamedTuple):
+    """How one reply's draft fared in a step."""
+
+    level: int
+    proposed: int
+    accepted: int
 
 
 class _Cost(NamedTuple):
@@ -55,14 +64,15 @@ class Pacer:
             if self._acceptance(slot) > expected:
                 self._hits[slot] = self._tries[slot] = 0.0
 
-    def record(self, level: int, proposed: int, accepted: int, seconds: float) -> None:
+    def record(self, outcomes: Sequence[Outcome], seconds: float) -> None:
         self._step += 1
-        if proposed:
+        for level, length, accepted in outcomes:
             # Tokens after the first wrong one were never put to the test.
-            for index in range(min(accepted + 1, proposed)):
+            for index in range(min(accepted + 1, length)):
                 slot = self._slot(level + index)
                 self._tries[slot] += 1
                 self._hits[slot] += index < accepted
+        if proposed := math.ceil(sum(each.proposed for each in outcomes) / len(outcomes)):
             self._samples.append(_Cost(self._step, proposed, seconds / median(self._plain_seconds)))
         else:
             self._plain_seconds.append(max(seconds, 1e-9))

@@ -18,6 +18,10 @@ class DraftSource(ABC):
     # By level, the chance of being right when all before were, until measurements replace it.
     expected_acceptance: tuple[float, ...] = (0.7,) * 4
 
+    def for_reply(self) -> "DraftSource":
+        """A source that follows one reply. It is not closed."""
+        return self
+
     def level(self, tokens: Sequence[int]) -> int | None:
         """None when there is nothing to propose. Called before every `guess`."""
         return 0

@@ -1,0 +1,229 @@
+"""One model's steps. In each, the running requests' computed tokens catch up with their known."""
+
+import time
+from dataclasses import dataclass
+from typing import Any
+
+from numadeck.backends.backend import Backend
+from numadeck.backends.batch import Output, StopFlag
+from numadeck.errors import CancelledError, FitError
+from numadeck.monitor import Monitor
+from numadeck.runtime.budget import ChunkBudget
+from numadeck.runtime.decoding import Decoding
+from numadeck.runtime.drafter import Drafter
+from numadeck.runtime.meter import Meter
+from numadeck.runtime.requests import Paused, PromptProgress, Request
+from numadeck.runtime.seating import Seating, sequence_of
+from numadeck.runtime.sequences import Extent
+from numadeck.runtime.stepping import cache_for
+
+
+@dataclass(slots=True, eq=False)
+class _Part:
+    """One request's share of a step."""
+
+    request: Request[Any]
+    inputs: list[int]
+    is_prompt: bool
+    drafted: int = 0
+    chosen: int = 0
+
+
+class _Stoppable(Monitor):
+    def __init__(self, stop: StopFlag) -> None:
+        super().__init__()
+        self._stop = stop
+
+    def check(self) -> None:
+        if self._stop.is_set:
+            raise CancelledError
+
+
+class Batcher:
+    """Decoding goes first, and prompts fill the rest of a step. It has no thread of its own."""
+
+    def __init__(self, backend: Backend, drafter: Drafter | None, meter: Meter) -> None:
+        self.backend = backend
+        self.seating = Seating(cache_for(backend))
+        self.stepping: tuple[Request[Any], ...] = ()
+        self._drafter = drafter
+        self._meter = meter
+        self._budget = ChunkBudget()
+
+    @property
+    def has_work(self) -> bool:
+        return bool(self.seating.running or self.seating.waiting)
+
+    @property
+    def is_wasted(self) -> bool:
+        """Nobody wants the results of the step under way. For any thread."""
+        stepping = self.stepping
+        return bool(stepping) and all(each.is_abandoned for each in stepping)
+
+    def step(self, stop: StopFlag) -> None:
+        """A failure ends the requests that it touches. A stopped step changes nothing."""
+        started = time.perf_counter()
+        self.seating.fill()
+        try:
+            self.stepping = tuple(self.seating.running)
+            parts = self._reserve(self._compose(stop))
+            self.stepping = tuple(part.request for part in parts)
+            outputs = self._run(parts, stop) if parts and not self.is_wasted else None
+        except Exception as error:
+            if not (isinstance(error, CancelledError) and stop.is_set):
+                for request in [each for each in self.stepping if each in self.seating.running]:
+                    self._fail(request, error)
+            return
+        finally:
+            self.stepping = ()
+        if outputs:
+            parts = [p for p, output in zip(parts, outputs, strict=True) if self._absorb(p, output)]
+            self._record(parts, time.perf_counter() - started)
+            for part in parts:
+                self._deliver(part)
+
+    def vacate(self) -> None:
+        """Empty the cache for another use. Running requests start again afterwards."""
+        for request in self.seating.running.copy():
+            self.seating.set_back(request)
+        self.seating.cache = cache_for(self.backend)
+
+    def fail_all(self, error: Exception) -> None:
+        seating = self.seating
+        requests = [*seating.running, *seating.waiting]
+        seating.running, seating.waiting = [], []
+        seating.cache = cache_for(self.backend)
+        for request in requests:
+            request.notify(error)
+
+    def _compose(self, stop: StopFlag) -> list[_Part]:
+        cache, rows = self.seating.cache, self.backend.plan.batch
+        parts: list[_Part] = []
+        replies: list[Decoding] = []
+        readers: list[Request[Any]] = []
+        for request in self.seating.running:
+            cache.aim(sequence_of(request), request.extent)
+            if isinstance(request, Decoding) and _is_decoding(request):
+                replies.append(request)
+            else:
+                readers.append(request)
+        for at, reply in enumerate(replies):
+            count = min(_behind(reply), rows - (len(replies) - at - 1))
+            parts.append(_Part(reply, _next_inputs(reply, count), is_prompt=False))
+            rows -= count
+        if readers:
+            budget = min(rows, self._budget.tokens(len(replies))) if replies else rows
+            parts += self._share(readers, budget)
+        elif self._drafter and replies and len(parts) == sum(len(part.inputs) for part in parts):
+            drafts = self._drafter.propose(replies, rows, _Stoppable(stop))
+            for part, reply, draft in zip(parts, replies, drafts, strict=True):
+                part.inputs += draft
+                part.drafted = len(draft)
+                extent = Extent(len(reply.tokens) + len(draft), reply.prompt_length)
+                cache.aim(sequence_of(reply), extent)
+        return parts
+
+    def _share(self, readers: list[Request[Any]], budget: int) -> list[_Part]:
+        """Short prompts go first, but the oldest keeps half of the step."""
+        cache = self.seating.cache
+        wanted = {r: min(_behind(r), cache.longest_step(sequence_of(r))) for r in readers}
+        oldest = readers[0]
+        counts = dict.fromkeys(readers, 0) | {oldest: min(wanted[oldest], -(-budget // 2))}
+        budget -= counts[oldest]
+        for request in sorted(readers, key=_behind):
+            more = min(wanted[request] - counts[request], budget)
+            counts[request] += more
+            budget -= more
+        return [_Part(r, _next_inputs(r, n), is_prompt=True) for r, n in counts.items() if n]
+
+    def _reserve(self, parts: list[_Part]) -> list[_Part]:
+        """When pages run out, the youngest is set back. The oldest always fits alone."""
+        seating = self.seating
+        for part in sorted(parts, key=lambda each: each.request.number):
+            request = part.request
+            while request in seating.running and not seating.cache.reserve(
+                sequence_of(request), len(part.inputs)
+            ):
+                assert len(seating.running) > 1, "the plan has room for any one sequence"
+                seating.set_back(seating.running[-1])
+        return [part for part in parts if part.request in seating.running]
+
+    def _run(self, parts: list[_Part], stop: StopFlag) -> list[Output]:
+        spans, drafts_from_hidden = [], bool(self._drafter and self._drafter.needs_hidden)
+        for part in parts:
+            request, sequence = part.request, sequence_of(part.request)
+            rows = request.logit_rows(len(sequence.tokens), len(part.inputs))
+            hidden = request.wants_hidden or (drafts_from_hidden and len(rows) > 0)
+            spans.append(self.seating.cache.span(sequence, part.inputs, rows, hidden))
+        return self.backend.run(spans, stop)
+
+    def _absorb(self, part: _Part, output: Output) -> bool:
+        request, sequence = part.request, sequence_of(part.request)
+        known = len(request.tokens)
+        try:
+            self.backend.require_finite(output)
+            accepted = request.absorb(len(sequence.tokens), part.inputs, output)
+        except Exception as error:
+            self._fail(request, error)
+            return False
+        part.chosen = len(request.tokens) - known
+        self.seating.cache.advance(sequence, part.inputs, accepted)
+        return True
+
+    def _record(self, parts: list[_Part], seconds: float) -> None:
+        """Everyone in a step waits for all of it, so each is charged its whole time."""
+        read = decoded = drafted = accepted = replies = 0
+        for part in parts:
+            if part.is_prompt:
+                part.request.meter.prefilled(len(part.inputs), seconds)
+                read += len(part.inputs)
+            else:
+                kept = max(part.chosen - 1, 0)
+                part.request.meter.decoded(part.chosen, seconds, part.drafted, kept)
+                decoded, drafted = decoded + part.chosen, drafted + part.drafted
+                accepted, replies = accepted + kept, replies + 1
+        if read:
+            self._meter.prefilled(read, seconds)
+        if replies:
+            self._meter.decoded(decoded, seconds, drafted, accepted)
+        self._budget.record(replies, read, seconds)
+        if self._drafter and not read:
+            self._drafter.record({part.request.number: part.chosen - 1 for part in parts}, seconds)
+
+    def _deliver(self, part: _Part) -> None:
+        request = part.request
+        total = request.prompt_length - request.cached_tokens
+        done = len(sequence_of(request).tokens) - request.cached_tokens
+        if part.is_prompt and total > self.backend.plan.batch and 0 < done <= total:
+            request.notify(PromptProgress(done, total))
+        try:
+            request.deliver()
+        except Exception as error:
+            self._fail(request, error)
+            return
+        if request.is_done:
+            self.seating.leave(request)
+        elif request.is_unread:
+            self.seating.leave(request)
+            request.notify(Paused())
+
+    def _fail(self, request: Request[Any], error: Exception) -> None:
+        if isinstance(error, MemoryError):
+            cause = f"Memory ran out while reading {len(request.tokens):,} tokens."
+            error = FitError(cause, "Shorten the input, or use a smaller batch.")
+        self.seating.leave(request, is_sound=False)
+        request.notify(error)
+
+
+def _behind(request: Request[Any]) -> int:
+    return len(request.tokens) - len(sequence_of(request).tokens)
+
+
+def _is_decoding(reply: Decoding) -> bool:
+    """More than one token is behind when recurrent state has to replay part of a draft."""
+    return reply.last_chosen > 0 and _behind(reply) <= reply.last_chosen + 1
+
+
+def _next_inputs(request: Request[Any], count: int) -> list[int]:
+    start = len(sequence_of(request).tokens)
+    return request.tokens[start : start + count]

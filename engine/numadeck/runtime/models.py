@@ -1,0 +1,69 @@
+"""The loaded models by name, and the ledger of the memory that they hold or have been promised."""
+
+from collections import Counter
+from collections.abc import Mapping
+
+from numadeck.errors import EngineError
+from numadeck.planning.fit import Credit, by_memory_node, credit_for
+from numadeck.runtime.runner import Runner
+
+
+class Models:
+    """One thread adds and removes; any may read, because the dictionary is swapped whole."""
+
+    def __init__(self) -> None:
+        self._runners: Mapping[str, Runner] = {}
+
+    @property
+    def runners(self) -> list[Runner]:
+        """In the order of their loading."""
+        return list(self._runners.values())
+
+    def find(self, name: str = "") -> Runner | None:
+        """No name stands for the latest."""
+        runners = self._runners
+        return runners.get(name) if name else next(reversed([*runners.values()]), None)
+
+    def require(self, name: str = "") -> Runner:
+        if runner := self.find(name):
+            return runner
+        if names := ", ".join(self._runners):
+            raise EngineError(f"No model called {name!r:.200} is loaded.", f"Name one of {names}.")
+        raise EngineError("No model is loaded.", "Load one first.")
+
+    def add(self, runner: Runner) -> None:
+        assert runner.preview.name not in self._runners
+        self._runners = {**self._runners, runner.preview.name: runner}
+
+    def unload(self, runner: Runner) -> None:
+        self._runners = {name: each for name, each in self._runners.items() if each is not runner}
+        runner.close()
+
+    def credit(self, resident: Mapping[int, int], *, replaces: bool) -> Credit | None:
+        """What a new model may count on beyond free memory, given our bytes on each node.
+
+        One that replaces the others gets their memory. One that joins them must leave them the
+        pages that they have not touched yet, which the system still counts as free.
+        """
+        if not self._runners:
+            return None
+        nodes, devices = Counter[int](), Counter[str]()
+        for runner in self.runners:
+            review = runner.preview.review
+            if replaces:
+                left = {node: size - nodes[node] for node, size in resident.items()}
+                freed = credit_for(review.plan, left, review.draft)
+                nodes.update(freed.node_bytes)
+                devices.update(freed.device_bytes)
+            elif review.plan.device == "cpu":
+                nodes.subtract(_untouched_bytes(runner))
+        return Credit(dict(nodes), dict(devices))
+
+
+def _untouched_bytes(runner: Runner) -> Counter[int]:
+    review, sizes = runner.preview.review, Counter[int]()
+    for plan, share in ((review.plan, runner.untouched_share), (review.draft, 1.0)):
+        if plan:
+            sizes.update(by_memory_node(plan, (int(share * n) for n in plan.cache.shard_bytes)))
+            sizes.update(by_memory_node(plan, plan.scratch_bytes))
+    return sizes

@@ -1,0 +1,52 @@
+"""Steps of cached sequences without the scheduler, for work that has a backend to itself."""
+
+from collections.abc import Mapping
+
+from numadeck.backends.backend import Backend
+from numadeck.backends.batch import Output
+from numadeck.monitor import Monitor
+from numadeck.runtime.cache import SequenceCache
+from numadeck.runtime.sequences import CachedSequence, Extent
+
+
+def cache_for(backend: Backend) -> SequenceCache:
+    return SequenceCache(backend.plan.cache, backend.program.ropes, backend.copy_page)
+
+
+class Stepper:
+    """The caller sees to it that the open sequences fit the pools together."""
+
+    def __init__(self, backend: Backend) -> None:
+        self.backend = backend
+        self.cache = cache_for(backend)
+
+    def step(self, inputs: Mapping[CachedSequence, list[int]], monitor: Monitor) -> list[Output]:
+        """Extend several sequences together, with logits for the last token of each."""
+        cache = self.cache
+        monitor.check()
+        for sequence, tokens in inputs.items():
+            is_reserved = cache.reserve(sequence, len(tokens))
+            assert is_reserved
+        has_head = self.backend.program.head is not None
+        spans = [
+            cache.span(sequence, tokens, [len(tokens) - 1] * has_head, hidden=False)
+            for sequence, tokens in inputs.items()
+        ]
+        outputs = self.backend.run(spans, monitor=monitor)
+        for (sequence, tokens), output in zip(inputs.items(), outputs, strict=True):
+            self.backend.require_finite(output)
+            cache.advance(sequence, tokens, len(tokens))
+        return outputs
+
+    def next_inputs(self, sequence: CachedSequence, tokens: list[int]) -> list[int]:
+        """As much as one step can read of what `tokens` has beyond the sequence."""
+        self.cache.aim(sequence, Extent(len(tokens), sequence.extent.prompt_length))
+        count = min(self.backend.plan.batch, self.cache.longest_step(sequence))
+        return tokens[len(sequence.tokens) : len(sequence.tokens) + count]
+
+    def catch_up(self, sequence: CachedSequence, tokens: list[int], monitor: Monitor) -> Output:
+        """Read the rest of `tokens`, which is at least one, for the logits of the last."""
+        while True:
+            [output] = self.step({sequence: self.next_inputs(sequence, tokens)}, monitor)
+            if len(sequence.tokens) == len(tokens):
+                return output
