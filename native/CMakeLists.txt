@@ -22,7 +22,9 @@ add_library(core STATIC
   decoder/loader.cpp
   decoder/page_pool.cpp
   decoder/projection.cpp
+  decoder/routing.cpp
   decoder/scratch.cpp
+  decoder/shortcuts.cpp
   decoder/span.cpp
   decoder/step.cpp
   decoder/token_operations.cpp

@@ -36,6 +36,9 @@ class Pool:
         """Pin the calling thread as worker 0, until it is released or the pool is gone."""
 
     def release_caller(self) -> None: ...
+    def counts(self, shard: int, /) -> tuple[int, int, int]:
+        """So far: barriers of all threads, barriers of this shard alone, and its tasks."""
+
     def affinities(self) -> list[list[list[int]]]: ...
 
 MAX_VOCABULARY: int

@@ -5,8 +5,7 @@ from collections.abc import Sequence
 
 from PySide6.QtGui import QColor
 
-from numadeck.hardware.machine import Topology
-from numadeck.planning.plan import Shard
+from numadeck.protocol.reports import Shard, Topology
 from numadeck_gui.shell import theme
 
 

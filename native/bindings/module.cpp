@@ -126,11 +126,17 @@ void bind_machine(nb::module_& module) {
   nb::class_<Pool>(module, "Pool", nb::is_weak_referenceable())
       .def("__init__",
            [](Pool* self, const ShardList& shards) { new (self) Pool(shards_of(shards)); })
-      .def("adopt_caller", &Pool::adopt_caller, Unlocked())
-      .def("release_caller", &Pool::release_caller)
       .def_prop_ro("pinning_problem", [](Pool& self) { return problem_of(self.pinning_error()); })
       .def("adopt_caller", &Pool::adopt_caller, Unlocked())
       .def("release_caller", &Pool::release_caller, Unlocked())
+      .def(
+          "counts",
+          [](Pool& self, int shard) {
+            require(shard >= 0 && shard < self.shard_count(), "no such shard");
+            const WorkCounts counts = self.counts(shard);
+            return std::tuple(counts.across_shards, counts.within_shard, counts.tasks);
+          },
+          Unlocked())
       .def(
           "affinities",
           [](Pool& self) {

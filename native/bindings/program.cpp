@@ -28,7 +28,7 @@ class Translator {
       const auto name = nb::cast<std::string>(item[0]);
       if (!buffers_.contains(name)) buffers_[name] = program.add_buffer(nb::cast<int>(item[1]));
     }
-    caches_ = nb::list(source.attr("caches"));
+    caches_ = nb::list(nb::handle(source.attr("caches").attr("keys")()));
     for (nb::handle op : source.attr("operations")) program.operations.push_back(operation(op));
     if (const nb::object head = source.attr("head"); !head.is_none()) {
       program.head = linear(head.attr("linear"));
@@ -139,7 +139,7 @@ class Translator {
     return {
         block(op, Linear{weight<Matrix>(op, "gate")}, {weight<Matrix>(op, "up")},
               {weight<Matrix>(op, "down")}),
-        buffer(op, "router_logits"),
+        linear(op.attr("router")),
         {field<int>(routing, "top_k"), field<std::string>(routing, "scoring") == "sigmoid",
          field<bool>(routing, "renormalize"), optional_weight<Vector>(routing, "selection_bias"),
          field<int>(routing, "groups"), field<int>(routing, "top_groups")}};

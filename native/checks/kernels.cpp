@@ -132,7 +132,8 @@ void check_rows(const InstructionSet& set, Random& random, int count, float spre
     double mean = 0, variance = 0;
     for (float value : x) mean += centered ? double{value} / count : 0;
     for (float value : x) variance += (value - mean) * (value - mean) / count;
-    set.kernels->normalize(x.data(), a.data(), b.data(), count, 1e-5f, centered, out.data());
+    const RowScale scale = set.kernels->measure_row(x.data(), count, 1e-5f, centered);
+    set.kernels->normalize(x.data(), scale, a.data(), b.data(), count, out.data());
     compare("normalize", 4,
             [&](int i) { return (x[i] - mean) / std::sqrt(variance + 1e-5) * a[i] + b[i]; });
   }

@@ -1,6 +1,7 @@
 // Random models that use every operation.
 #include <climits>
 #include <cstring>
+#include <numeric>
 
 #include "checks/checks.h"
 #include "decoder/decoder.h"
@@ -28,53 +29,85 @@ class RandomModel {
                  std::vector<size_t>(layout.threads.size(), size_t{64} << 20)) {}
 
   std::vector<float> logits() {
-    const int width = model_.between(8, 80), vocabulary = model_.between(1, 70);
+    const int width = model_.between(8, model_.coin() ? 80 : 300);
+    const int vocabulary = model_.between(1, 70);
     const int length = model_.between(1, 2 * kCacheTile + 20);
     const Buffer* hidden = buffer(width);
     add(Embed{hidden, matrix(vocabulary, width, 1, false),
               model_.coin() ? matrix(length, width, 1, false) : nullptr, 2});
-    CachePlan cache = add_attention(hidden, length);
+    CachePlan cache;
+    cache.format = model_.one_of(kCacheFormats);
+    cache.context = number(length);
+    const int tiles = ceil_div(length, kCacheTile), users = model_.between(1, 3);
+    rope_width_ = 2 * model_.between(1, 2);
+    cache.pools.push_back(add_attention(hidden, users * tiles));
     add_feed_forwards(hidden);
+    cache.pools.push_back(add_plain_attention(hidden, users * tiles));
+    add(block(hidden, 1));
     add(Normalize{hidden, hidden, norm(width), model_.coin()});
     program_.head = linear(vocabulary, width);
     program_.rope_tables = number(1) & 7;
     Decoder decoder(weights_, std::move(program_), number(layout_.batch), std::move(cache));
 
-    std::vector<int32_t> tokens(length), rows(length);
-    for (int at = 0; at < length; ++at) tokens[rows[at] = at] = model_.between(0, vocabulary - 1);
+    const size_t total = users * length, angle_stride = rope_width_ + 1;
+    std::vector<int32_t> tokens(total), pages(users * tiles);
+    for (int32_t& token : tokens) token = model_.between(0, vocabulary - 1);
     tokens[0] = number(tokens[0]);
-    rows[0] = number(0);
-    const size_t angle_stride = rope_width_ + 1;
-    const std::vector<float> angles = model_.normal(length * angle_stride, 0.7f);
-    std::vector<float> logits(length * vocabulary);
-    const auto sequence = decoder.new_cache();
-    for (int at = 0, count; at < length; at += count) {
-      count = std::min(length - at, placing_.between(1, layout_.batch));
-      const StepRequest request{
-          at == 0 ? number(0) : at,
-          std::span(tokens).subspan(at, count),
-          {},
-          {std::span(angles).subspan(at * angle_stride, count * angle_stride)},
-          std::span(rows).first(count),
-          std::span(logits).subspan(at * vocabulary, count * vocabulary),
-          {}};
+    std::iota(pages.begin(), pages.end(), 0);
+    for (int& page : pages) std::swap(page, pages[placing_.between(0, users * tiles - 1)]);
+    pages[0] = number(pages[0]);
+    const std::vector<float> angles = model_.normal(total * angle_stride, 0.7f);
+    std::vector<float> logits(total * vocabulary);
+
+    // One step: `counts[user]` tokens from `done[user]` on, with logits for all or for one.
+    const auto step = [&](const std::vector<int>& done, const std::vector<int>& counts, int only) {
+      std::vector<int32_t> inputs, rows, places;
+      std::vector<float> own_angles;
+      StepRequest request;
+      for (int user = 0; user < users; ++user) {
+        if (counts[user] == 0) continue;
+        const auto first = pages.begin() + user * tiles;
+        const std::vector<int> own(first, first + ceil_div(done[user] + counts[user], kCacheTile));
+        request.spans.push_back({counts[user], done[user] ? done[user] : number(0), {own, own}});
+        for (int i = 0, at = user * length + done[user]; i < counts[user]; ++i, ++at) {
+          if (only < 0 || only == std::ssize(inputs)) {
+            rows.push_back(static_cast<int32_t>(inputs.size()));
+            places.push_back(at);
+          }
+          inputs.push_back(tokens[at]);
+          std::copy_n(&angles[at * angle_stride], angle_stride, std::back_inserter(own_angles));
+        }
+      }
+      rows[0] = number(rows[0]);
+      std::vector<float> results(rows.size() * vocabulary);
+      request.token_ids = inputs;
+      request.rope_angles = {own_angles};
+      request.logit_rows = rows;
+      request.logits = results;
       if (layout_.interrupted) {
-        int polls_left = placing_.between(1, 40);
-        const bool finished =
-            decoder.step(*sequence, request, StopPoll([&] { return --polls_left == 0; }, 0));
+        int polls_left = placing_.between(1, 60);
+        const bool finished = decoder.step(request, StopPoll([&] { return --polls_left == 0; }, 0));
         expect(polls_left >= 0 && finished == (polls_left > 0), "a step stops when asked");
       }
-      decoder.step(*sequence, request);
+      decoder.step(request);
+      for (size_t row = 0; row < rows.size(); ++row) {
+        std::copy_n(&results[row * vocabulary], vocabulary, &logits[places[row] * vocabulary]);
+      }
+    };
+    std::vector<int> done(users), counts(users);
+    while (std::ranges::min(done) < length) {
+      int room = layout_.batch;
+      for (int turn = 0, user = placing_.between(0, users - 1); turn < users; ++turn) {
+        user = (user + 1) % users;
+        room -= counts[user] = std::min({length - done[user], room, placing_.between(1, room + 1)});
+      }
+      step(done, counts, -1);
+      for (int user = 0; user < users; ++user) done[user] += counts[user];
     }
     // Asking for a single token's logits takes a shorter path.
-    const int count = std::min(length, layout_.batch), only = placing_.between(0, count - 1);
-    decoder.step(*sequence, {0,
-                             std::span(tokens).first(count),
-                             {},
-                             {std::span(angles).first(count * angle_stride)},
-                             std::span(&only, 1),
-                             std::span(logits).subspan(only * vocabulary, vocabulary),
-                             {}});
+    std::ranges::fill(counts, 0);
+    counts[0] = std::min(length, layout_.batch);
+    step(std::vector<int>(users), counts, placing_.between(0, counts[0] - 1));
     return logits;
   }
 
@@ -148,7 +181,7 @@ class RandomModel {
     return {matrix(rows, columns, count, true, bounds), model_.coin() ? vector(rows) : nullptr};
   }
 
-  CachePlan add_attention(const Buffer* hidden, int length) {
+  PoolPlan add_attention(const Buffer* hidden, int pages) {
     const int kv_heads = model_.between(1, 3), heads = kv_heads * model_.between(1, 4);
     const int key_width = model_.between(4, 40), value_width = model_.between(1, key_width);
     const int carried = model_.between(0, 3), head_width = model_.between(1, 40);
@@ -164,7 +197,6 @@ class RandomModel {
     if (value) inputs.outputs.push_back({value, linear(kv_heads * value_width, width)});
     add(inputs);
     add(ProjectHeads{raw, query, matrix(key_width - carried, head_width, heads), number(carried)});
-    rope_width_ = 2 * model_.between(1, key_width / 2);
     add(Attend{query, key, value, attended, number(heads), number(kv_heads), number(key_width),
                number(value_width), 0.3f,
                Attend::Rotation{number(0), number(rope_width_), number(key_width - rope_width_),
@@ -174,13 +206,54 @@ class RandomModel {
                number(model_.coin() ? model_.between(1, 150) : 0)});
     add(Project{attended, {{hidden, linear(width, heads * value_width)}}, {}, 0.5f, true});
 
-    CachePlan cache;
-    cache.format = model_.one_of(kCacheFormats);
-    cache.context = number(length);
-    for (int unit = 0; unit < kv_heads * ceil_div(length, kCacheTile); ++unit) {
-      cache.owners.push_back(number(placing_.between(0, shards() - 1)));
+    PoolPlan pool{number(pages), {}};
+    for (int unit = 0; unit < kv_heads * pages; ++unit) {
+      pool.owners.push_back(number(placing_.between(0, shards() - 1)));
     }
-    return cache;
+    return pool;
+  }
+
+  // Whole heads on each shard, in whole blocks, so that it takes the shortcuts.
+  PoolPlan add_plain_attention(const Buffer* hidden, int pages) {
+    const int kv_heads = model_.between(1, 3), group = model_.between(1, 2), width = hidden->width;
+    std::vector<int> owners(kv_heads);
+    for (int& owner : owners) owner = placing_.between(0, shards() - 1);
+    std::ranges::sort(owners);
+    Project inputs{hidden, {}, norm(width), 1, false};
+    for (int rows : {group * kBlock, kBlock, kBlock}) {
+      std::vector<int> bounds{0};
+      for (int shard = 0; shard < shards(); ++shard) {
+        bounds.push_back(bounds.back() + rows * std::ranges::count(owners, shard));
+      }
+      inputs.outputs.push_back(
+          {buffer(kv_heads * rows), linear(kv_heads * rows, width, 1, bounds)});
+    }
+    const Buffer* attended = buffer(kv_heads * group * kBlock);
+    add(inputs);
+    add(Attend{inputs.outputs[0].target,
+               inputs.outputs[1].target,
+               inputs.outputs[2].target,
+               attended,
+               kv_heads * group,
+               kv_heads,
+               kBlock,
+               kBlock,
+               0.1f,
+               {},
+               {},
+               {},
+               {},
+               1,
+               false,
+               0,
+               number(1)});
+    add(Project{attended, {{hidden, linear(width, kv_heads * group * kBlock)}}, {}, 1, true});
+
+    PoolPlan pool{pages, {}};
+    for (int page = 0; page < pages; ++page) {
+      pool.owners.insert(pool.owners.end(), owners.begin(), owners.end());
+    }
+    return pool;
   }
 
   FeedForward block(const Buffer* hidden, int count) {
@@ -204,10 +277,8 @@ class RandomModel {
     add(dense);
     const int groups = model_.between(1, 3), size = model_.between(1, 3), experts = groups * size;
     const int top_groups = model_.between(1, groups);
-    const Buffer* logits = buffer(experts);
-    add(Project{hidden, {{logits, linear(experts, hidden->width)}}, norm(hidden->width), 1, false});
     add(RouteExperts{block(hidden, experts),
-                     logits,
+                     linear(experts, hidden->width),
                      {number(model_.between(1, top_groups * size)), model_.coin(), model_.coin(),
                       vector(experts), number(groups), number(top_groups)}});
   }
@@ -235,7 +306,7 @@ void check_splitting(const InstructionSet& set, unsigned seed) {
 }
 
 void check_boundary(const InstructionSet& set, unsigned seed) {
-  constexpr int kTypicalNumbers = 230;
+  constexpr int kTypicalNumbers = 330;
   try {
     RandomModel(*set.kernels, seed, {{1, 1}, 100, Random(seed).between(0, kTypicalNumbers)})
         .logits();

@@ -54,7 +54,7 @@ void check_barriers(const std::vector<int>& sizes) {
   }
   expect(is_in_step, "a thread passed a barrier early");
   for (int shard = 0; shard < pool->shard_count(); ++shard) {
-    const BarrierCounts passed = pool->barriers_passed(shard);
+    const WorkCounts passed = pool->counts(shard);
     expect(passed.across_shards == 1 + kJobs * (2 * kRounds + 1) &&
                passed.within_shard == 2u * kJobs * kRounds * (shard + 1),
            "the counts of barriers");

@@ -36,6 +36,7 @@ class Attention {
         group_(op.heads / op.kv_heads) {}
 
   void run() {
+    step_.handed = can_hand_over() ? op_.target : nullptr;
     const auto& stores = schedule_.stores[worker_.shard];
     step_.share(std::ssize(stores), [&](int task) { store(stores[task]); });
     step_.barrier(schedule_.reads_other_shards ? Reach::all : Reach::shard);
@@ -56,6 +57,13 @@ class Attention {
   }
 
  private:
+  bool can_hand_over() const {
+    return op_.reader && !step_.is_last && op_.value_width % kBlock == 0 &&
+           std::ranges::all_of(op_.reader->outputs, [](const Project::Output& output) {
+             return reads_only_blocks(*output.linear.weight);
+           });
+  }
+
   const Strip& strip_of(const Task& task) const { return schedule_.strips[task.strip]; }
   int token_of(const Task& task, int row) const {
     return strip_of(task).first_token + row / group_;
@@ -142,9 +150,13 @@ class Attention {
                               queries, count);
   }
 
-  void finish(const Task& task, int row, const float* total) const {
-    step_.write(*op_.target, token_of(task, row), head_of(task, row) * op_.value_width,
-                op_.value_width, total, 1 / total[layout_.value_stride + kWeightSum], false);
+  void finish(const Task& task, int row, float* total) const {
+    const int width = op_.value_width, token = token_of(task, row);
+    const int column = head_of(task, row) * width;
+    const float scale = 1 / total[layout_.value_stride + kWeightSum];
+    if (!step_.handed) return step_.write(*op_.target, token, column, width, total, scale, false);
+    step_.kernels.scale_add(total, scale, nullptr, width, total);
+    step_.hand_over(op_.target->width, token, column, width, total);
   }
 
   void attend_one_tile(const Task& task, const Task& next) const {
@@ -234,6 +246,8 @@ void Attend::prepare(Setup& setup) {
   kind = static_cast<int>(std::ranges::find(setup.attentions, own) - setup.attentions.begin());
   if (kind == std::ssize(setup.attentions)) setup.attentions.push_back(own);
 
+  Needs::raise(setup.needs.inner_floats, size_t{1} * setup.batch * ceil_div(target->width, kBlock) *
+                                             sizeof(ActivationBlock) / sizeof(float));
   Carver measure;
   ThreadSpace(measure, pages.layout());
   Needs::raise(setup.needs.thread_bytes, measure.bytes());

@@ -1,6 +1,7 @@
 #include "decoder/decoder.h"
 
 #include "decoder/checks.h"
+#include "decoder/shortcuts.h"
 
 namespace numadeck {
 namespace {
@@ -36,7 +37,7 @@ Decoder::Decoder(Weights& weights, Program program, int batch, CachePlan cache)
   for (PoolPlan& plan : cache.pools) pages_.emplace_back(cache.format, std::move(plan));
   weights.seal();
   Needs needs;
-  Setup setup{batch, context_, needs, pages_, attentions_, rope_widths_};
+  Setup setup{batch, context_, pool_->shards(), needs, pages_, attentions_, rope_widths_};
   for (Operation& operation : program_.operations) {
     std::visit([&](auto& each) { each.prepare(setup); }, operation);
     if (is_stateful(operation) || std::holds_alternative<Embed>(operation)) {
@@ -54,6 +55,7 @@ Decoder::Decoder(Weights& weights, Program program, int batch, CachePlan cache)
   for (const Matrix& matrix : weights.matrices()) needs.stage(batch, 1, matrix, false);
   scratch_.emplace(pool_->shards(), batch, needs, program_.buffers);
   for (PagePool& pages : pages_) pages.allocate(pool_->shards());
+  find_shortcuts(program_.operations, pages_, &program_.buffers[0]);
 }
 
 void Decoder::copy_page(int pool, int source, int target) {
@@ -136,17 +138,20 @@ bool Decoder::step(const StepRequest& request, StopPoll poll) {
   StepStop stop(request.stop, std::move(poll));
   const auto run = [&](Step& step, std::span<const Operation> operations) {
     for (const Operation& operation : operations) {
-      step.operation = &operation;
-      if (step.worker.id == 0) stop.poll(&operation);
+      const Project* project = std::get_if<Project>(&operation);
+      const bool stays_on_shard = project && project->stays_on_shard;
+      step.stop_point = &operation + stays_on_shard;
+      step.is_last = &operation == &operations.back();
+      if (step.worker.id == 0) stop.poll(step.stop_point);
       std::visit([&](const auto& each) { each.run(step); }, operation);
-      step.worker.global_barrier();  // The next operation reads what every shard wrote.
+      step.barrier(stays_on_shard ? Reach::shard : Reach::all);
       if (stop.ends_after(&operation)) return false;
     }
     return true;
   };
   const auto run_head = [&](Step& step, std::span<const int32_t> rows) {
-    step.operation = &program_.head;
-    if (step.worker.id == 0) stop.poll(step.operation);
+    step.stop_point = &program_.head;
+    if (step.worker.id == 0) stop.poll(step.stop_point);
     project_into(step, hidden, rows, static_cast<int>(request.logit_rows.size()), *program_.head,
                  program_.head_scale, request.logits.data());
   };

@@ -1,153 +1,29 @@
-// Routed experts. Every shard routes for itself, and holds a slice of every expert.
-#include <cmath>
-#include <numeric>
-
-#include "decoder/checks.h"
+// Routed experts. Every shard holds a slice of every expert.
+//
+// A token's experts are added in ascending order, whatever else is in the batch and however the
+// work is shared out.
 #include "decoder/feed_forward.h"
+#include "decoder/routing.h"
 
 namespace numadeck {
 namespace {
 
-// A slot is one token's visit to one expert. Slots are sorted by expert, so that each expert's
-// weights are read once for all its tokens.
-struct Assignment {
-  int* chosen;  // [token][top_k]
-  float* chosen_weights;
-  int* slot_tokens;
-  float* slot_weights;
-  int* starts;  // [experts + 1]: each expert's first slot.
-  int* active;  // The experts with a slot, ascending.
-  int* active_count;
-
-  Assignment(Carver& carver, size_t slots, int experts)
-      : chosen(carver.take<int>(slots)),
-        chosen_weights(carver.take<float>(slots)),
-        slot_tokens(carver.take<int>(slots)),
-        slot_weights(carver.take<float>(slots)),
-        starts(carver.take<int>(experts + 1)),
-        active(carver.take<int>(experts)),
-        active_count(carver.take<int>(1)) {}
-
-  int slots_of(int expert) const { return starts[expert + 1] - starts[expert]; }
-
-  void sort_by_expert(int slots, int top_k, int experts) {
-    std::fill_n(starts, experts + 1, 0);
-    for (int i = 0; i < slots; ++i) ++starts[chosen[i]];
-    *active_count = 0;
-    for (int expert = 0; expert < experts; ++expert) {
-      if (starts[expert] > 0) active[(*active_count)++] = expert;
-    }
-    std::partial_sum(starts, starts + experts + 1, starts);
-    for (int i = slots - 1; i >= 0; --i) {
-      const int slot = --starts[chosen[i]];
-      slot_tokens[slot] = i / top_k;
-      slot_weights[slot] = chosen_weights[i];
-    }
-  }
-};
-
-constexpr float kTaken = -INFINITY;
-
-// The index of the first highest rank, which it marks as taken.
-int take_best(float* ranks, int count) {
-  float* best = std::max_element(ranks, ranks + count);
-  *best = kTaken;
-  return static_cast<int>(best - ranks);
+// A shard's rows of `down`, if they alone are too few tasks for its threads; otherwise 0.
+int scarce_rows(const Matrix& down, int shard, int64_t threads) {
+  const int rows = down.row_bounds[shard + 1] - down.row_bounds[shard];
+  return ceil_div(rows, kRowTile) < 2 * threads ? round_up(rows, kRowTile) : 0;
 }
 
-// `work` has room for 3 * experts floats.
-void route(const RouteExperts::Routing& routing, const float* logits, const float* bias,
-           int experts, float* work, int* chosen, float* weights) {
-  float *scores = work, *ranks = scores + experts, *group_ranks = ranks + experts;
-  const float top = *std::max_element(logits, logits + experts);
-  for (int i = 0; i < experts; ++i) {
-    scores[i] = routing.sigmoid ? 1 / (1 + std::exp(-logits[i])) : std::exp(logits[i] - top);
-  }
-  const float total = routing.sigmoid ? 1 : std::accumulate(scores, scores + experts, 0.0f);
-  for (int i = 0; i < experts; ++i) {
-    scores[i] /= total;
-    // A NaN must not be chosen twice; it still reaches the output through its weight.
-    ranks[i] = std::isnan(scores[i]) ? 0 : scores[i] + (bias ? bias[i] : 0);
-  }
-
-  if (routing.groups > 1) {
-    const int size = experts / routing.groups;
-    for (int group = 0; group < routing.groups; ++group) {
-      float best = kTaken, second = kTaken;
-      for (float rank : std::span(ranks + group * size, size)) {
-        second = std::max(second, std::min(best, rank));
-        best = std::max(best, rank);
-      }
-      group_ranks[group] = size > 1 ? best + second : best;
-    }
-    for (int kept = 0; kept < routing.top_groups; ++kept) take_best(group_ranks, routing.groups);
-    for (int group = 0; group < routing.groups; ++group) {
-      if (group_ranks[group] != kTaken) std::fill_n(ranks + group * size, size, kTaken);
-    }
-  }
-
-  float sum = 1e-20f;
-  for (int i = 0; i < routing.top_k; ++i) {
-    chosen[i] = take_best(ranks, experts);
-    sum += weights[i] = scores[chosen[i]];
-  }
-  for (int i = 0; routing.renormalize && i < routing.top_k; ++i) weights[i] /= sum;
-}
-
-}  // namespace
-
-void RouteExperts::prepare(Setup& setup) {
-  const int count = router_logits->width;
-  require(routing.groups >= 1 && count % routing.groups == 0 && routing.top_groups >= 1 &&
-              routing.top_groups <= routing.groups && routing.top_k >= 1 &&
-              routing.top_k <= count / routing.groups * routing.top_groups,
-          "the routing cannot choose that many experts");
-  require(!routing.selection_bias || routing.selection_bias->length == count,
-          "the selection bias does not match the experts");
-  prepare_feed_forward(setup, experts, count, routing.top_k);
-  Carver measure;
-  Assignment(measure, size_t{1} * setup.batch * routing.top_k, count);
-  Needs::raise(setup.needs.shard_bytes, measure.bytes());
-  Needs::raise(setup.needs.thread_bytes, 3 * count * sizeof(float));
-}
-
-void RouteExperts::run(Step& step) const {
-  Worker& worker = step.worker;
-  const int tokens = step.batch.tokens, count = router_logits->width, top_k = routing.top_k;
-  Carver carver(step.shard.work);
-  Assignment slots(carver, tokens * top_k, count);
-  const auto route_token = [&](int token) {
-    route(routing, router_logits->row(worker.shard, token), step.local(routing.selection_bias),
-          count, reinterpret_cast<float*>(step.thread.work), slots.chosen + token * top_k,
-          slots.chosen_weights + token * top_k);
-  };
-  if (tokens > 1) {
-    worker.for_each(tokens, route_token);
-    worker.shard_barrier();  // Sorting needs every token's choice.
-  }
-  if (worker.index == 0) {
-    if (tokens == 1) route_token(0);
-    slots.sort_by_expert(tokens * top_k, top_k, count);
-  }
-  const Inputs inputs = stage_source(step, experts);
-  worker.shard_barrier();  // The slots now exist.
-
-  const int active = *slots.active_count;
-  const RowChunks up_chunks(*experts.up.weight, worker, active);
-  worker.for_each(active * up_chunks.count(), [&](int task) {
-    const int expert = slots.active[task / up_chunks.count()], first = slots.starts[expert];
-    fill_inner(step, experts, expert, up_chunks[task % up_chunks.count()], inputs,
-               slots.slots_of(expert), first, slots.slot_tokens + first);
-  });
-
-  const Inputs inner = stage_inner(step, experts, tokens * top_k);
-  const RowChunks down_chunks(*experts.down.weight, worker);
-  worker.for_each(down_chunks.count(), [&](int task) {
-    const Chunk chunk = down_chunks[task];
+// Each task takes some rows through all the experts.
+void narrow_by_rows(Step& step, const FeedForward& experts, const Assignment& slots,
+                    const Inputs& inner) {
+  const int tokens = step.batch.tokens;
+  const RowChunks chunks(*experts.down.weight, step.worker);
+  step.share(chunks.count(), [&](int task) {
+    const Chunk chunk = chunks[task];
     float* totals = step.thread.chunks[1];
     std::fill_n(totals, tokens * kChunkRows, 0.0f);
-    // Ascending experts give each token one order of additions, whatever else is in the batch.
-    for (int expert : std::span(slots.active, active)) {
+    for (int expert : std::span(slots.active, *slots.active_count)) {
       const int first = slots.starts[expert], visits = slots.slots_of(expert);
       const float* values = step.multiply(experts.down, expert, chunk, inner, visits, 0, first);
       for (int i = 0; i < visits; ++i) {
@@ -161,6 +37,75 @@ void RouteExperts::run(Step& step) const {
                  experts.scale, experts.accumulate);
     }
   });
+}
+
+// Each task takes some rows of one expert into `results`, which is [slot][stride]. Sums follow.
+void narrow_by_expert(Step& step, const RouteExperts& op, const Assignment& slots,
+                      const Inputs& inner, float* results, size_t stride) {
+  const FeedForward& experts = op.experts;
+  const Matrix& down = *experts.down.weight;
+  const int first_row = down.row_bounds[step.worker.shard], top_k = op.routing.top_k;
+  const auto result = [&](int slot, Chunk chunk) {
+    return results + slot * stride + (chunk.first - first_row);
+  };
+  const RowChunks chunks(down, step.worker, *slots.active_count);
+  step.share(*slots.active_count * chunks.count(), [&](int task) {
+    const Chunk chunk = chunks[task % chunks.count()];
+    const int expert = slots.active[task / chunks.count()];
+    const int first = slots.starts[expert], visits = slots.slots_of(expert);
+    const float* values = step.multiply(experts.down, expert, chunk, inner, visits, 0, first);
+    for (int i = 0; i < visits; ++i) {
+      std::copy_n(values + i * kChunkRows, chunk.rows, result(first + i, chunk));
+    }
+  });
+  step.barrier(Reach::shard);
+
+  const RowChunks sums(down, step.worker, step.batch.tokens);
+  step.share(step.batch.tokens * sums.count(), [&](int task) {
+    const Chunk chunk = sums[task % sums.count()];
+    const int token = task / sums.count();
+    alignas(kCacheLine) float total[kChunkRows] = {};
+    for (int slot : std::span(slots.token_slots + token * top_k, top_k)) {
+      step.kernels.scale_add(result(slot, chunk), slots.slot_weights[slot], total, chunk.rows,
+                             total);
+    }
+    step.write(*experts.target, token, chunk.first, chunk.rows, total, experts.scale,
+               experts.accumulate);
+  });
+}
+
+}  // namespace
+
+void RouteExperts::prepare(Setup& setup) {
+  prepare_routing(setup, *this);
+  prepare_feed_forward(setup, experts, router.weight->rows, routing.top_k);
+  for (int shard = 0; shard < std::ssize(setup.shards); ++shard) {
+    const size_t rows = scarce_rows(*experts.down.weight, shard, setup.shards[shard].cpus.size());
+    Carver measure;
+    Assignment(measure, *this, setup.batch);
+    measure.take<float>(rows * setup.batch * routing.top_k);
+    Needs::raise(setup.needs.shard_bytes, measure.bytes());
+  }
+}
+
+void RouteExperts::run(Step& step) const {
+  Carver carver(step.shard.work);
+  const Assignment slots(carver, *this, step.batch.tokens);
+  const Inputs inputs = stage_source(step, experts, router.weight);
+  assign(step, *this, inputs, slots);
+
+  const InnerLayer layer(step, experts, *slots.active_count);
+  const int chunks = layer.chunks().count();
+  step.share(*slots.active_count * chunks, [&](int task) {
+    const int expert = slots.active[task / chunks], first = slots.starts[expert];
+    layer.fill(expert, layer.chunks()[task % chunks], inputs, slots.slots_of(expert), first,
+               slots.slot_tokens + first);
+  });
+
+  const Inputs inner = layer.gather(step.batch.tokens * routing.top_k);
+  const size_t rows = scarce_rows(*experts.down.weight, step.worker.shard, step.worker.shard_size);
+  if (rows == 0) return narrow_by_rows(step, experts, slots, inner);
+  narrow_by_expert(step, *this, slots, inner, carver.take<float>(rows * inner.rows), rows);
 }
 
 }  // namespace numadeck

@@ -5,6 +5,16 @@
 #include "decoder/checks.h"
 
 namespace numadeck {
+namespace {
+
+bool can_hand_over(const FeedForward& block) {
+  const Matrix& up = *block.up.weight;
+  return reads_only_blocks(*block.down.weight) && std::ranges::all_of(up.row_bounds, [&](int at) {
+           return at % kBlock == 0 || at == up.rows;
+         });
+}
+
+}  // namespace
 
 void prepare_feed_forward(Setup& setup, const FeedForward& block, int count, int per_token) {
   const int width = block.source->width, inner = block.up.weight->rows;
@@ -22,37 +32,57 @@ void prepare_feed_forward(Setup& setup, const FeedForward& block, int count, int
   Needs::raise(setup.needs.inner_floats, padded_width(inner) * setup.batch * per_token);
 }
 
-Inputs stage_source(Step& step, const FeedForward& block) {
-  const bool quantize = is_quantized(block.up.weight->format) ||
-                        (block.gate && is_quantized(block.gate->weight->format));
+Inputs stage_source(Step& step, const FeedForward& block, Matrix* router) {
+  Matrix* const readers[] = {block.up.weight, block.gate ? block.gate->weight : nullptr, router};
+  const bool quantize = std::ranges::any_of(
+      readers, [](const Matrix* each) { return each && is_quantized(each->format); });
   const Inputs inputs = step.stage(*block.source, step.batch.tokens, block.norm, quantize);
-  step.observe(*block.up.weight, inputs);
-  if (block.gate) step.observe(*block.gate->weight, inputs);
+  for (Matrix* each : readers) {
+    if (each) step.observe(*each, inputs);
+  }
   return inputs;
 }
 
-void fill_inner(Step& step, const FeedForward& block, int item, Chunk chunk, const Inputs& inputs,
-                int count, int first_slot, const int* picked) {
-  const Buffer inner = step.scratch.inner(block.up.weight->rows);
-  const float* gate =
-      block.gate ? step.multiply(*block.gate, item, chunk, inputs, count, 0, 0, picked) : nullptr;
-  const float* up = step.multiply(block.up, item, chunk, inputs, count, 1, 0, picked);
+InnerLayer::InnerLayer(Step& step, const FeedForward& block, int matrices)
+    : step_(step),
+      block_(block),
+      width_(block.up.weight->rows),
+      is_handed_(can_hand_over(block)),
+      chunks_(*block.up.weight, step.worker, matrices, is_handed_ ? kBlock : kRowTile) {}
+
+void InnerLayer::fill(int item, Chunk chunk, const Inputs& inputs, int count, int first_slot,
+                      const int* picked) const {
+  const Buffer inner = step_.scratch.inner(width_);
+  const int shard = step_.worker.shard;
+  const float* gate = block_.gate
+                          ? step_.multiply(*block_.gate, item, chunk, inputs, count, 0, 0, picked)
+                          : nullptr;
+  const float* up = step_.multiply(block_.up, item, chunk, inputs, count, 1, 0, picked);
   for (int i = 0; i < count; ++i) {
-    const int at = i * kChunkRows;
-    if (count > 8)
-      inner.prefetch_later_row(step.worker.shard, first_slot + i, chunk.first, chunk.rows);
-    step.kernels.activate(block.activation, (gate ? gate : up) + at, gate ? up + at : nullptr,
-                          chunk.rows, inner.row(step.worker.shard, first_slot + i) + chunk.first);
-    inner.publish(step.worker.shard, first_slot + i, chunk.first, chunk.rows);
+    const int at = i * kChunkRows, slot = first_slot + i;
+    const auto activate = [&](float* out) {
+      step_.kernels.activate(block_.activation, (gate ? gate : up) + at, gate ? up + at : nullptr,
+                             chunk.rows, out);
+    };
+    if (is_handed_) {
+      alignas(kCacheLine) float values[kChunkRows];
+      activate(values);
+      step_.hand_over(width_, slot, chunk.first, chunk.rows, values);
+    } else {
+      if (count > 8) inner.prefetch_later_row(shard, slot, chunk.first, chunk.rows);
+      activate(inner.row(shard, slot) + chunk.first);
+      inner.publish(shard, slot, chunk.first, chunk.rows);
+    }
   }
 }
 
-Inputs stage_inner(Step& step, const FeedForward& block, int rows) {
-  step.worker.global_barrier();  // `down` reads the rows of every shard.
-  Matrix& down = *block.down.weight;
+Inputs InnerLayer::gather(int rows) const {
+  step_.barrier(Reach::all);
+  if (is_handed_) return step_.take_over(width_, rows);
+  Matrix& down = *block_.down.weight;
   const Inputs inputs =
-      step.stage(step.scratch.inner(down.columns), rows, {}, is_quantized(down.format));
-  step.observe(down, inputs);
+      step_.stage(step_.scratch.inner(width_), rows, {}, is_quantized(down.format));
+  step_.observe(down, inputs);
   return inputs;
 }
 
@@ -73,14 +103,13 @@ void FeedForward::run(Step& step) const {
                                          step.local(output_gate), source->width);
     openings[token] = 1 / (1 + std::exp(-logit));
   }
-  const RowChunks up_chunks(*up.weight, step.worker);
-  step.worker.for_each(up_chunks.count(), [&](int task) {
-    fill_inner(step, *this, 0, up_chunks[task], inputs, tokens);
-  });
+  const InnerLayer layer(step, *this);
+  step.share(layer.chunks().count(),
+             [&](int task) { layer.fill(0, layer.chunks()[task], inputs, tokens); });
 
-  const Inputs inner = stage_inner(step, *this, tokens);
+  const Inputs inner = layer.gather(tokens);
   const RowChunks down_chunks(*down.weight, step.worker);
-  step.worker.for_each(down_chunks.count(), [&](int task) {
+  step.share(down_chunks.count(), [&](int task) {
     const Chunk chunk = down_chunks[task];
     const float* values = step.multiply(down, 0, chunk, inner, tokens, 0);
     for (int token = 0; token < tokens; ++token) {

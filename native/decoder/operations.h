@@ -1,7 +1,7 @@
 // The operations of a step. engine/numadeck/architectures/operations.py defines their meaning.
 //
-// `prepare` checks every size and reserves scratch. `run` is called on every worker, and a global
-// barrier follows it.
+// `prepare` checks every size and reserves scratch. `run` is called on every worker, and a barrier
+// follows it. The fields after an operation's own are set by `prepare` or by shortcuts.h.
 #pragma once
 
 #include <optional>
@@ -18,6 +18,7 @@ struct Step;
 struct Setup {
   int batch;
   int context;
+  const std::vector<Shard>& shards;
   Needs& needs;
   std::deque<PagePool>& pools;
   std::vector<AttentionKind>& attentions;
@@ -65,6 +66,7 @@ struct Project {
   std::optional<Norm> norm;
   float scale;
   bool accumulate;
+  bool stays_on_shard = false;  // Each shard computes just what its own heads attend with.
 
   void prepare(Setup& setup);
   void run(Step& step) const;
@@ -94,7 +96,8 @@ struct Attend {
   bool alibi_in_bf16 = false;
   int window = 0;  // 0 sees everything.
   int pool = 0;
-  int layer = -1, kind = -1;  // Within the pool, and in `Setup::attentions`; set by `prepare`.
+  int layer = -1, kind = -1;        // Within the pool, and in `Setup::attentions`.
+  const Project* reader = nullptr;  // The next operation, if nothing else reads the target.
 
   void prepare(Setup& setup);
   void run(Step& step) const;
@@ -122,7 +125,7 @@ struct RouteExperts {
     int groups, top_groups;
   };
   FeedForward experts;  // Its matrices are stacks.
-  const Buffer* router_logits;
+  Linear router;
   Routing routing;
 
   void prepare(Setup& setup);

@@ -1,10 +1,12 @@
+#include <utility>
+
 #include "decoder/checks.h"
 #include "decoder/step.h"
 
 namespace numadeck {
 
 void project(Step& step, const Inputs& inputs, std::span<const Project::Output> outputs,
-             float scale, bool accumulate) {
+             float scale, bool accumulate, bool stays_on_shard) {
   const auto chunks_of = [&](const Project::Output& output) {
     return RowChunks(*output.linear.weight, step.worker);
   };
@@ -13,13 +15,15 @@ void project(Step& step, const Inputs& inputs, std::span<const Project::Output> 
     step.observe(*output.linear.weight, inputs);
     tasks += chunks_of(output).count();
   }
-  step.worker.for_each(tasks, [&](int task) {
+  step.share(tasks, [&](int task) {
     const Project::Output* output = outputs.data();
     for (; task >= chunks_of(*output).count(); ++output) task -= chunks_of(*output).count();
     const Chunk chunk = chunks_of(*output)[task];
     const float* values = step.multiply(output->linear, 0, chunk, inputs, inputs.rows, 0);
+    Buffer target = *output->target;
+    if (stays_on_shard) target.copies = target.copies.subspan(step.worker.shard, 1);
     for (int row = 0; row < inputs.rows; ++row) {
-      step.write(*output->target, row, chunk.first, chunk.rows, values + row * kChunkRows, scale,
+      step.write(target, row, chunk.first, chunk.rows, values + row * kChunkRows, scale,
                  accumulate);
     }
   });
@@ -37,7 +41,10 @@ void Project::prepare(Setup& setup) {
 void Project::run(Step& step) const {
   const bool quantize = std::ranges::any_of(
       outputs, [](const Output& output) { return is_quantized(output.linear.weight->format); });
-  project(step, step.stage(*source, step.batch.tokens, norm, quantize), outputs, scale, accumulate);
+  const Inputs inputs = std::exchange(step.handed, nullptr) == source
+                            ? step.take_over(source->width, step.batch.tokens)
+                            : step.stage(*source, step.batch.tokens, norm, quantize);
+  project(step, inputs, outputs, scale, accumulate, stays_on_shard);
 }
 
 void ProjectHeads::prepare(Setup& setup) {
@@ -57,7 +64,7 @@ void ProjectHeads::run(Step& step) const {
   auto* blocks = reinterpret_cast<ActivationBlock*>(step.thread.work);
   const RowChunks chunks(*stack, step.worker, stack->count);
   // A head's matrix is small, so one task takes all of this shard's rows of it.
-  step.worker.for_each(chunks.count() > 0 ? stack->count : 0, [&](int head) {
+  step.share(chunks.count() > 0 ? stack->count : 0, [&](int head) {
     const Inputs inputs{source->row(shard, 0) + head * (columns + carried), source->stride, blocks,
                         tokens};
     const int first = head * (rows + carried);

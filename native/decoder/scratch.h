@@ -36,6 +36,16 @@ struct Buffer {
   }
 };
 
+// Rows that whoever computed them has already quantized, with a copy on every shard.
+struct BlockRows {
+  size_t stride;
+  std::span<float* const> copies;
+
+  ActivationBlock* row(int shard, size_t index) const {
+    return reinterpret_cast<ActivationBlock*>(copies[shard]) + index * stride;
+  }
+};
+
 // Room to normalise and quantize the inputs of a product.
 struct Staging {
   float* floats;
@@ -97,8 +107,11 @@ class Scratch {
           std::deque<Buffer>& buffers);
 
   const ShardScratch& operator[](int shard) const { return shards_[shard]; }
+  int shard_count() const { return static_cast<int>(shards_.size()); }
   // The hidden layer of a feed-forward block.
   Buffer inner(int width) const { return {width, padded_width(width), copies_.back()}; }
+  // The same memory, which any one pair of phases may use to hand over its rows.
+  BlockRows handed(int width) const { return {ceil_div<size_t>(width, kBlock), copies_.back()}; }
   std::vector<Region> regions() const;
 
  private:

@@ -5,6 +5,16 @@
 namespace numadeck {
 namespace {
 
+constexpr int kLeastPiece = 4 * kBlock;  // Values, whose blocks fill whole cache lines.
+
+void normalize_part(const Step& step, const Norm& norm, const float* values, int first, int count,
+                    float* out) {
+  const RowScale scale =
+      step.kernels.measure_row(values, norm.weight->length, norm.epsilon, norm.centered);
+  step.kernels.normalize(values + first, scale, step.local(norm.weight) + first,
+                         norm.bias ? step.local(norm.bias) + first : nullptr, count, out + first);
+}
+
 void quantize_reordered(const Kernels& kernels, const float* values, const std::vector<int>& order,
                         ActivationBlock* blocks) {
   const int columns = static_cast<int>(order.size());
@@ -18,16 +28,15 @@ void quantize_reordered(const Kernels& kernels, const float* values, const std::
 
 }  // namespace
 
-RowChunks::RowChunks(const Matrix& matrix, const Worker& worker, int matrices)
-    : first_(matrix.row_bounds[worker.shard]), last_(matrix.row_bounds[worker.shard + 1]) {
+RowChunks::RowChunks(int first, int last, const Worker& worker, int matrices, int least)
+    : first_(first), last_(last) {
   // Large chunks reuse the inputs best; small ones let the threads finish together.
   const int64_t rows_each = int64_t{last_ - first_} * matrices / worker.shard_size;
-  size_ = rows_each >= 8 * kChunkRows ? kChunkRows : rows_each >= kChunkRows ? 32 : kRowTile;
+  size_ = rows_each >= 8 * kChunkRows ? kChunkRows : rows_each >= kChunkRows ? 32 : least;
 }
 
 void Step::normalize(const Norm& norm, const float* values, float* out) const {
-  kernels.normalize(values, local(norm.weight), local(norm.bias), norm.weight->length, norm.epsilon,
-                    norm.centered, out);
+  normalize_part(*this, norm, values, 0, norm.weight->length, out);
 }
 
 Inputs Step::stage(const Buffer& source, int rows, const std::optional<Norm>& norm, bool quantize,
@@ -43,20 +52,30 @@ Inputs Step::stage(const Buffer& source, int rows, const std::optional<Norm>& no
   if (!copied && !quantize) return inputs;
 
   const size_t blocks = ceil_div(source.width, kBlock);
-  const auto stage_row = [&](int row) {
+  const auto stage_piece = [&](int row, int first, int count) {
     const float* values = source.row(worker.shard, picked ? picked[row] : row);
     if (copied) {
       float* copy = staging.floats + row * inputs.stride;
-      norm ? normalize(*norm, values, copy) : void(std::copy_n(values, source.width, copy));
+      norm ? normalize_part(*this, *norm, values, first, count, copy)
+           : void(std::copy_n(values + first, count, copy + first));
       values = copy;
     }
-    if (quantize) kernels.quantize_input(values, source.width, staging.blocks + row * blocks);
+    if (quantize) {
+      kernels.quantize_input(values + first, count, staging.blocks + row * blocks + first / kBlock);
+    }
   };
   if (alone) {
-    for (int row = 0; row < rows; ++row) stage_row(row);
+    for (int row = 0; row < rows; ++row) stage_piece(row, 0, source.width);
   } else {
-    worker.for_each(rows, stage_row);
-    worker.shard_barrier();  // Every chunk of a product reads all the rows.
+    // With fewer rows than threads, they share each row.
+    const int wanted = std::max(1, worker.shard_size / rows);
+    const int size = round_up(ceil_div(source.width, wanted), kLeastPiece);
+    const int pieces = ceil_div(source.width, size);
+    share(rows * pieces, [&](int task) {
+      const int first = task % pieces * size;
+      stage_piece(task / pieces, first, std::min(size, source.width - first));
+    });
+    barrier(Reach::shard);  // Every chunk of a product reads all the rows.
   }
   return inputs;
 }
@@ -96,9 +115,15 @@ float* Step::multiply(const Linear& linear, int item, Chunk chunk, const Inputs&
   }
   if (order) reordered_for[slot] = order;
 
-  kernels.multiply(matrix.panels(worker.shard, item, chunk.first), round_up(chunk.rows, kRowTile),
-                   thread.inputs, count, out, kChunkRows);
-  for (int i = 0; linear.bias && i < count; ++i) {
+  const Panels panels = matrix.panels(worker.shard, item, chunk.first);
+  const int rows = round_up(chunk.rows, kRowTile);
+  if (chunk.columns == 0) {
+    kernels.multiply(panels, rows, thread.inputs, count, out, kChunkRows);
+  } else {
+    kernels.multiply_columns(panels, rows, chunk.first_column, chunk.first_column + chunk.columns,
+                             thread.inputs, count, out, kChunkRows);
+  }
+  for (int i = 0; linear.bias && chunk.first_column == 0 && i < count; ++i) {
     float* row = out + i * kChunkRows;
     kernels.scale_add(row, 1, local(linear.bias) + chunk.first, chunk.rows, row);
   }
@@ -111,6 +136,25 @@ void Step::write(const Buffer& target, size_t row, int column, int count, const 
   float* own = target.row(worker.shard, row) + column;
   kernels.scale_add(values, scale, accumulate ? own : nullptr, count, own);
   target.publish(worker.shard, row, column, count);
+}
+
+void Step::hand_over(int width, size_t row, int column, int count, const float* values) const {
+  const BlockRows rows = scratch.handed(width);
+  ActivationBlock* own = rows.row(worker.shard, row) + column / kBlock;
+  if (batch.tokens > 8) __builtin_prefetch(own + 8 * rows.stride, 1);
+  kernels.quantize_input(values, count, own);
+  for (int other = 0; other < std::ssize(rows.copies); ++other) {
+    if (other == worker.shard) continue;
+    std::copy_n(own, ceil_div(count, kBlock), rows.row(other, row) + column / kBlock);
+  }
+}
+
+Inputs Step::take_over(int width, int rows) const {
+  return {nullptr, 0, scratch.handed(width).row(worker.shard, 0), rows};
+}
+
+bool reads_only_blocks(const Matrix& matrix) {
+  return is_quantized(matrix.format) && matrix.input_orders.empty() && matrix.input_energy.empty();
 }
 
 void check_norm(const std::optional<Norm>& norm, int width) {

@@ -30,9 +30,14 @@ class RowChunks {
  public:
   struct Chunk {
     int first, rows;
+    int first_column = 0, columns = 0;  // 0 stands for all. Only plain formats can take fewer.
   };
 
-  RowChunks(const Matrix& matrix, const Worker& worker, int matrices = 1);
+  // No chunk but the last has fewer rows than `least`.
+  RowChunks(const Matrix& matrix, const Worker& worker, int matrices = 1, int least = kRowTile)
+      : RowChunks(matrix.row_bounds[worker.shard], matrix.row_bounds[worker.shard + 1], worker,
+                  matrices, least) {}
+  RowChunks(int first, int last, const Worker& worker, int matrices, int least = kRowTile);
 
   int count() const { return ceil_div(last_ - first_, size_); }
   Chunk operator[](int index) const {
@@ -49,13 +54,6 @@ using Chunk = RowChunks::Chunk;
 // Whose writes a barrier waits for.
 enum class Reach { shard, all };
 
-// What one worker went through in a step.
-struct StepCounts {
-  int barriers = 0;  // Of all threads.
-  int shard_barriers = 0;
-  int64_t tasks = 0;  // Shared out in its shard.
-};
-
 struct Step {
   Worker& worker;
   const Kernels& kernels;
@@ -66,23 +64,22 @@ struct Step {
   const ThreadScratch& thread = shard.threads[worker.index];
   // Whose inputs each of `thread.reordered` holds.
   const void* reordered_for[2] = {};
-  const void* operation = nullptr;  // The one that is running.
-  StepCounts counts{};
+  const void* stop_point = nullptr;  // The next operation after which all threads meet.
+  bool is_last = false;              // The operation after this one runs on other rows, if at all.
+  const Buffer* handed = nullptr;    // Whose rows the previous operation left as blocks.
 
-  void barrier(Reach reach) {
-    ++(reach == Reach::all ? counts.barriers : counts.shard_barriers);
+  void barrier(Reach reach) const {
     reach == Reach::all ? worker.global_barrier() : worker.shard_barrier();
   }
   // Every thread of the shard must call it, and then pass a barrier.
   template <class Task>
-  void share(int64_t count, Task&& task) {
-    counts.tasks += count;
+  void share(int64_t count, Task&& task) const {
     worker.for_each(static_cast<int>(count), task);
   }
 
   // For long operations to ask between their pieces. One token's are all short.
   bool is_stopping() const {
-    if (worker.id == 0 && batch.tokens > 1) stop.poll(operation);
+    if (worker.id == 0 && batch.tokens > 1) stop.poll(stop_point);
     return stop.is_raised();
   }
 
@@ -107,7 +104,15 @@ struct Step {
   // target[row][column...] = or += scale * values, on every shard.
   void write(const Buffer& target, size_t row, int column, int count, const float* values,
              float scale, bool accumulate) const;
+
+  // Quantizes part of a row of this width for every shard. It starts at a whole block.
+  void hand_over(int width, size_t row, int column, int count, const float* values) const;
+  // The rows that were handed over, once all threads have met.
+  Inputs take_over(int width, int rows) const;
 };
+
+// Whether a product needs nothing but the blocks of its inputs.
+bool reads_only_blocks(const Matrix& matrix);
 
 // The checks that operations share.
 void check_norm(const std::optional<Norm>& norm, int width);
@@ -115,6 +120,6 @@ void check_linear(const Linear& linear, int count, int columns, int rows);
 
 // Multiplies staged inputs by each output's matrix.
 void project(Step& step, const Inputs& inputs, std::span<const Project::Output> outputs,
-             float scale, bool accumulate);
+             float scale, bool accumulate, bool stays_on_shard = false);
 
 }  // namespace numadeck

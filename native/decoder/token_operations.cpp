@@ -24,7 +24,7 @@ void Embed::prepare(Setup& setup) {
 
 void Embed::run(Step& step) const {
   float* position = positions ? reinterpret_cast<float*>(step.thread.work) : nullptr;
-  step.worker.for_each(step.batch.tokens, [&](int token) {
+  step.share(step.batch.tokens, [&](int token) {
     float* values = target->row(step.worker.shard, token);
     read_row(step, *table, step.batch.token_ids[token], values);
     if (position) read_row(step, *positions, step.batch.positions[token], position);
@@ -40,7 +40,7 @@ void Normalize::prepare(Setup& setup) {
 
 void Normalize::run(Step& step) const {
   float* normed = reinterpret_cast<float*>(step.thread.work);
-  step.worker.for_each(step.batch.tokens, [&](int token) {
+  step.share(step.batch.tokens, [&](int token) {
     float* out = target->row(step.worker.shard, token);
     step.normalize(norm, source->row(step.worker.shard, token), normed);
     step.kernels.scale_add(normed, 1, accumulate ? out : nullptr, target->width, out);

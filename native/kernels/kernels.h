@@ -11,6 +11,11 @@ namespace numadeck {
 
 enum class Activation { silu, gelu, gelu_tanh, relu };
 
+// What a norm measures of a whole row, so that its parts can then be scaled apart.
+struct RowScale {
+  float mean, inverse_size;
+};
+
 struct Kernels {
   int lanes;           // Rows in a panel.
   bool unsigned_int8;  // int8 weights are stored plus 128.
@@ -28,10 +33,14 @@ struct Kernels {
   // ActivationBlocks if the format is quantized.
   void (*multiply)(const Panels& weights, int rows, const void* const* inputs, int tokens,
                    float* out, size_t stride);
+  // The same over columns [first, last) alone, for a format that is not quantized.
+  void (*multiply_columns)(const Panels& weights, int rows, int first, int last,
+                           const void* const* inputs, int tokens, float* out, size_t stride);
 
+  RowScale (*measure_row)(const float* values, int count, float epsilon, bool centered);
   // `bias` may be null.
-  void (*normalize)(const float* values, const float* weight, const float* bias, int count,
-                    float epsilon, bool centered, float* out);
+  void (*normalize)(const float* values, RowScale scale, const float* weight, const float* bias,
+                    int count, float* out);
   // out = activation(values) * factors; `factors` may be null.
   void (*activate)(Activation activation, const float* values, const float* factors, int count,
                    float* out);

@@ -196,9 +196,9 @@ void Pool::release_caller() {
   if (adoption.is_by(this)) adoption.end();
 }
 
-BarrierCounts Pool::barriers_passed(int shard) {
+WorkCounts Pool::counts(int shard) {
   std::lock_guard lock(running_);
-  return sync_.at(shard)->workers[0].barriers_passed();
+  return sync_.at(shard)->workers[0].counts();
 }
 
 void Pool::serve(Worker& worker) {

@@ -24,9 +24,10 @@ struct Shard {
   std::vector<int> cpus;  // One thread for each entry.
 };
 
-struct BarrierCounts {
+struct WorkCounts {
   uint64_t across_shards = 0;  // Calls of global_barrier, one of which ends each Pool::run.
   uint64_t within_shard = 0;   // Calls of shard_barrier.
+  uint64_t tasks = 0;          // That for_each shared out in the shard.
 };
 
 class Pool;
@@ -43,13 +44,14 @@ class alignas(kUnshared) Worker {
   // Waits for this shard's threads only. Shards may pass different numbers of these.
   void shard_barrier();
   void global_barrier();
-  BarrierCounts barriers_passed() const { return passed_; }
+  WorkCounts counts() const { return passed_; }
 
   // Shares tasks [0, count) among the shard's threads, which must all call this, and then pass a
   // barrier. Each works through its own consecutive run, which keeps its reads sequential, then
   // helps its neighbours.
   template <class Task>
   void for_each(int count, Task&& task) {
+    passed_.tasks += count;
     const int round = round_;
     round_ ^= 1;
     claimed_[round_].value.store(0, std::memory_order_relaxed);
@@ -82,7 +84,7 @@ class alignas(kUnshared) Worker {
 
   Pool* pool_ = nullptr;
   ShardSync* sync_ = nullptr;
-  BarrierCounts passed_;
+  WorkCounts passed_;
   int cpu_ = 0;
   bool owns_cpu_ = true;
   int round_ = 0;
@@ -109,7 +111,7 @@ class Pool {
   void release_caller();
 
   // Since the pool was made. Waits for a running job, so a job must ask its Worker instead.
-  BarrierCounts barriers_passed(int shard = 0);
+  WorkCounts counts(int shard = 0);
   const Arena& barrier_memory(int shard) const { return arenas_.at(shard); }
 
   const std::vector<Shard>& shards() const { return shards_; }

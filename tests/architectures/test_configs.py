@@ -7,8 +7,8 @@ import transformers
 from numadeck.architectures.config import Config
 from numadeck.architectures.mapping import implied_tensors
 from numadeck.architectures.registry import FAMILIES, resolve, supported_architectures
-from numadeck.architectures.rope import cache_survives
 from numadeck.errors import CheckpointError, UnsupportedModelError
+from numadeck.runtime.sequences import Extent, keys_survive
 from numadeck.settings import WeightLayout
 from tests.architectures.helpers import Warnings, mapped, without
 from tests.support.running import ONE_SHARD, run_logits
@@ -204,8 +204,12 @@ def test_scaling_extends_the_context():
     ],
 )
 def test_when_cached_keys_survive(name, decoding_across, prompt_across, next_prompt):
-    program, edge = mapped(tiny_model(name)).program, TRAINED_LENGTH
-    assert cache_survives(program, 5, 3, edge, is_prompt=True)
-    assert cache_survives(program, edge, 3, edge + 1, is_prompt=False) == decoding_across
-    assert cache_survives(program, edge, 3, edge + 1, is_prompt=True) == prompt_across
-    assert cache_survives(program, edge + 4, edge + 2, edge + 6, is_prompt=True) == next_prompt
+    ropes, edge = mapped(tiny_model(name)).program.ropes, TRAINED_LENGTH
+
+    def survive_prompt(before, length):
+        return keys_survive(ropes, before, Extent(length, length), is_own=False)
+
+    assert survive_prompt(Extent(5, 3), edge)
+    assert keys_survive(ropes, Extent(edge, 3), Extent(edge + 1, 3), is_own=True) == decoding_across
+    assert survive_prompt(Extent(edge, 3), edge + 1) == prompt_across
+    assert survive_prompt(Extent(edge + 4, edge + 2), edge + 6) == next_prompt

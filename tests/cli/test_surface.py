@@ -5,11 +5,12 @@ from pathlib import Path
 
 import pytest
 import typer
-from numadeck.http.turnstile import Turnstile
 
 from numadeck.cli.app import app
+from numadeck.http.admission import Admission
 from numadeck.http.app import build_app
 from numadeck.http.exchange import Serving
+from numadeck.runtime.models import Models
 from tests.cli.test_commands import cli, report, tiny  # noqa: F401
 
 # ruff: noqa: F811 (the imported fixtures)
@@ -86,7 +87,7 @@ def test_json_keys(report, tiny, tmp_path, monkeypatch, command):
 
 
 def test_routes():
-    routes = build_app(Serving(lambda: None, Turnstile(), 0), "", True).routes
+    routes = build_app(Serving(Models(), Admission(0)), "", True).routes
     paths = [route.path.replace("{name:path}", "ID") for route in routes]
     assert paths == ROUTES.split()
     assert not undocumented(paths)

@@ -8,7 +8,7 @@ import torch
 from msgspec.structs import replace
 from torch.overrides import TorchFunctionMode
 
-from numadeck.backends.backend import Step
+from numadeck.backends.batch import Batch, Span, StopFlag
 from numadeck.backends.torch import loading
 from numadeck.backends.torch.model import Model
 from tests.devices.running import Strict, request_for
@@ -36,13 +36,17 @@ class OneDevice(TorchFunctionMode):
 )
 def test_no_operation_mixes_devices(case, changes, choices, monkeypatch):
     monkeypatch.setattr(loading, "checked_fast_paths", lambda names, *_: tuple(names))
-    request = request_for(tiny_model(case, **changes), **choices)
-    request = dataclasses.replace(request, plan=replace(request.plan, device="meta"))
+    request = request_for(tiny_model(case, **changes), cache_tokens=256, **choices)
+    segments = (replace(request.plan.segment, device="meta"),)
+    request = dataclasses.replace(request, plan=replace(request.plan, segments=segments))
+    ropes, pools = request.program.ropes, request.plan.cache.pools
     with OneDevice():
         model = Model(request, Strict())
-        cache = model.new_cache(64)
+        model.allocate_pools()
         for start, stop, graph_length in ((0, 5, None), (5, 6, None), (6, 7, 32)):
-            angles = [rope.angles(start, stop, stop, 5) for rope in request.program.ropes]
-            step = Step(np.zeros(stop - start, np.int32), angles, None, None, None)
-            hidden = model.run(model.prepare(step, start, graph_length), cache, Strict())
+            tokens = np.zeros(stop - start, np.int32)
+            spans = [Span(tokens, start, [[page]] * len(pools), [], stop, 5) for page in (0, 1)]
+            angles = [np.tile(rope.angles(start, stop, stop, 5), (2, 1)) for rope in ropes]
+            batch = Batch(spans, np.tile(tokens, 2), angles, None, None, None, StopFlag())
+            hidden = model.run(model.prepare(batch, graph_length), Strict().check)
             assert model.head(hidden)[0].is_meta

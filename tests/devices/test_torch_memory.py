@@ -2,11 +2,11 @@ import weakref
 
 import pytest
 import torch
-from msgspec.structs import replace
 from numpy.testing import assert_allclose
 
 from numadeck.backends.solo import SoloSequence
 from numadeck.backends.torch import matrices
+from numadeck.backends.torch.cache import CacheFormat
 from numadeck.errors import FitError
 from tests.devices.running import TOKENS, Recorder, load
 from tests.support.tiny_models import tiny_model
@@ -45,18 +45,16 @@ def test_a_load_that_runs_out_frees_what_it_took(weights):
 
 def test_closing_frees_weights_and_caches(weights):
     backend = load(tiny_model("llama"))
-    sequence = SoloSequence(backend)
-    sequence.forward(TOKENS)
-    weights.append(weakref.ref(sequence.cache[1][0]))
+    SoloSequence(backend).forward(TOKENS)
+    weights.append(weakref.ref(backend.model.planes(0)[0]))
     backend.close()
     assert not any(weight() is not None for weight in weights)
 
 
-def test_a_cache_that_does_not_fit_is_explained():
-    backend = load(tiny_model("llama"))
-    backend.plan = replace(backend.plan, cache=replace(backend.plan.cache, context=1 << 50))
+def test_a_cache_that_does_not_fit_is_explained(monkeypatch):
+    monkeypatch.setattr(CacheFormat, "allocate", exhaust)
     with pytest.raises(FitError, match=r"KV cache.*shorter context"):
-        SoloSequence(backend)
+        load(tiny_model("llama"))
 
 
 def test_the_model_survives_a_step_that_runs_out(monkeypatch):

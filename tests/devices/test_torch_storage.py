@@ -7,7 +7,6 @@ import torch
 from numpy.testing import assert_allclose
 
 from numadeck.architectures.reading import read_weight
-from numadeck.backends.solo import SoloSequence
 from numadeck.backends.torch import fast_paths
 from numadeck.backends.torch.backend import TorchBackend
 from numadeck.checkpoints.checkpoint import Checkpoint
@@ -158,7 +157,7 @@ def test_the_plan_counts_the_bytes_that_are_held(format, dtype):
 @pytest.mark.parametrize("case", ["llama", "deepseek_v3"])
 def test_the_plan_counts_the_cache(case, kv):
     backend = load(tiny_model(case), kv=kv)
-    assert sum(map(held_bytes, SoloSequence(backend).cache)) == backend.plan.cache.shard_bytes[0]
+    assert held_bytes(backend.model.planes(0)) == backend.plan.cache.shard_bytes[0]
 
 
 @pytest.mark.parametrize("switch", OFF)

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from numadeck.runtime.drafting.pacing import Pacer
+from numadeck.runtime.drafting.pacing import Outcome, Pacer
 from numadeck.runtime.drafting.source import DraftSource
 
 LONGEST = 8
@@ -20,7 +20,7 @@ def speedup(pacer, acceptance, cost, steps=1500):
         length = pacer.length(0, limit=100)
         accepted = min(int(random.geometric(1 - acceptance)) - 1, length)
         noise = random.uniform(0.95, 1.05) * (5 if random.random() < 0.05 else 1)
-        pacer.record(0, length, accepted, 0.04 * cost(length) * noise)
+        pacer.record([Outcome(0, length, accepted)], 0.04 * cost(length) * noise)
         tokens, elapsed = tokens + accepted + 1, elapsed + cost(length)
     return tokens / elapsed
 

@@ -6,7 +6,8 @@ from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
 
 from numadeck import _native
-from numadeck.planning.footprint import BLOCKS, round_up
+from numadeck.formats import FORMATS
+from numadeck.planning.footprint import round_up
 from tests.native.matrices import DONE, ISAS, LoneMatrix, dequantized, gguf_type
 
 ENCODED = ["fp32", "fp16", "bf16", "q8_0", "q8align", "q4_0"]
@@ -55,7 +56,7 @@ def loaded_matrix(format, rows, columns, isa, random):
     if format in ENCODED:
         assert matrix.load(random.normal(0, 1, (rows, columns)).astype(np.float32)) == DONE
         return matrix
-    values, size = BLOCKS[format]
+    values, size = FORMATS[format].block_values, FORMATS[format].block_bytes
     blocks = random.integers(0, 256, (rows, round_up(columns, values) // values, size), np.uint8)
     scales = slice(208, 210) if format == "q6_k" else slice(0, 4)
     blocks[..., scales].view(np.float16)[:] = random.normal(0, 0.01, blocks.shape[:2])[..., None]
@@ -65,7 +66,7 @@ def loaded_matrix(format, rows, columns, isa, random):
 
 
 @pytest.mark.parametrize("isa", ISAS)
-@pytest.mark.parametrize("format", BLOCKS)
+@pytest.mark.parametrize("format", FORMATS)
 @pytest.mark.parametrize(("rows", "columns", "tokens"), [(1, 72, 1), (17, 512, 5), (150, 768, 19)])
 def test_product_matches_float64(format, rows, columns, tokens, isa):
     random = np.random.default_rng(rows)

@@ -60,11 +60,8 @@ class Shape:
             shapes = {"gate": (inner, hidden), "up": (inner, hidden), "down": (hidden, inner)}
             gate, up, down = (weight(role, at, size, experts or 1) for role, size in shapes.items())
             if experts:
-                yield op.Project(op.HIDDEN, (("router", linear("router", experts, hidden)),))
-                routing = op.Routing(top_k)
-                yield op.RouteExperts(
-                    op.HIDDEN, "router", op.HIDDEN, routing, gate, up, down, "silu"
-                )
+                router, routing = linear("router", experts, hidden), op.Routing(top_k)
+                yield op.RouteExperts(op.HIDDEN, op.HIDDEN, router, routing, gate, up, down, "silu")
             else:
                 gate, up, down = map(op.Linear, (gate, up, down))
                 yield op.FeedForward(op.HIDDEN, op.HIDDEN, up, down, "silu", gate)
@@ -77,7 +74,7 @@ class Shape:
         final = op.Norm(weight("norm", None, (hidden,)), 1e-5)
         self.program = Program(
             hidden,
-            {op.HIDDEN: hidden, **widths, **({"router": experts} if experts else {})},
+            {op.HIDDEN: hidden, **widths},
             prologue=(op.Embed(op.HIDDEN, table, positions=learned),),
             layers=tuple(tuple(layer(at)) for at in range(layers)),
             epilogue=(op.Normalize(op.HIDDEN, op.HIDDEN, final),),

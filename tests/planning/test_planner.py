@@ -10,7 +10,8 @@ from hypothesis import strategies as st
 from numadeck.errors import SettingsError
 from numadeck.hardware.devices import ResolvedDevice
 from numadeck.planning.division import cache_owners, row_bounds
-from numadeck.planning.footprint import CACHE_TILE, ROW_TILE
+from numadeck.planning.footprint import ROW_TILE
+from numadeck.planning.plan import PAGE
 from numadeck.planning.review import PlanReview
 from tests.planning.machines import two_sockets
 from tests.planning.shapes import Shape
@@ -52,10 +53,10 @@ def test_every_row_and_tile_is_placed_exactly_once(
         padding = 4 * ROW_TILE * weight.columns * weight.count
         assert 0 <= sum(planned.shard_bytes) / copies - 4 * weight.parameters < padding
     owned = Counter(plan.cache.pools[0].owners)
-    assert owned.total() == kv_heads * -(-context // CACHE_TILE)
+    assert owned.total() == kv_heads * -(-context // PAGE)
     tile = sum(plan.cache.shard_bytes) // owned.total()
     assert plan.cache.shard_bytes == tuple(tile * owned[at] for at in range(len(threads)))
-    assert tile >= CACHE_TILE * 2 * width * 4
+    assert tile >= PAGE * 2 * width * 4
 
 
 @seeded

@@ -24,11 +24,12 @@ def traffic_of(shape, depth=0, **settings):
 def test_only_the_chosen_experts_are_read():
     # Its makers give 3.3 billion active parameters, of which the embedding's 0.3 are not read.
     traffic = traffic_of(thirty_billion_experts(), quant="fp16")
-    assert traffic.weight_bytes == pytest.approx(2 * 3.04e9, rel=0.01)
+    second_routers = 48 * 128 * 2048 * 4  # Each of the two shards routes for itself.
+    assert traffic.weight_bytes == pytest.approx(2 * 3.04e9 + second_routers, rel=0.01)
 
 
 def test_a_tied_embedding_is_read_once_and_a_mirror_no_more_than_a_split():
-    sizes = {traffic_of(Shape(tied=True)), traffic_of(Shape(), placement="mirror")}
+    sizes = traffic_of(Shape(tied=True)), traffic_of(Shape(), placement="mirror")
     assert len({traffic.weight_bytes for traffic in sizes}) == 1
 
 
@@ -39,11 +40,13 @@ def test_the_cache_read_grows_with_depth_up_to_the_window():
 
 
 def test_barriers_and_crossing_bytes_of_a_small_model():
-    traffic = traffic_of(Shape(layers=3))
-    assert traffic.barriers == 3 * 6 + 3
-    query, keys_and_values, attention, output, inner, down = 256, 256, 256, 256, 512, 256
-    layer = query + keys_and_values + attention + output + inner + down
-    assert traffic.exchanged_bytes == 4 * (3 * layer + 1000 - 512)
+    traffic = traffic_of(Shape(layers=3), quant="fp16")
+    assert (traffic.barriers, traffic.shard_barriers) == (3 * 4 + 3, 3 * 2)
+    attention, output, inner, down = 256, 256, 512, 256  # Queries, keys and values stay.
+    assert traffic.exchanged_bytes == 4 * (3 * (attention + output + inner + down) + 1000 - 512)
+    blocks = 48 * (attention + inner) // 32
+    quantized = traffic_of(Shape(layers=3), quant="q8_0")
+    assert quantized.exchanged_bytes == 3 * blocks + 4 * (3 * (output + down) + 1000 - 512)
     assert traffic.remote_read_bytes == 0
     assert traffic_of(Shape(), nodes=(0, 0)).exchanged_bytes == 0
 
@@ -70,6 +73,17 @@ def test_host_bandwidth_is_no_ceiling_for_an_accelerator():
     assert decode_ceiling(plan, count_traffic(plan, shape.program), BANDWIDTH) is None
 
 
+@pytest.mark.parametrize("make", [eight_billion, seventy_billion, thirty_billion_experts])
+def test_there_are_tasks_for_192_threads(make):
+    shape = make()
+    traffic = count_traffic(shape.plan(two_sockets(96), quant="q4_0"), shape.program, 1023)
+    assert traffic.tasks_per_thread.keys() >= {"query", "attention", "output", "up", "down", "head"}
+    scarce = {name: count for name, count in traffic.tasks_per_thread.items() if count < 1}
+    # No task has under 16 rows, and this model's attention output has 2,048.
+    assert scarce == ({"output": 128 / 192} if make is thirty_billion_experts else {})
+    assert traffic.barriers == 4 * len(shape.program.layers) + 3
+
+
 @pytest.mark.parametrize(
     ("name", "make"),
     [
@@ -85,7 +99,10 @@ def test_the_manual_gives_the_counts_for_two_sockets_of_96_cores(name, make):
         for each in ("split", "first")
     )
     row = (
-        f"| {name} | {split.barriers} | {(split.weight_bytes + split.cache_bytes) / 1e6:,.0f} "
+        f"| {name} | {split.barriers} | {split.shard_barriers} "
+        f"| {min(split.tasks_per_thread.values()):.1f} "
+        f"| {(split.weight_bytes + split.cache_bytes) / 1e6:,.0f} "
+        f"| {split.redundant_bytes / 1e6:,.0f} "
         f"| {split.exchanged_bytes / 1e6:.1f} | {split.remote_read_bytes / 1e6:,.0f} "
         f"| {first.remote_read_bytes / 1e6:,.0f} |"
     )

@@ -6,6 +6,8 @@ from urllib.parse import urlsplit
 
 import openai
 
+from numadeck.runtime.models import Models
+
 TIMEOUT_S = 120
 LONG_CONTEXT = 32768
 HELLO = [{"role": "user", "content": "Hello"}]
@@ -40,3 +42,10 @@ def eventually(condition):
         assert time.monotonic() < deadline
         time.sleep(0.01)
     return value
+
+
+def models_of(*runners):
+    models = Models()
+    for runner in runners:
+        models.add(runner)
+    return models

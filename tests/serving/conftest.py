@@ -1,14 +1,13 @@
 import contextlib
 
 import pytest
-from numadeck.http.turnstile import Turnstile
 
 from numadeck.http.server import HttpServer
 from numadeck.monitor import Monitor
 from numadeck.protocol.server_report import ServerOptions
 from numadeck.runtime.starting import load_runner
 from numadeck.settings import Settings
-from tests.serving.clients import LONG_CONTEXT, client_for
+from tests.serving.clients import LONG_CONTEXT, client_for, models_of
 from tests.serving.sshd import sshd  # noqa: F401
 from tests.support.tiny_models import tiny_model
 
@@ -30,24 +29,19 @@ def runner(settings):
 
 
 @pytest.fixture(scope="module")
-def turnstile():
-    return Turnstile()
-
-
-@pytest.fixture(scope="module")
-def server(runner, turnstile):
-    started = HttpServer(ServerOptions(port=0), lambda: runner, turnstile)
+def server(runner):
+    started = HttpServer(ServerOptions(port=0), models_of(runner))
     started.start()
     yield started
     started.stop()
 
 
 @pytest.fixture
-def start_server(runner, turnstile):
+def start_server(runner):
     with contextlib.ExitStack() as stack:
 
         def start(**options):
-            started = HttpServer(ServerOptions(port=0, **options), lambda: runner, turnstile)
+            started = HttpServer(ServerOptions(port=0, **options), models_of(runner))
             stack.callback(started.stop)
             started.start()
             return started

@@ -15,7 +15,7 @@ from numadeck.monitor import Monitor
 from numadeck.protocol.server_report import ServerOptions
 from numadeck.runtime.starting import load_runner
 from numadeck.settings import DEFAULT_MODEL, Settings
-from tests.serving.clients import HELLO, LONG_CONTEXT, client_for, eventually, fetch
+from tests.serving.clients import HELLO, LONG_CONTEXT, client_for, eventually, fetch, models_of
 
 GREEDY = {"model": "any", "temperature": 0, "max_tokens": 12}
 
@@ -113,7 +113,7 @@ def test_embeddings_are_the_normalized_last_states(api, model, tokenizer, option
         np.testing.assert_allclose(entry.embedding, state / np.linalg.norm(state), atol=1e-4)
 
 
-def test_twenty_clients_at_once_get_their_own_replies(api, model, tokenizer, turnstile):
+def test_twenty_clients_at_once_get_their_own_replies(api, model, tokenizer, runner, server):
     chats = [[{"role": "user", "content": chr(65 + at) * (at + 3)}] for at in range(20)]
     expected = [greedy(model, tokenizer, chat_tokens(tokenizer, chat), 8)[0] for chat in chats]
     assert len(set(expected)) > 10
@@ -126,17 +126,17 @@ def test_twenty_clients_at_once_get_their_own_replies(api, model, tokenizer, tur
         return "".join(chunk.choices[0].delta.content for chunk in chunks)
 
     with ThreadPoolExecutor(20) as pool:
-        with turnstile.held(Monitor()):
+        with runner.exclusive(Monitor()):
             replies = pool.map(ask, range(20))
-            eventually(lambda: turnstile.waiting == 20)
+            eventually(lambda: server.status().waiting == 20)
         assert list(replies) == expected
 
 
-def test_a_real_model_answers_and_stops(turnstile):
+def test_a_real_model_answers_and_stops():
     settings = Settings(DEFAULT_MODEL, device="cpu", threads=1)
     question = [{"role": "user", "content": "What is the capital of France?"}]
     with contextlib.closing(load_runner(settings, Monitor())) as real:
-        server = HttpServer(ServerOptions(port=0), lambda: real, turnstile)
+        server = HttpServer(ServerOptions(port=0), models_of(real))
         server.start()
         try:
             with client_for(server.url) as api:

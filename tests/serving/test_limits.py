@@ -11,33 +11,44 @@ from numadeck.http.bodies import BODY_BYTES
 from numadeck.http.server import HttpServer
 from numadeck.monitor import Monitor
 from numadeck.protocol.server_report import ServerOptions
-from tests.serving.clients import ENDLESS, HELLO, LONG_CONTEXT, client_for, eventually, fetch, sent
+from tests.serving.clients import (
+    ENDLESS,
+    HELLO,
+    LONG_CONTEXT,
+    client_for,
+    eventually,
+    fetch,
+    models_of,
+    sent,
+)
 
 PATH = "/v1/completions"
 SHORT = {"model": "any", "prompt": "a", "max_tokens": 2}
 
 
-def test_a_full_queue_refuses_and_a_leaver_frees_its_place(start_server, turnstile):
+def test_a_full_queue_refuses_and_a_leaver_frees_its_place(start_server, runner):
     server = start_server(queue=2)
-    with turnstile.held(Monitor()), client_for(server.url) as api:
-        staying, leaving = sent(server.url, PATH, SHORT), sent(server.url, PATH, ENDLESS)
-        eventually(lambda: turnstile.waiting == 2)
+    with runner.exclusive(Monitor()), client_for(server.url) as api:
+        staying = [sent(server.url, PATH, SHORT) for _ in range(runner.parallel + 1)]
+        leaving = sent(server.url, PATH, ENDLESS)
+        eventually(lambda: server.status().waiting == runner.parallel + 2)
         with pytest.raises(openai.RateLimitError) as refusal:
             api.completions.create(**SHORT)
         assert refusal.value.response.headers["retry-after"]
         leaving.close()
-        eventually(lambda: turnstile.waiting == 1)
-    assert staying.getresponse().status == 200
-    staying.close()
-    eventually(lambda: server.status().served)
-    assert [each.status for each in server.take_finished()] == [429, 499, 200]
+        eventually(lambda: server.status().waiting == len(staying))
+    for each in staying:
+        assert each.getresponse().status == 200
+        each.close()
+    eventually(lambda: server.status().served == len(staying))
+    assert [each.status for each in server.take_finished()] == [429, 499] + [200] * len(staying)
 
 
-def test_a_waiting_stream_gets_its_headers_and_pings(start_server, turnstile, monkeypatch):
+def test_a_waiting_stream_gets_its_headers_and_pings(start_server, runner, monkeypatch):
     server = start_server()
     monkeypatch.setattr(server._serving, "ping_s", 0.01)
     with client_for(server.url) as api:
-        with turnstile.held(Monitor()):
+        with runner.exclusive(Monitor()):
             raw = sent(server.url, PATH, SHORT | {"stream": True})
             response = raw.getresponse()
             assert (response.status, response.readline()) == (200, b": ping\n")
@@ -91,24 +102,25 @@ def test_bookkeeping_changes_nothing(api):
 
 
 @pytest.mark.parametrize("stream", [False, True])
-def test_a_disconnect_cancels_running_work(start_server, turnstile, runner, stream):
+def test_a_disconnect_cancels_running_work(start_server, runner, stream):
     server, before = start_server(), runner.meter.totals.decode_tokens
     connection = sent(server.url, PATH, {**ENDLESS, "stream": stream})
     eventually(lambda: runner.meter.totals.decode_tokens > before)
     connection.close()
-    assert fetch(server.url, PATH, SHORT)[0] == 200
-    assert server.take_finished()[0].status == 499
+    eventually(lambda: not runner.running and server.status().failed)
+    assert runner.meter.totals.decode_tokens - before < LONG_CONTEXT - 2
+    assert [each.status for each in server.take_finished()] == [499]
 
 
-def test_stopping_ends_a_stream_with_an_error_and_frees_the_port(start_server, runner, turnstile):
+def test_stopping_ends_a_stream_with_an_error_and_frees_the_port(start_server, runner):
     server = start_server()
     with client_for(server.url) as api:
         stream = api.completions.create(**ENDLESS, stream=True)
         server.stop()
         with pytest.raises(openai.APIError, match="interrupted"):
             list(stream)
-    eventually(lambda: turnstile.running is None)
-    HttpServer(ServerOptions(port=urlsplit(server.url).port), lambda: runner, turnstile).stop()
+    eventually(lambda: not runner.running)
+    HttpServer(ServerOptions(port=urlsplit(server.url).port), models_of(runner)).stop()
 
 
 @pytest.mark.parametrize(
@@ -156,7 +168,7 @@ def test_a_body_past_the_limit_is_refused_stated_or_not(server):
         ({}, "already in use"),
     ],
 )
-def test_unusable_options_are_explained(server, turnstile, options, expected):
+def test_unusable_options_are_explained(server, options, expected):
     taken = {"port": urlsplit(server.url).port}
     with pytest.raises(SettingsError, match=expected):
-        HttpServer(ServerOptions(**taken | options), lambda: None, turnstile)
+        HttpServer(ServerOptions(**taken | options), models_of())

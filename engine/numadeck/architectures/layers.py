@@ -219,21 +219,19 @@ class LayerLowering:
             stored = Source(binder.tensor("selection_bias", (spec.count,), suffix=""))
             bias = binder.weight("selection_bias", "bias", (spec.count,), stored)
             routing = replace(routing, selection_bias=bias)
-        logits = self._buffer("router_logits", spec.count)
-        operations += [
-            Project(source, ((logits, binder.router(spec.count, self._hidden)),), norm),
+        operations.append(
             RouteExperts(
                 source,
-                logits,
                 target,
+                binder.router(spec.count, self._hidden),
                 routing,
                 *binder.experts(spec.count, spec.width, self._hidden),
                 activation=spec.activation,
                 norm=norm,
                 scale=spec.scale * self._spec.residual_scale,
                 accumulate=target == HIDDEN,
-            ),
-        ]
+            )
+        )
         if spec.shared_width:
             dense = FeedForwardSpec(spec.shared_width, spec.activation)
             shared = replace(self._dense(dense, source, target, "shared_"), accumulate=True)

@@ -167,11 +167,14 @@ class Routing:
 
 @dataclass(frozen=True, slots=True)
 class RouteExperts:
-    """target = scale · Σ weight · expert(norm(source)), over gated feed-forward stacks."""
+    """With x = norm(source): target = scale · Σ weight · expert(x), over gated feed-forward stacks.
+
+    `routing` chooses the experts and their weights from router(x).
+    """
 
     source: str
-    router_logits: str
     target: str
+    router: Linear
     routing: Routing
     gate: Weight
     up: Weight

@@ -160,7 +160,8 @@ def _print_traffic(review: PlanReview, ceiling: Ceiling | None) -> None:
     if review.plan.abilities.places_memory:
         facts["read from other nodes"] = format_bytes(traffic.remote_read_bytes)
         facts["exchanged between nodes"] = format_bytes(traffic.exchanged_bytes)
-        facts["barriers"] = traffic.barriers
+        facts["read again by other threads"] = format_bytes(traffic.redundant_bytes)
+        facts["barriers"] = f"{traffic.barriers}, and {traffic.shard_barriers} within each shard"
     if ceiling:
         facts["ceiling"] = f"{ceiling.tokens_per_second:,.1f} tok/s, set by {ceiling.bottleneck}"
     print_facts("Each decoded token", facts)

@@ -49,6 +49,12 @@ def build_app(serving: Serving, api_key: str, is_loopback: bool) -> Starlette:
             "requests_waiting": ("Requests in the queue.", waiting),
             "resident_bytes": ("The process's memory.", psutil.Process().memory_info().rss),
         }
+        if (runner := serving.models.find()) and (cache := runner.cache_use):
+            gauges |= {
+                "cache_pages": ("Pages in the fullest pool of the KV cache.", cache.pages),
+                "cache_pages_running": ("Those that running requests hold.", cache.running_pages),
+                "cache_pages_kept": ("Those that are kept for reuse.", cache.kept_pages),
+            }
         return Response(serving.traffic.exposition(gauges), media_type="text/plain; version=0.0.4")
 
     work = {

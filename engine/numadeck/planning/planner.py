@@ -15,6 +15,7 @@ from numadeck.planning.cache import plan_cache
 from numadeck.planning.division import row_bounds
 from numadeck.planning.executors import executor_named
 from numadeck.planning.executors.executor import Assignment
+from numadeck.planning.footprint import INPUT_BLOCK
 from numadeck.planning.format_rules import FormatRules
 from numadeck.planning.plan import LoadPlan, Segment, WeightPlan
 from numadeck.planning.shards import choose_shards
@@ -43,7 +44,7 @@ def build_plan(
     def plan_weight(weight: Weight) -> WeightPlan:
         format = formats.get(weight.name) or rules.format(weight)
         store = _store(weight, program, settings)
-        bounds = row_bounds(weight.rows, threads, _head_width(weight, program))
+        bounds = row_bounds(weight.rows, threads, _row_group(weight, program))
         rows = tuple(stop - start for start, stop in pairwise(bounds))
         sizes = executor.weight_bytes(work, weight, format, store, rows)
         encoding = rules.source_encoding(weight)
@@ -61,7 +62,7 @@ def build_plan(
         shards=shards,
         weights=tuple(plan_weight(weight) for weight in program.weights),
         cache=cache,
-        scratch_bytes=tuple(executor.scratch_bytes(work, batch, cache, count) for count in threads),
+        scratch_bytes=executor.scratch_bytes(work, batch, cache, threads),
     )
 
 
@@ -96,7 +97,10 @@ def _store(weight: Weight, program: Program, settings: Settings) -> Store:
     return chosen.get(weight.role, "mirror" if weight.role == "router" else settings.placement)
 
 
-def _head_width(weight: Weight, program: Program) -> int:
+def _row_group(weight: Weight, program: Program) -> int:
+    """Rows that had best stay on one shard: a head, or a block that is quantized as it is made."""
+    if weight.role in ("gate", "up"):
+        return INPUT_BLOCK
     attend = program.attention_beside.get(weight.name)
     if weight.role not in ("query", "key", "value") or attend is None:
         return 1

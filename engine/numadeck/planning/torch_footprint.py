@@ -6,15 +6,16 @@ from typing import Literal
 from numadeck.architectures.operations import Attend, Embed, ProjectHeads
 from numadeck.architectures.program import Program
 from numadeck.architectures.weights import Weight
+from numadeck.formats import FORMATS, row_bytes
 from numadeck.hardware.devices import ResolvedDevice
-from numadeck.planning.footprint import BLOCKS, round_up, row_bytes
+from numadeck.planning.footprint import round_up
 from numadeck.planning.plan import PAGE
 from numadeck.settings import Dtype, Format, KvFormat, Settings
 
 # Rows and columns come in these multiples for the packed int4 matmul; with the wider columns it
 # runs its fastest tiling.
 INT4_ROWS, INT4_COLUMNS = 32, 128
-FOUR_BIT_FORMATS = ("q4_0", "q4_1", "q4_k")
+FOUR_BIT_FORMATS = tuple(name for name, format in FORMATS.items() if format.bits == 4)
 _PAD = 32
 _SUPER_BLOCK_BYTES = {"q4_k": 148}  # Its 6-bit scales are held as whole bytes.
 
@@ -54,8 +55,8 @@ def storage_of(
     weight: Weight, format: Format, program: Program, settings: Settings, kind: str, dtype: Dtype
 ) -> Storage:
     """Apply the weight layout: the user's choices, else the family's."""
-    is_plain = BLOCKS[format][0] == 1
-    rows, columns = weight.rows, round_up(weight.columns, BLOCKS[format][0])
+    is_plain = FORMATS[format].is_plain
+    rows, columns = weight.rows, round_up(weight.columns, FORMATS[format].block_values)
     is_head = weight.role == "head" or bool(program.head and program.head.linear.weight is weight)
     is_table = any(
         isinstance(op, Embed) and weight in (op.table, op.positions) for op in program.prologue
@@ -99,11 +100,11 @@ def weight_bytes(
     elif stored.pad_stride:
         columns = padded_stride(columns)
     if stored.kernel == "int4":
-        row = columns // 32 * (16 + 2 * BLOCKS[device.dtype][1])
+        row = columns // 32 * (16 + 2 * FORMATS[device.dtype].block_bytes)
     elif stored.kernel == "int8":
         row = row_bytes("q8_0", columns)
     elif format in _SUPER_BLOCK_BYTES:
-        row = columns // BLOCKS[format][0] * _SUPER_BLOCK_BYTES[format]
+        row = columns // FORMATS[format].block_values * _SUPER_BLOCK_BYTES[format]
     else:
         row = row_bytes(format, columns)
     return weight.count * rows * row
@@ -121,10 +122,13 @@ def scratch_bytes(program: Program, batch: int, context: int, device: ResolvedDe
     matrices = [weight for weight in program.weights if not weight.is_vector]
     inner = max((weight.rows for weight in matrices if weight.role == "up"), default=0)
     values = batch * (2 * sum(program.buffers.values()) + 4 * inner)
-    if program.attentions:
-        attend = program.attentions[0]
-        values += batch * context * (2 * attend.heads if attend.alibi else 2)  # The mask.
-        values += 2 * context * attend.kv_heads * (attend.key_width + attend.value_width)
+    values += max((_attention_values(op, batch, context) for op in program.attentions), default=0)
     largest = max((weight.rows * weight.columns for weight in matrices), default=0)
     unpacked = 3 * 4 * min(2 * largest, unpack_limit(device.kind))
-    return values * BLOCKS[device.dtype][1] + unpacked
+    return values * FORMATS[device.dtype].block_bytes + unpacked
+
+
+def _attention_values(attend: Attend, batch: int, context: int) -> int:
+    seen = min(context, (attend.window or context) + batch + PAGE)
+    mask = batch * seen * (2 * attend.heads if attend.alibi else 2)
+    return mask + 2 * seen * attend.kv_heads * (attend.key_width + attend.value_width)

@@ -2,31 +2,17 @@
 
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import replace
 from itertools import pairwise
 
 import msgspec
 
-from numadeck.architectures.operations import (
-    Attend,
-    Embed,
-    FeedForward,
-    Normalize,
-    Project,
-    ProjectHeads,
-    RouteExperts,
-)
+from numadeck.architectures.operations import Embed, RouteExperts
 from numadeck.architectures.program import Program, weights_in
 from numadeck.architectures.weights import Weight
+from numadeck.formats import row_bytes
 from numadeck.planning import footprint
-from numadeck.planning.division import cache_owners
-from numadeck.planning.plan import LoadPlan
-
-_BARRIERS = {
-    Embed: 1, Normalize: 1, Project: 1, ProjectHeads: 1,
-    Attend: 2, FeedForward: 2, RouteExperts: 2,
-}  # fmt: skip
-_FLOAT = 4
+from numadeck.planning.phases import Phases, seen_positions
+from numadeck.planning.plan import PAGE, LoadPlan
 
 
 class Flow(msgspec.Struct, frozen=True):
@@ -45,98 +31,75 @@ class Traffic(msgspec.Struct, frozen=True):
     weight_bytes: int
     cache_bytes: int
     flows: tuple[Flow, ...]
-    barriers: int  # Of all threads.
+    barriers: int  # Of all threads, across nodes.
     remote_read_bytes: int  # Weights and KV cache read from another node's memory.
     exchanged_bytes: int  # Activations that cross between nodes.
+    shard_barriers: int  # Of one shard's threads.
+    redundant_bytes: int  # Read only to repeat what another thread computes too.
+    tasks_per_thread: dict[str, float]  # By phase, where they are fewest. Below 1, threads idle.
 
 
 def count_traffic(plan: LoadPlan, program: Program, depth: int = 0) -> Traffic:
-    planned = {weight.name: weight for weight in plan.weights}
-    homes = [shard.memory_node for shard in plan.shards]
-    # Whoever computes a value writes it into the copy of every other shard.
-    remote_copies = [
-        sum(other.node != shard.node for other in plan.shards) for shard in plan.shards
-    ]
-    weights: Counter[tuple[int, int]] = Counter()
-    exchanged = 0
-    for weight, matrices, outputs in _active_weights(program):
-        own = planned[weight.name]
-        for shard, (start, stop) in enumerate(pairwise(own.row_bounds)):
-            if weight.is_vector:
-                weights[shard, homes[shard]] += footprint.vector_bytes(weight.columns)
-                continue
-            size = matrices * (stop - start) * footprint.row_bytes(own.format, weight.columns)
-            weights[shard, homes[0 if own.store == "first" else shard]] += size
-            is_head = program.head is not None and weight is program.head.linear.weight
-            # Logits go to one array, beside the first shard.
-            away = plan.shards[shard].node != plan.shards[0].node
-            copies = away if is_head else remote_copies[shard]
-            exchanged += _FLOAT * outputs * (stop - start) * copies
-
-    cache: Counter[tuple[int, int]] = Counter()
-    for window, layers in Counter(each.window for each in program.attentions).items():
-        attend = replace(program.attentions[0], window=window)
-        positions, crossing = _attention(plan, attend, depth, remote_copies)
-        tile = footprint.cache_tile_bytes(plan.cache.format, attend)
-        for shard, count in positions.items():
-            cache[shard, homes[shard]] += layers * count * tile // footprint.CACHE_TILE
-        exchanged += layers * crossing
-
+    length = min(depth + 1, plan.cache.context)
+    weights, cache = _weight_reads(plan, program), _cache_reads(plan, program, length)
     flows = tuple(Flow(*route, weights[route], cache[route]) for route in sorted(weights + cache))
+    phases = list(Phases(plan, program, length))
+    tasks: dict[str, float] = {}
+    for phase in (each for each in phases if each.name):
+        fewest = min(n / len(own.cpus) for n, own in zip(phase.tasks, plan.shards, strict=True))
+        tasks[phase.name] = min(fewest, tasks.get(phase.name, fewest))
     return Traffic(
         depth=depth,
         weight_bytes=weights.total(),
         cache_bytes=cache.total(),
         flows=flows,
-        barriers=sum(_BARRIERS[type(op)] for op in program.operations) + bool(program.head),
+        barriers=sum(phase.barrier == "all" for phase in phases),
         remote_read_bytes=sum(
             flow.weight_bytes + flow.cache_bytes
             for flow in flows
             if flow.memory_node != plan.shards[flow.shard].node
         ),
-        exchanged_bytes=exchanged,
+        exchanged_bytes=sum(phase.exchanged_bytes for phase in phases),
+        shard_barriers=sum(phase.barrier == "shard" for phase in phases),
+        redundant_bytes=sum(phase.redundant_bytes for phase in phases),
+        tasks_per_thread=tasks,
     )
 
 
-def _active_weights(program: Program) -> Iterator[tuple[Weight, int, int]]:
-    """Each weight that a token reads, how many of its matrices, and how many results it shares."""
+def _weight_reads(plan: LoadPlan, program: Program) -> Counter[tuple[int, int]]:
+    """By the shard that reads and the node that is read."""
+    planned = {weight.name: weight for weight in plan.weights}
+    homes = [shard.memory_node for shard in plan.shards]
+    reads: Counter[tuple[int, int]] = Counter()
+    for weight, matrices in _active_weights(program):
+        own = planned[weight.name]
+        for shard, (start, stop) in enumerate(pairwise(own.row_bounds)):
+            if weight.is_vector:
+                reads[shard, homes[shard]] += footprint.vector_bytes(weight.columns)
+                continue
+            size = matrices * (stop - start) * row_bytes(own.format, weight.columns)
+            # Every shard routes for itself.
+            for reader in range(len(homes)) if weight.role == "router" else (shard,):
+                holder = {"first": 0, "split": shard, "mirror": reader}[own.store]
+                reads[reader, homes[holder]] += size
+    return reads
+
+
+def _active_weights(program: Program) -> Iterator[tuple[Weight, int]]:
+    """Each weight that a token reads, and how many of its matrices."""
     for part in (*program.operations, program.head):
         if isinstance(part, Embed):
             continue  # One row.
+        routed = (part.gate, part.up, part.down) if isinstance(part, RouteExperts) else ()
+        top_k = part.routing.top_k if isinstance(part, RouteExperts) else 0
         for weight in weights_in(part):
-            matrices = outputs = weight.count
-            if isinstance(part, RouteExperts) and not weight.is_vector:
-                matrices = part.routing.top_k
-                outputs = 1 if weight is part.down else matrices
-            # A gate's results are multiplied into those of `up` before anyone else sees them.
-            yield weight, matrices, 0 if weight.role == "gate" else outputs
+            yield weight, top_k if weight in routed else weight.count
 
 
-def _attention(
-    plan: LoadPlan, attend: Attend, depth: int, remote_copies: list[int]
-) -> tuple[Counter[int], int]:
-    """Cached positions that each shard reads in one layer, and the bytes that cross nodes."""
-    stop = min(depth + 1, plan.cache.context)
-    start = max(0, stop - (attend.window or stop))
-    owners, group = (
-        cache_owners(
-            attend.kv_heads, -(-plan.cache.context // 128), tuple(len(s.cpus) for s in plan.shards)
-        ),
-        attend.heads // attend.kv_heads,
-    )
-    positions: Counter[int] = Counter()
-    crossing = 0
-    for kv_head in range(attend.kv_heads):
-        partials: Counter[int] = Counter()  # By the node that computes them.
-        for tile in range(start // footprint.CACHE_TILE, -(-stop // footprint.CACHE_TILE)):
-            owner = owners[tile * attend.kv_heads + kv_head]
-            first = tile * footprint.CACHE_TILE
-            positions[owner] += min(stop, first + footprint.CACHE_TILE) - max(start, first)
-            partials[plan.shards[owner].node] += 1
-        for head in range(kv_head * group, (kv_head + 1) * group):
-            # Shards merge equal runs of query heads, and share the results.
-            merger = ((head + 1) * len(plan.shards) - 1) // attend.heads
-            remote = partials.total() - partials[plan.shards[merger].node]
-            crossing += _FLOAT * remote * (attend.value_width + 2)
-            crossing += _FLOAT * attend.value_width * remote_copies[merger]
-    return positions, crossing
+def _cache_reads(plan: LoadPlan, program: Program, length: int) -> Counter[tuple[int, int]]:
+    reads: Counter[tuple[int, int]] = Counter()
+    for pool, (kind, layers) in zip(plan.cache.pools, program.caches.items(), strict=True):
+        position = footprint.cache_tile_bytes(plan.cache.format, layers[0]) // PAGE
+        for _, shard, count in seen_positions(pool, kind.kv_heads, length):
+            reads[shard, plan.shards[shard].memory_node] += len(layers) * count * position
+    return reads

@@ -48,6 +48,7 @@ class Sample(Event, frozen=True):
     prefill_tps: float | None = None
     decode_tps: float | None = None
     acceptance: float | None = None  # The share of drafted tokens that were kept.
+    replies: float = 1.0  # How many shared `decode_tps`, on average.
     reply_tps: dict[int, float] = {}  # What each reply got of `decode_tps`, by its number.
 
 

@@ -185,7 +185,7 @@ class Batcher:
         if read:
             self._meter.prefilled(read, seconds)
         if replies:
-            self._meter.decoded(decoded, seconds, drafted, accepted)
+            self._meter.decoded(decoded, seconds, drafted, accepted, replies)
         self._budget.record(replies, read, seconds)
         if self._drafter and not read:
             self._drafter.record({part.request.number: part.chosen - 1 for part in parts}, seconds)

@@ -11,6 +11,7 @@ class Totals:
     decode_s: float = 0.0
     drafted_tokens: int = 0
     accepted_tokens: int = 0
+    reply_s: float = 0.0  # `decode_s`, counted once for each reply that shared it.
 
     def since(self, earlier: "Totals") -> "Totals":
         return Totals(*(getattr(self, name) - getattr(earlier, name) for name in self.__slots__))
@@ -22,6 +23,11 @@ class Totals:
     @property
     def decode_tps(self) -> float | None:
         return self.decode_tokens / self.decode_s if self.decode_tokens else None
+
+    @property
+    def replies(self) -> float:
+        """How many decoded together, on average."""
+        return self.reply_s / self.decode_s if self.decode_s else 1.0
 
     @property
     def acceptance(self) -> float | None:
@@ -43,7 +49,9 @@ class Meter:
         if self._parent:
             self._parent.prefilled(tokens, seconds)
 
-    def decoded(self, tokens: int, seconds: float, drafted: int = 0, accepted: int = 0) -> None:
+    def decoded(
+        self, tokens: int, seconds: float, drafted: int = 0, accepted: int = 0, replies: int = 1
+    ) -> None:
         old = self.totals
         self.totals = Totals(
             old.prefill_tokens,
@@ -52,6 +60,7 @@ class Meter:
             old.decode_s + seconds,
             old.drafted_tokens + drafted,
             old.accepted_tokens + accepted,
+            old.reply_s + replies * seconds,
         )
         if self._parent:
-            self._parent.decoded(tokens, seconds, drafted, accepted)
+            self._parent.decoded(tokens, seconds, drafted, accepted, replies)

@@ -21,7 +21,7 @@ _FASTEST_ISA = _native.supported_isas()[0]
 
 
 class Sampler:
-    """Applies the mask, then the penalty, temperature, top-k, top-p and min-p, as transformers does.
+    """Applies the mask, the penalty, temperature, top-k, top-p and min-p, in transformers' order.
 
     It serves one reply, and one thread at a time. Every instruction set gives the same tokens.
     """

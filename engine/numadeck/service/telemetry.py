@@ -61,6 +61,7 @@ class Telemetry:
             prefill_tps=work.prefill_tps,
             decode_tps=work.decode_tps,
             acceptance=work.acceptance,
+            replies=work.replies,
             reply_tps=self._reply_rates(),
         )
 

@@ -30,7 +30,7 @@ class Size(Reader):
     def read(self, value: object) -> int:
         if (match := _SIZE.fullmatch(word(value))) is None:
             raise Unreadable
-        size = round(float(match[1].replace(",", ".")) * _SPELLINGS.get(match[2], 0))
+        size: int = round(float(match[1].replace(",", ".")) * _SPELLINGS.get(match[2], 0))
         if not 1024 <= size < 1 << 60:
             raise Unreadable
         return size

@@ -104,12 +104,13 @@ class _Users:
     def decode(self, count: int, meter: Meter) -> None:
         if count:
             self._return_to_depth()
+        users = len(self._texts)
         for at in range(self._depth, self._depth + count):
             started = time.perf_counter()
             self._stepper.step(
                 {each: [text[at]] for each, text in self._texts.items()}, self._monitor
             )
-            meter.decoded(len(self._texts), time.perf_counter() - started)
+            meter.decoded(users, time.perf_counter() - started, replies=users)
 
     def _return_to_depth(self) -> None:
         for sequence, text in self._texts.items():

@@ -9,6 +9,7 @@ from numadeck_gui.charts.throughput import AcceptanceChart, ThroughputChart, exp
 from numadeck_gui.charts.tiles import Tile
 from numadeck_gui.formatting import duration, rate
 from numadeck_gui.link.session import Session
+from numadeck_gui.model.telemetry import is_shared
 from numadeck_gui.widgets.layout import column, row
 from numadeck_gui.widgets.text import tip
 
@@ -17,7 +18,7 @@ class Dashboard(QWidget):
     def __init__(self, session: Session) -> None:
         super().__init__()
         self._state = state = session.state
-        self.decode = Tile("Decode", "Tokens generated each second.", "accent")
+        self.decode = Tile("Decode", "Tokens generated each second, for all users.", "accent")
         self.prefill = Tile("Prefill", "Tokens of the prompt read each second.")
         self.first_token = Tile(
             "First token", "From sending a prompt to the first token of its reply."
@@ -38,7 +39,8 @@ class Dashboard(QWidget):
 
     def refresh(self) -> None:
         state = self._state
-        self.decode.show_figure(rate(state.decode_tps))
+        users = f"{max(2, round(state.replies))} users" if is_shared(state.replies) else ""
+        self.decode.show_figure(rate(state.decode_tps), users if state.decode_tps else "")
         self.prefill.show_figure(rate(state.prefill_tps))
         self.first_token.show_figure(duration(state.first_token_s) if state.first_token_s else "")
         self.memory.show_figure(*self._memory())
@@ -56,6 +58,7 @@ class Dashboard(QWidget):
         if (ceiling := state.ceiling) is None or (share := state.ceiling_share) is None:
             return "", ""
         note = "with drafts" if state.is_drafting else "exceeded" if state.is_above_ceiling else ""
+        note = note or ("each user" if is_shared(state.replies) else "")
         return f"{share:.0%} of {rate(ceiling.tokens_per_second)}", note
 
     def _memory(self) -> tuple[str, str]:

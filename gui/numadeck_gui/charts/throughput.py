@@ -32,28 +32,36 @@ class _WorkChart(Chart):
     def _trace(
         self, points: Iterable[WorkPoint], read: Callable[[WorkPoint], float | None], colour: str
     ) -> None:
-        """A line for each run."""
-        times: list[float] = []
-        values: list[float] = []
-        run = None
-        for point in points:
-            if (value := read(point)) is None:
-                continue
-            if point.run != run:
-                times += [point.start_s, point.start_s]
-                values += [math.nan, value]
-            times.append(point.end_s)
-            values.append(value)
-            run = point.run
         self.curve.setData(
-            times[1:], values[1:], pen=pen(colour, 2), brush=theme.blend(QColor(colour), 0.14)
+            *_lines((point.run, point, read(point)) for point in points),
+            pen=pen(colour, 2),
+            brush=theme.blend(QColor(colour), 0.14),
         )
+
+
+def _lines(
+    samples: Iterable[tuple[object, WorkPoint, float | None]],
+) -> tuple[list[float], list[float]]:
+    """Times and values for one curve, which is broken wherever the first item changes."""
+    times: list[float] = []
+    values: list[float] = []
+    line = None
+    for owner, point, value in samples:
+        if value is None:
+            continue
+        if owner != line:
+            times += [point.start_s, point.start_s]
+            values += [math.nan, value]
+        times.append(point.end_s)
+        values.append(value)
+        line = owner
+    return times[1:], values[1:]
 
 
 def explain_ceiling(state: State) -> str:
     meaning = (
-        "The ceiling is the decode speed that memory would allow at the bandwidth last measured, "
-        "if each token read its weights once."
+        "The ceiling is the decode speed that memory would allow each user at the bandwidth last "
+        "measured, if each step read the weights once."
     )
     if not state.is_above_ceiling:
         return meaning
@@ -77,6 +85,7 @@ class ThroughputChart(_WorkChart):
         self.footer.addWidget(self.measure)
         session.requests.work_changed.connect(self._show_note)
         self.prefill_dots = self.add(pg.ScatterPlotItem(size=7, pen=None), 2)
+        self.user_lines = self.add(pg.PlotCurveItem(connect="finite", antialias=True), 1)
         self.ceiling_line = self.add(pg.PlotCurveItem())
         self.unit.setText("tok/s")
 
@@ -92,6 +101,13 @@ class ThroughputChart(_WorkChart):
         self.set_range(left, right, top)
         self.set_ticks("left", quarters(top) if fastest else [(0, "    ")])
         self._trace(points, lambda point: point.decode_tps, colours.accent)
+        shares = [(user, at) for at, point in enumerate(points) for user in point.reply_tps]
+        # A user's line lasts while its samples follow one another.
+        user_lines = _lines(
+            ((user, at - order), points[at], points[at].reply_tps[user])
+            for order, (user, at) in enumerate(sorted(shares))
+        )
+        self.user_lines.setData(*user_lines, pen=pen(colours.good, 1.5))
 
         # Prefill is often ten times faster than decode, so it has the right axis to itself.
         prefills = {point.end_s: point.prefill_tps for point in points if point.prefill_tps}
@@ -104,7 +120,9 @@ class ThroughputChart(_WorkChart):
         # Earlier loads had ceilings of their own.
         span = [max(left, self._state.telemetry.model_start_s), right]
         self.ceiling_line.setData(span, [limit] * 2, pen=pen(colours.muted, dashed=True))
-        keys = [Key("Decode", colours.tone("accent"), "line")] if fastest else []
+        total = Key("Total" if shares else "Decode", colours.tone("accent"), "line")
+        keys = [total] if fastest else []
+        keys += [Key("Each", colours.tone("good"), "line")] if shares else []
         keys += [Key("Ceiling", colours.tone("muted"), "dashes")] if ceiling else []
         self.legend.show_keys([*keys, Key("Prefill (right)", colours.tone("text"), "dot")])
         return True

@@ -232,7 +232,8 @@ class Session(QObject):
     def note_reply(self, stats: ReplyStats) -> None:
         state = self.state
         state.first_token_s, state.prefill_tps = stats.first_token_s, stats.prefill_tps
-        state.decode_tps = stats.decode_tps or state.decode_tps
+        if stats.decode_tps:
+            state.decode_tps, state.replies = stats.decode_tps, 1
         self._speeds_are_final = True
         self.measured.emit()
 
@@ -245,6 +246,7 @@ class Session(QObject):
     def note_bench(self, report: BenchReport) -> None:
         state = self.state
         state.decode_tps, state.prefill_tps = report.decode_tps, report.prefill_tps
+        state.replies = report.workload.users
         state.first_token_s, self._speeds_are_final = None, True
         self.measured.emit()
 
@@ -384,7 +386,8 @@ class Session(QObject):
         state = self.state
         # Without a model, the speeds are those of a search's trials.
         if state.model and (self.requests.work or not self._speeds_are_final):
-            state.decode_tps = sample.decode_tps or state.decode_tps
+            if sample.decode_tps:
+                state.decode_tps, state.replies = sample.decode_tps, sample.replies
             state.prefill_tps = sample.prefill_tps or state.prefill_tps
         if state.telemetry.add(sample) and not self._measure_timer.isActive():
             self._measure_timer.start()

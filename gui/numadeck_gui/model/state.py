@@ -4,15 +4,19 @@ from collections import deque
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
-from numadeck.hardware.advice import Advice
-from numadeck.hardware.devices import ResolvedDevice
-from numadeck.hardware.machine import Topology
-from numadeck.planning.ceiling import Bandwidth, Ceiling, decode_ceiling
-from numadeck.planning.placement import Placement
 from numadeck.protocol.events import EngineEnded, Failed, Loaded
 from numadeck.protocol.machine_report import MachineReport
 from numadeck.protocol.preview import Preview
 from numadeck.protocol.remote import Remote
+from numadeck.protocol.reports import (
+    Advice,
+    Bandwidth,
+    Ceiling,
+    Placement,
+    ResolvedDevice,
+    Topology,
+    decode_ceiling,
+)
 from numadeck.settings import Settings
 from numadeck_gui.formatting import formats_label, short_name
 from numadeck_gui.model.telemetry import Telemetry
@@ -63,6 +67,7 @@ class State:
 
     first_token_s: float | None = None
     decode_tps: float | None = None
+    replies: float = 1.0  # That shared `decode_tps`, on average.
     prefill_tps: float | None = None
     telemetry: Telemetry = field(default_factory=Telemetry)
 
@@ -88,8 +93,9 @@ class State:
 
     @property
     def ceiling_share(self) -> float | None:
+        """One user's, since replies that run together share each reading of the weights."""
         if (ceiling := self.ceiling) and self.decode_tps:
-            return self.decode_tps / ceiling.tokens_per_second
+            return self.decode_tps / self.replies / ceiling.tokens_per_second
         return None
 
     @property

@@ -28,6 +28,7 @@ class WorkPoint(NamedTuple):
     decode_tps: float | None
     prefill_tps: float | None
     acceptance: float | None
+    reply_tps: dict[int, float]  # Each user's part of `decode_tps`; empty for one alone.
 
 
 class Mark(NamedTuple):
@@ -72,8 +73,9 @@ class Telemetry:
             start = self._worked_s()
             interval = abs(sample.time_s - previous.time_s) if previous else _LONGEST_INTERVAL_S
             rates = sample.decode_tps, sample.prefill_tps, sample.acceptance
+            shares = sample.reply_tps if is_shared(sample.replies) else {}
             end = start + min(interval, _LONGEST_INTERVAL_S)
-            self.work.append(WorkPoint(start, end, self._run, *rates))
+            self.work.append(WorkPoint(start, end, self._run, *rates, shares))
         if self._origin is None:
             return previous is None or not _is_close(previous.resident_bytes, sample.resident_bytes)
         return self._add_memory(sample, self._now() - self._origin) or worked
@@ -93,6 +95,10 @@ class Telemetry:
             self.memory.pop()
         self.memory.append(point)
         return not is_level
+
+
+def is_shared(replies: float) -> bool:
+    return round(replies, 1) > 1
 
 
 def _is_close(first: int, second: int) -> bool:

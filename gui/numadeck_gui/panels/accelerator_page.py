@@ -6,9 +6,9 @@ from typing import Literal
 import msgspec
 from PySide6.QtWidgets import QFileDialog, QWidget
 
-from numadeck.hardware.device_report import DeviceCard, DeviceReport
 from numadeck.protocol.commands import DeviceAction
 from numadeck.protocol.events import Done, Failed
+from numadeck.protocol.reports import DeviceCard, DeviceReport
 from numadeck.units import format_bytes
 from numadeck_gui.formatting import joined
 from numadeck_gui.link.session import Session

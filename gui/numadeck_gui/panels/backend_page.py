@@ -5,9 +5,9 @@ from functools import partial
 import msgspec
 from PySide6.QtWidgets import QWidget
 
-from numadeck.hardware.abilities import ABILITIES
 from numadeck.protocol.commands import ClearCompileCache
 from numadeck.protocol.events import Done
+from numadeck.protocol.reports import ABILITIES
 from numadeck.settings import SETTINGS
 from numadeck_gui.formatting import duration, joined
 from numadeck_gui.link.session import Session

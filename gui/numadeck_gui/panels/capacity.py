@@ -2,7 +2,7 @@
 
 from PySide6.QtWidgets import QWidget
 
-from numadeck.planning.plan import CachePlan
+from numadeck.protocol.reports import CachePlan
 from numadeck_gui.formatting import counted, joined
 from numadeck_gui.link.session import Session
 from numadeck_gui.panels.form import Form, auto_text, chosen, count_box, explain

@@ -2,9 +2,8 @@
 
 from functools import cached_property
 
-from numadeck.hardware.machine import Node, Topology
-from numadeck.planning.shards import MAX_THREADS, describe_shards
 from numadeck.protocol.machine_report import MachineReport
+from numadeck.protocol.reports import MAX_THREADS, Node, Topology, describe_shards
 from numadeck.settings import Settings
 from numadeck.units import format_bytes
 from numadeck_gui.formatting import counted, joined, setting_names

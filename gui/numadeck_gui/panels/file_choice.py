@@ -2,10 +2,10 @@
 
 from PySide6.QtWidgets import QWidget
 
-from numadeck.checkpoints.choices import ModelChoice
 from numadeck.protocol.commands import FitChoices
 from numadeck.protocol.events import ChoiceFitted, Event, Failed
 from numadeck.protocol.preview import ChoiceFit
+from numadeck.protocol.reports import ModelChoice
 from numadeck.units import format_bytes
 from numadeck_gui.link.requests import was_cancelled
 from numadeck_gui.link.session import Session

@@ -4,8 +4,7 @@ from PySide6.QtCore import QRectF
 from PySide6.QtGui import QPainter, QPaintEvent
 from PySide6.QtWidgets import QWidget
 
-from numadeck.hardware.machine import Topology
-from numadeck.planning.fit import Pool
+from numadeck.protocol.reports import Pool, Topology
 from numadeck.units import format_bytes
 from numadeck_gui.node_colours import node_colour
 from numadeck_gui.shell import theme

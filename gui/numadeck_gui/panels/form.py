@@ -5,7 +5,7 @@ from typing import Any
 
 from PySide6.QtWidgets import QLayout, QWidget
 
-from numadeck.planning import review
+from numadeck.protocol import reports
 from numadeck.protocol.events import Failed
 from numadeck.settings import SETTINGS, settings_in
 from numadeck.settings.readers import Count, OneOf
@@ -67,12 +67,12 @@ def count_box(name: str, blank: str = "") -> Number:
     return Number(1, reader.highest, blank=blank, doubling=True)
 
 
-def chosen(choice: review.Choice | None, setting: object) -> str:
+def chosen(choice: reports.Choice | None, setting: object) -> str:
     """What Auto chose, if the setting was left to it."""
     return choice.value if choice and setting in ("auto", None) else ""
 
 
-def explain(choice: review.Choice | None) -> str:
+def explain(choice: reports.Choice | None) -> str:
     return f"{choice.value}: {choice.reason}." if choice else ""
 
 

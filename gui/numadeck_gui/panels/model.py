@@ -4,8 +4,8 @@ from functools import cached_property
 
 from PySide6.QtWidgets import QFileDialog, QMenu
 
-from numadeck.architectures.summary import ModelSummary
 from numadeck.protocol.events import Failed
+from numadeck.protocol.reports import ModelSummary
 from numadeck.units import format_bytes
 from numadeck_gui.formatting import counted, joined, large_count, short_name
 from numadeck_gui.link.session import Session

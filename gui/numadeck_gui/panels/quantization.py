@@ -5,7 +5,7 @@ import math
 from PySide6.QtWidgets import QCheckBox
 
 from numadeck.formats import FORMATS
-from numadeck.planning.review import PlanReview
+from numadeck.protocol.reports import PlanReview
 from numadeck.settings import SETTINGS
 from numadeck.units import format_bytes
 from numadeck_gui.formatting import byte_change, joined

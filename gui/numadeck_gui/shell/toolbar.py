@@ -6,7 +6,7 @@ from PySide6.QtCore import QEvent, QObject, Qt
 from PySide6.QtGui import QMouseEvent
 from PySide6.QtWidgets import QFrame, QLabel
 
-from numadeck.planning.shards import describe_shards
+from numadeck.protocol.reports import describe_shards
 from numadeck_gui.formatting import counted, joined, short_name
 from numadeck_gui.link.session import Session
 from numadeck_gui.model.state import State, machine_name

@@ -4,8 +4,7 @@ from PySide6.QtCore import QRectF, Qt
 from PySide6.QtGui import QPainter, QPaintEvent
 from PySide6.QtWidgets import QWidget
 
-from numadeck.hardware.machine import Topology
-from numadeck.planning.ceiling import Link
+from numadeck.protocol.reports import Link, Topology
 from numadeck_gui.node_colours import node_colour
 from numadeck_gui.shell import theme
 from numadeck_gui.widgets.text import CENTRE, draw_text, tip

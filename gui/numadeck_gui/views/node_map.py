@@ -6,10 +6,14 @@ from PySide6.QtCore import QRectF, Qt
 from PySide6.QtGui import QColor, QPainter, QPaintEvent, QResizeEvent
 from PySide6.QtWidgets import QWidget
 
-from numadeck.hardware.machine import Node, Topology
-from numadeck.planning.fit import by_memory_node, shard_weight_bytes
-from numadeck.planning.placement import Placement
-from numadeck.planning.plan import LoadPlan
+from numadeck.protocol.reports import (
+    LoadPlan,
+    Node,
+    Placement,
+    Topology,
+    by_memory_node,
+    shard_weight_bytes,
+)
 from numadeck.units import format_bytes
 from numadeck_gui.formatting import counted, joined
 from numadeck_gui.node_colours import node_colour, shard_colours

@@ -4,7 +4,7 @@ from PySide6.QtCore import Signal
 from PySide6.QtGui import QResizeEvent, QShowEvent
 from PySide6.QtWidgets import QCheckBox, QWidget
 
-from numadeck.planning.shards import describe_shards
+from numadeck.protocol.reports import describe_shards
 from numadeck.units import format_bytes
 from numadeck_gui.charts.chart import Legend
 from numadeck_gui.formatting import rate

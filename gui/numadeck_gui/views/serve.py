@@ -178,7 +178,7 @@ class ServeView(QWidget):
 
     def _show_nothing_running(self) -> None:
         if self.status:
-            self.traffic.show_status(replace(self.status, running=0, waiting=0))
+            self.traffic.show_status(replace(self.status, running=0, waiting=0, cache=None))
 
     def _lose_server(self) -> None:
         if self.status:

@@ -12,6 +12,7 @@ from numadeck.protocol.server_report import ServedRequest, ServerStatus
 from numadeck_gui.formatting import duration, joined, large_count
 from numadeck_gui.shell.theme import Tone
 from numadeck_gui.timers import single_shot
+from numadeck_gui.views.cache_gauge import CacheGauge
 from numadeck_gui.widgets.layout import EmptyState, column, frame, row
 from numadeck_gui.widgets.table import Figure, Row, Table
 from numadeck_gui.widgets.text import Line
@@ -45,8 +46,8 @@ class ServedTraffic(QWidget):
         self.served = _Count("Served", "Answered in full.")
         self.failed = _Count("Failed", "Invalid, broken off, or left by their client.", "warning")
         self.rejected = _Count("Rejected", "Turned away with 429: the queue was full.", "warning")
-        self.running = _Count("Running", "Being answered now.")
-        self.waiting = _Count("Waiting", "In the queue.")
+        self.running = _Count("Running", "Being answered now, in shared steps.")
+        self.waiting = _Count("Waiting", "For a place in the steps, or for pages of the cache.")
         self.tokens = _Count("Tokens", "Generated for clients.")
         cells = self.served, self.failed, self.rejected, self.running, self.waiting, self.tokens
         self.table = Table("Served requests")
@@ -55,8 +56,10 @@ class ServedTraffic(QWidget):
         hint = "They are listed without their text. The charts show their speed."
         self._pages.addWidget(EmptyState("No requests yet", hint))
         self._pages.addWidget(self.table)
-        counts = frame(row(*((cell, 1) for cell in cells), margins=(12, 7, 6, 7)), "inset")
-        self.setLayout(column(counts, (self._pages, 1)))
+        self.cache = CacheGauge()
+        counts = row(*((cell, 1) for cell in cells))
+        figures = frame(column(counts, self.cache, spacing=3, margins=(12, 7, 12, 7)), "inset")
+        self.setLayout(column(figures, (self._pages, 1)))
 
     def show_status(self, status: ServerStatus) -> None:
         self.served.show_count(status.served)
@@ -65,6 +68,7 @@ class ServedTraffic(QWidget):
         self.running.show_count(status.running)
         self.waiting.show_count(status.waiting)
         self.tokens.show_count(status.generated_tokens)
+        self.cache.show_use(status.cache)
 
     def add(self, finished: Iterable[ServedRequest]) -> None:
         self._requests.extendleft(finished)

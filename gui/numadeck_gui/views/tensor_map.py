@@ -6,9 +6,7 @@ from PySide6.QtCore import QEvent, QRectF
 from PySide6.QtGui import QColor, QHelpEvent, QPainter, QPaintEvent
 from PySide6.QtWidgets import QToolTip, QWidget
 
-from numadeck.hardware.machine import Topology
-from numadeck.planning.placement import Placement, Residency
-from numadeck.planning.plan import LoadPlan, WeightPlan
+from numadeck.protocol.reports import LoadPlan, Placement, Residency, Topology, WeightPlan
 from numadeck.units import format_bytes
 from numadeck_gui.charts.chart import Key
 from numadeck_gui.node_colours import node_colour, shard_colours, shard_names

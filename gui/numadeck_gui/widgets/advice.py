@@ -3,7 +3,7 @@
 from PySide6.QtCore import Qt
 from PySide6.QtWidgets import QWidget
 
-from numadeck.hardware.advice import Advice
+from numadeck.protocol.reports import Advice
 from numadeck_gui.widgets.controls import copy_button
 from numadeck_gui.widgets.layout import clear, column, frame, row
 from numadeck_gui.widgets.text import Label, text_width

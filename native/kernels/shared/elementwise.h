@@ -44,26 +44,37 @@ float dot(const float* left, const float* right, int count) {
   return sum_of(sums);
 }
 
-void normalize(const float* values, const float* weight, const float* bias, int count,
-               float epsilon, bool centered, float* out) {
+RowScale measure_row(const float* values, int count, float epsilon, bool centered) {
+  float mean = 0;
+  double squares = 0;
   if (centered) {
     Floats sums{};
     for (int i = 0; i < count; i += kLanes) sums += load_some(values + i, count - i);
-    const float mean = sum_of(sums) / static_cast<float>(count);
+    mean = sum_of(sums) / static_cast<float>(count);
+    float means[kLanes];
+    store(means, splat(mean));
+    sums = Floats{};
     for (int i = 0; i < count; i += kLanes) {
-      store_some(out + i, load_some(values + i, count - i) - mean, count - i);
+      const Floats x = load_some(values + i, count - i) - load_some(means, count - i);
+      sums = multiply_add(x, x, sums);
     }
-    values = out;
+    squares = sum_of(sums);
+  } else {
+    squares = dot(values, values, count);
   }
-  double squares = dot(values, values, count);
   if (squares == kInfinity) {
     squares = 0;
-    for (int i = 0; i < count; ++i) squares += static_cast<double>(values[i]) * values[i];
+    for (int i = 0; i < count; ++i) squares += double{values[i] - mean} * (values[i] - mean);
   }
-  const float inverse = static_cast<float>(1 / __builtin_sqrt(squares / count + epsilon));
+  return {mean, static_cast<float>(1 / __builtin_sqrt(squares / count + epsilon))};
+}
+
+void normalize(const float* values, RowScale scale, const float* weight, const float* bias,
+               int count, float* out) {
   for (int i = 0; i < count; i += kLanes) {
     const int left = count - i;
-    Floats y = load_some(values + i, left) * inverse * load_some(weight + i, left);
+    const Floats x = load_some(values + i, left) - scale.mean;
+    Floats y = x * scale.inverse_size * load_some(weight + i, left);
     if (bias) y += load_some(bias + i, left);
     store_some(out + i, y, left);
   }

@@ -153,8 +153,8 @@ void multiply_quantized(const Panels& matrix, int rows, const void* const* input
 }
 
 template <Format kFormat>
-void multiply_plain(const Panels& matrix, int rows, const void* const* inputs, int tokens,
-                    float* out, size_t stride) {
+void multiply_plain(const Panels& matrix, int rows, int first, int last, const void* const* inputs,
+                    int tokens, float* out, size_t stride) {
   // Four panels are read at once. Short ones prefetch the next four, long ones themselves.
   const size_t panel_bytes = kLanes * row_bytes(kFormat, matrix.columns);
   const VectorGrid grid{
@@ -169,7 +169,7 @@ void multiply_plain(const Panels& matrix, int rows, const void* const* inputs, i
       factors[t] = static_cast<const float*>(inputs[token + t]);
       targets[t] = out + (token + t) * stride;
     }
-    float_product<kFormat>(grid, 0, rows / kLanes, factors, count, 0, matrix.columns, targets);
+    float_product<kFormat>(grid, 0, rows / kLanes, factors, count, first, last, targets);
   }
 }
 
@@ -179,7 +179,16 @@ void multiply(const Panels& matrix, int rows, const void* const* inputs, int tok
     if constexpr (is_quantized(kFormat)) {
       multiply_quantized<kFormat>(matrix, rows, inputs, tokens, out, stride);
     } else {
-      multiply_plain<kFormat>(matrix, rows, inputs, tokens, out, stride);
+      multiply_plain<kFormat>(matrix, rows, 0, matrix.columns, inputs, tokens, out, stride);
+    }
+  });
+}
+
+void multiply_columns(const Panels& matrix, int rows, int first, int last,
+                      const void* const* inputs, int tokens, float* out, size_t stride) {
+  with_format(matrix.format, [&]<Format kFormat>() {
+    if constexpr (!is_quantized(kFormat)) {
+      multiply_plain<kFormat>(matrix, rows, first, last, inputs, tokens, out, stride);
     }
   });
 }

@@ -23,6 +23,8 @@ constexpr Kernels kTable{
     .decode_row = decode_row,
     .quantize_input = quantize_input,
     .multiply = multiply,
+    .multiply_columns = multiply_columns,
+    .measure_row = measure_row,
     .normalize = normalize,
     .activate = activate,
     .scale_add = scale_add,

@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Iterator
-from typing import cast
 
 import numpy as np
 
@@ -12,14 +11,13 @@ from numadeck.architectures.weights import Source, Weight
 from numadeck.backends.backend import LoadRequest
 from numadeck.checkpoints.checkpoint import FileSpan
 from numadeck.errors import CheckpointError, NumericError
+from numadeck.formats import FORMATS, PLAIN_FORMATS
 from numadeck.monitor import Monitor
 from numadeck.planning import footprint
 from numadeck.planning.plan import WeightPlan
-from numadeck.settings import Format
 
 LoadedWeight = _native.Matrix | _native.Vector
 
-_PLAIN = ("fp32", "fp16", "bf16")
 _CHUNK_VALUES = 2 << 20  # Bounds the memory of rows that Python has to decode.
 
 
@@ -65,9 +63,10 @@ class WeightLoader:
     ) -> Iterator[_native.LoadResult]:
         source = weight.sources[item]
         encoding = self._checkpoint.tensors[source.tensor].encoding
-        keeps_blocks = source.is_as_stored and encoding == plan.format and encoding not in _PLAIN
+        is_plain = encoding in PLAIN_FORMATS
+        keeps_blocks = source.is_as_stored and encoding == plan.format and not is_plain
         span = self._checkpoint.file_span(source.tensor)
-        if span and (keeps_blocks or (source.is_as_stored and encoding in _PLAIN)):
+        if span and (keeps_blocks or (source.is_as_stored and is_plain)):
             yield self._fill_from_file(matrix, weight, item, span)
             return
 
@@ -93,7 +92,7 @@ class WeightLoader:
     ) -> _native.LoadResult:
         source = weight.sources[item]
         encoding = self._checkpoint.tensors[source.tensor].encoding
-        stride = footprint.row_bytes(cast(Format, encoding), weight.columns)
+        stride = FORMATS[encoding].row_bytes(weight.columns)
         runs = [
             (span.offset + first * stride, last - first)
             for first, last in stored_runs(source, 0, weight.rows)

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from numadeck.arrays import Bytes, Floats
-from numadeck.planning.footprint import BLOCKS
+from numadeck.formats import FORMATS
 from numadeck.settings import Format
 
 Planes = tuple[Tensor, ...]
@@ -23,7 +23,7 @@ class Groups(NamedTuple):
 
 def split_planes(blocks: Bytes, format: Format) -> Planes:
     """Take GGUF rows apart. The plane of codes comes first."""
-    raw = torch.from_numpy(blocks).view(len(blocks), -1, BLOCKS[format][1])
+    raw = torch.from_numpy(blocks).view(len(blocks), -1, FORMATS[format].block_bytes)
 
     def half(start: int) -> Tensor:
         return raw[..., start : start + 2].contiguous().view(torch.float16)

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from numadeck.architectures import operations as spec
+from numadeck.backends.torch.layers import Projection
 from numadeck.backends.torch.loading import Loader
 from numadeck.backends.torch.operations import Network, NormedOperation, Values
 
@@ -13,7 +14,7 @@ class RouteExperts(NormedOperation):
 
     def __init__(self, op: spec.RouteExperts, loader: Loader) -> None:
         super().__init__(op, (op.target,), loader)
-        self.reads += (op.router_logits,)
+        self._router = Projection([op.router], loader)
         self._routing = op.routing
         bias = op.routing.selection_bias
         self._selection_bias = loader.vector(bias) if bias else None
@@ -24,7 +25,8 @@ class RouteExperts(NormedOperation):
 
     def __call__(self, values: Values) -> None:
         inputs = self._input(values)
-        chosen, weights = self._route(values[self.reads[-1]])
+        # Router logits rounded to 16 bits would tie, and send tokens to other experts.
+        chosen, weights = self._route(self._router(inputs.float())[0])
         if len(inputs) == 1:
             outputs = torch.cat([self._experts[index](inputs) for index in chosen[0].tolist()])
         else:

@@ -29,9 +29,9 @@ from numadeck.backends.torch.matrices import (
     ReorderedMatrix,
 )
 from numadeck.errors import NumericError
+from numadeck.formats import FORMATS
 from numadeck.hardware.accelerator import torch_dtype
 from numadeck.monitor import Monitor
-from numadeck.planning.footprint import BLOCKS
 from numadeck.planning.torch_footprint import Storage, padded_stride, storage_of
 from numadeck.settings import Format
 
@@ -94,7 +94,7 @@ class Loader:
         key = tuple(parts)
         if key not in self.matrices:
             stored = self._storage[parts[0][0]]
-            is_plain = BLOCKS[stored.format][0] == 1
+            is_plain = FORMATS[stored.format].is_plain
             matrix = (self._plain if is_plain else self._packed)(key, stored)
             if order := self._input_order(parts[0]):
                 matrix = ReorderedMatrix(matrix, torch.tensor(order, device=self.device))
@@ -123,7 +123,7 @@ class Loader:
 
     def _packed(self, parts: Sequence[Part], stored: Storage) -> Matrix:
         rows = sum(self.stored_rows(weight) for weight, _ in parts)
-        blocks = stored.columns // BLOCKS[stored.format][0]
+        blocks = stored.columns // FORMATS[stored.format].block_values
         planes: Planes = ()
         for part, start, stop, row in self._chunks(parts):
             chunk = self._blocks(part, start, stop, stored.format)
@@ -177,7 +177,7 @@ class Loader:
         """Whether the checkpoint's own blocks go to the device as they are."""
         source, format = part[0].sources[part[1]], self._storage[part[0]].format
         encoding = self._request.checkpoint.tensors[source.tensor].encoding
-        return source.is_as_stored and encoding == format and BLOCKS[format][0] > 1
+        return source.is_as_stored and encoding == format and not FORMATS[format].is_plain
 
     def _input_order(self, part: Part) -> list[int]:
         """Empty for the natural order."""

@@ -85,11 +85,9 @@ class Project(NormedOperation):
     def __init__(self, op: spec.Project, loader: Loader) -> None:
         super().__init__(op, tuple(target for target, _ in op.outputs), loader)
         self._projection = Projection([linear for _, linear in op.outputs], loader)
-        self._routes = all(linear.weight.role == "router" for _, linear in op.outputs)
 
     def __call__(self, values: Values) -> None:
-        # Router logits rounded to 16 bits would tie, and send tokens to other experts.
-        inputs = self._input(values).float() if self._routes else self._input(values)
+        inputs = self._input(values)
         for target, result in zip(self.writes, self._projection(inputs), strict=True):
             self._store(values, target, result)
 

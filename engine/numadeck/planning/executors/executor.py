@@ -49,5 +49,7 @@ class Executor(ABC):
         """One page of one KV head in one layer."""
 
     @abstractmethod
-    def scratch_bytes(self, work: Assignment, batch: int, cache: CachePlan, threads: int) -> int:
-        """Activations and work space of one shard with this many threads."""
+    def scratch_bytes(
+        self, work: Assignment, batch: int, cache: CachePlan, threads: tuple[int, ...]
+    ) -> tuple[int, ...]:
+        """Activations and work space on each shard, given its threads."""

@@ -34,5 +34,7 @@ class NativeExecutor(Executor):
     def page_bytes(self, work: Assignment, attend: Attend, format: KvFormat) -> int:
         return footprint.cache_tile_bytes(format, attend)
 
-    def scratch_bytes(self, work: Assignment, batch: int, cache: CachePlan, threads: int) -> int:
+    def scratch_bytes(
+        self, work: Assignment, batch: int, cache: CachePlan, threads: tuple[int, ...]
+    ) -> tuple[int, ...]:
         return footprint.scratch_bytes(work.program, batch, cache.context, threads)

@@ -35,5 +35,7 @@ class TorchExecutor(Executor):
     def page_bytes(self, work: Assignment, attend: Attend, format: KvFormat) -> int:
         return torch_footprint.cache_tile_bytes(format, attend, work.device.dtype)
 
-    def scratch_bytes(self, work: Assignment, batch: int, cache: CachePlan, threads: int) -> int:
-        return torch_footprint.scratch_bytes(work.program, batch, cache.context, work.device)
+    def scratch_bytes(
+        self, work: Assignment, batch: int, cache: CachePlan, threads: tuple[int, ...]
+    ) -> tuple[int, ...]:
+        return (torch_footprint.scratch_bytes(work.program, batch, cache.context, work.device),)

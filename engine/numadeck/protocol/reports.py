@@ -1,0 +1,44 @@
+"""What events say of the machine and the plan, and the pure functions that read it."""
+
+from numadeck.architectures.summary import ModelSummary
+from numadeck.checkpoints.choices import ModelChoice
+from numadeck.hardware.abilities import ABILITIES
+from numadeck.hardware.advice import Advice
+from numadeck.hardware.device_report import DeviceCard, DeviceReport
+from numadeck.hardware.devices import ResolvedDevice
+from numadeck.hardware.machine import Node, Topology
+from numadeck.planning.ceiling import Bandwidth, Ceiling, Link, decode_ceiling
+from numadeck.planning.fit import Pool, by_memory_node, shard_weight_bytes
+from numadeck.planning.placement import Placement, Residency
+from numadeck.planning.plan import CachePlan, LoadPlan, Shard, WeightPlan
+from numadeck.planning.review import Choice, PlanReview
+from numadeck.planning.shards import MAX_THREADS, describe_shards
+
+__all__ = [
+    "ABILITIES",
+    "MAX_THREADS",
+    "Advice",
+    "Bandwidth",
+    "CachePlan",
+    "Ceiling",
+    "Choice",
+    "DeviceCard",
+    "DeviceReport",
+    "Link",
+    "LoadPlan",
+    "ModelChoice",
+    "ModelSummary",
+    "Node",
+    "Placement",
+    "PlanReview",
+    "Pool",
+    "Residency",
+    "ResolvedDevice",
+    "Shard",
+    "Topology",
+    "WeightPlan",
+    "by_memory_node",
+    "decode_ceiling",
+    "describe_shards",
+    "shard_weight_bytes",
+]
