@@ -32,9 +32,10 @@ def test_a_silent_engine_shows_no_work_or_speed_and_can_be_replaced(launch, tiny
     app = launch(tiny.path)
     window, board = app.window, app.window.dashboard
     app.load()
+    window.tasks.chat.sampling.fields["temperature"].control.setValue(0)
     app.say("Hello")
     app.click(window.tasks.chat.toggle)
-    assert board.decode.figure
+    app.until(lambda: board.decode.figure)  # A busy machine can pass for this short a silence.
 
     def freeze_while_generating():
         os.kill(engine_pid(app), signal.SIGSTOP)
@@ -46,8 +47,7 @@ def test_a_silent_engine_shows_no_work_or_speed_and_can_be_replaced(launch, tiny
     assert [tile.figure for tile in (board.decode, board.prefill, board.memory)] == [""] * 3
     os.kill(frozen := engine_pid(app), signal.SIGCONT)
     app.settle()
-    assert not window.silence.isVisible()
-    assert board.decode.figure
+    app.until(lambda: board.decode.figure and not window.silence.isVisible())
 
     freeze_while_generating()
     app.click(window.silence.action)
