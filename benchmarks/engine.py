@@ -41,7 +41,7 @@ CLI_STAGES = {
 CLI_DELAYS_S = (0.0, 0.3, 1.0, 2.0)  # Into the stage, which may do other things at each.
 ORPHANER = """
 import sys
-from numadeck.service import client, commands, events
+from numadeck.protocol import client, commands, events
 from numadeck.settings import Settings
 engine = client.EngineClient()
 tell = lambda event: isinstance(event, events.LoadStarted) and print(engine.pid, flush=True)

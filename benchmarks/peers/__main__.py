@@ -19,6 +19,7 @@ from benchmarks.peers.cases import CASES, Case, Converter
 from benchmarks.peers.engines import IkLlamaCpp, LlamaCpp, Speeds, measure_numadeck
 from benchmarks.peers.first_token import measure_first_token, measure_memory
 from benchmarks.peers.report import HALVES, Results, plot, table
+from benchmarks.peers.users import measure_users
 from numadeck.backends.native.bandwidth import probe_bandwidth
 from numadeck.hardware.topology import read_topology
 from numadeck.monitor import Monitor
@@ -70,7 +71,7 @@ def summarize(turns: list[dict[str, Speeds]], half: int, case: Case) -> dict[str
 
 
 def main() -> None:
-    parts = [*(case.name for case in CASES), "first-token", "memory"]
+    parts = [*(case.name for case in CASES), "first-token", "memory", "users"]
     parser = argparse.ArgumentParser("python -m benchmarks.peers", description=__doc__)
     for flag, meaning in (
         ("--llama-cpp", "a tree with build/bin"),
@@ -104,6 +105,8 @@ def main() -> None:
         others["first_token"] = measure_first_token(converter, min(arguments.rounds, 3))
     if "memory" in arguments.only:
         others["memory"] = measure_memory(converter)
+    if "users" in arguments.only:
+        others["users"] = measure_users(converter, peers, arguments.rounds)
 
     (work / "results.json").write_text(json.dumps({"speeds": speeds, **others}, indent=2))
     if speeds:

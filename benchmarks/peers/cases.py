@@ -77,7 +77,8 @@ class Converter:
     folder: Path
     threads: int
 
-    def source_folder(self, model: str) -> Path:
+    @staticmethod
+    def source_folder(model: str) -> Path:
         open_checkpoint(MODELS[model], Monitor()).fetch(Monitor())
         return Path(hf_hub_download(MODELS[model], "config.json")).parent
 

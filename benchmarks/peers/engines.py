@@ -11,7 +11,7 @@ from benchmarks.peers.cases import DECODE, MODELS, PREFILL, Case, run_quietly
 
 Speeds = tuple[float, float]  # Tokens a second: prefill, decode.
 # numadeck asks for huge pages, so the peers get them too, through their allocator.
-_HUGE_PAGES = "env", "GLIBC_TUNABLES=glibc.malloc.hugetlb=1"
+HUGE_PAGES = "env", "GLIBC_TUNABLES=glibc.malloc.hugetlb=1"
 
 
 def measure_numadeck(case: Case, file: Path, threads: int) -> tuple[Speeds, float]:
@@ -38,9 +38,7 @@ class LlamaCpp:
 
     def _bench(self, case: Case, file: Path, flags: str) -> Speeds:
         flags += f" -p {PREFILL} -n {DECODE} -t {self.threads} -r {case.repeats} -o json"
-        output = run_quietly(
-            *_HUGE_PAGES, self.programs / "llama-bench", "-m", file, *flags.split()
-        )
+        output = run_quietly(*HUGE_PAGES, self.programs / "llama-bench", "-m", file, *flags.split())
         # ik_llama.cpp prints notices between its JSON rows.
         lines = [line for line in output.splitlines() if '"samples_ts"' in line]
         samples = [json.loads(line[line.index("[") : line.index("]") + 1]) for line in lines]
@@ -71,7 +69,7 @@ class IkLlamaCpp(LlamaCpp):
         )
         sweep = self.programs / "llama-sweep-bench"
         with contextlib.chdir(file.parent):  # It leaves a log where it runs.
-            output = run_quietly(*_HUGE_PAGES, sweep, "-m", file, *flags.split(), with_stderr=True)
+            output = run_quietly(*HUGE_PAGES, sweep, "-m", file, *flags.split(), with_stderr=True)
         rows = [json.loads(line) for line in output.splitlines() if line.startswith("{")]
         row = next(row for row in rows if row["n_kv"] == case.depth)
         return row["speed_pp"], row["speed_tg"]

@@ -59,7 +59,8 @@ AttentionSchedule::AttentionSchedule(const AttentionKind& kind, const PagePool& 
     if (goes_in_blocks(span)) {
       add_blocks(span, first_token);
     } else {
-      add_tiles(span, first_token, static_cast<int>(threads.worker_count() / tasks));
+      add_tiles(span, first_token,
+                static_cast<int>(ceil_div<int64_t>(threads.worker_count(), tasks)));
     }
     first_token += span.tokens;
   }

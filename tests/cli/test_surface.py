@@ -22,6 +22,7 @@ SETTINGS = """
     --profile --task --pooling --draft --device --backend --dtype --isa --compile --layout
     --memory-fraction --quant --head-quant --weight-budget --kv --context --batch --threads --nodes
     --cpus --placement --role-placement --calibrate --no-calibrate --overcommit --no-overcommit
+    --parallel --cache-tokens
 """
 FLAGS = {
     "gui": f"{SETTINGS} --host --remote-program",
@@ -29,7 +30,8 @@ FLAGS = {
     "plan": f"{SETTINGS} --json --tensors --prove --bandwidth",
     "run": f"""{SETTINGS} --json --prompt -p --system --raw --max-tokens --temperature --top-k
         --top-p --min-p --repetition-penalty --seed --stop --logprobs""",
-    "bench": f"{SETTINGS} --json --prefill --decode --depth --repeats --warm-up --no-warm-up",
+    "bench": f"""{SETTINGS} --json --prefill --decode --depth --repeats --warm-up --no-warm-up
+        --users""",
     "quality": f"{SETTINGS} --json --text --encoding --tokens --layers",
     "tune": f"{SETTINGS} --json --budget --goal --memory-cap --max-kl --save",
     "history": "--json --kind --model --limit --export --delete",

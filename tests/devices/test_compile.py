@@ -7,6 +7,7 @@ from numadeck.backends.torch.cache import CacheFormat
 from numadeck.errors import SettingsError
 from numadeck.hardware import compiling
 from tests.devices.running import PROMPT, TOKENS, Recorder, load, logits_of
+from tests.runtime.crowd import VOCABULARY, Crowd, Reply
 from tests.support.tiny_cases import FAMILY_CASES
 from tests.support.tiny_models import tiny_model
 
@@ -131,12 +132,21 @@ def test_graph_decoding_works_from_fixed_buffers(case, monkeypatch):
     recorded, allocate = [], CacheFormat.allocate
     monkeypatch.setattr(torch, "compile", lambda function, **_: function)
     monkeypatch.setattr(graphs, "graphs_available", lambda device: True)
-    monkeypatch.setattr(graphs, "record", lambda work, device: recorded.append(1) or work)
+    monkeypatch.setattr(graphs.Recorder, "record", lambda self, work: recorded.append(1) or work)
     monkeypatch.setattr(graphs, "_LENGTH_STEP", 20)
-    monkeypatch.setattr(CacheFormat, "allocate", lambda *a: [p.zero_() for p in allocate(*a)])
+    monkeypatch.setattr(
+        CacheFormat, "allocate", lambda *a: [p.fill_(torch.nan) for p in allocate(*a)]
+    )
     model = tiny_model(case)
-    backend = load(model, compile="force")
-    recorded.clear()
+    backend = load(model, compile="force", cache_tokens=512)
     assert "CUDA graphs" in backend.fast_paths
     assert_allclose(logits_of(backend), model.logits(TOKENS), atol=1e-3)
-    assert len(recorded) == 2
+    assert len(recorded) == (1 if case == "mistral" else 2)  # A window bounds the shapes.
+
+    crowd = Crowd(backend)
+    replies = crowd.add(*(Reply(TOKENS[:length], 20 - length, length) for length in (3, 5, 9)))
+    crowd.finish()
+    assert backend.compile_mode == "force"
+    for reply in replies:
+        expected = model.logits(reply.tokens[:-1])[reply.prompt_length - 1 :, :VOCABULARY]
+        assert_allclose(reply.logits, expected, atol=1e-3)

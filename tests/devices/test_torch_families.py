@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose
 
+from numadeck.backends.batch import Span
 from numadeck.backends.solo import SoloSequence
 from numadeck.backends.torch.experts import RouteExperts
 from numadeck.errors import CancelledError, EngineError
@@ -77,10 +78,10 @@ def test_sections_chain_into_the_whole_model():
 @pytest.mark.parametrize("case", ["llama", "mistral", "deepseek_v3"])
 def test_rollback_and_other_sequences_leave_no_trace(case, kv):
     model = tiny_model(case)
-    backend = load(model, kv=kv)
+    backend = load(model, kv=kv, cache_tokens=256)
     sequence = SoloSequence(backend)
     sequence.forward(TOKENS[:10] + [5] * 30)
-    SoloSequence(backend).forward([9] * 20)
+    backend.run([Span([9] * 20, 0, [[1]], [], 20, 20)])
     sequence.rollback(10)
     logits = sequence.forward(TOKENS[10:]).logits[0]
     bound = {"fp32": 1e-5, "fp16": 2e-3, "q8_0": 0.03}[kv]

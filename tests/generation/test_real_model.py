@@ -46,7 +46,7 @@ def test_a_second_turn_reuses_the_cache_and_gives_the_same_text(model):
         {"role": "user", "content": "And of Italy?"},
     ]
     reused, warm = ask(model, messages)
-    model.logits([0])
+    model.logits([0] * model.context)  # Takes every page.
     fresh, cold = ask(model, messages)
     assert warm.cached_tokens == first.prompt_tokens + first.generated_tokens - 1
     assert cold.cached_tokens == 0

@@ -13,7 +13,8 @@ from PySide6.QtWidgets import QApplication
 from numadeck.protocol.remote import parse_remote
 from numadeck_gui.model.snippets import client_snippet, client_url
 from numadeck_gui.shell.preferences import preferences_path
-from tests.serving.clients import fetch
+from tests.serving.clients import ENDLESS, LONG_CONTEXT, fetch, sent
+from tests.support.tiny_models import tiny_model
 
 
 @pytest.fixture
@@ -36,6 +37,31 @@ def run_copied(app, interpreter):
     app.click(app.window.serve.copy)
     command = [interpreter, "-c", QApplication.clipboard().text()]
     return subprocess.run(command, env=environment, capture_output=True, check=True).stdout
+
+
+def test_users_show_one_by_one_with_their_queue_and_their_cache(launch):
+    model = tiny_model(tokenizer=True, max_position_embeddings=LONG_CONTEXT)
+    app = launch(model.path, context=LONG_CONTEXT, parallel=3)
+    view, board = app.window.serve, app.window.dashboard
+    app.window.tabs.setCurrentWidget(view)
+    view.port.setValue(0)
+    app.load()
+    start(app)
+    body = ENDLESS | {"prompt": "The same start, for all of them."}
+    users = [sent(view.status.url, "/v1/completions", body) for _ in range(4)]
+    counts = view.traffic.running.figure, view.traffic.waiting.figure
+    app.until(lambda: [each.text() for each in counts] == ["3", "1"])
+    app.until(lambda: view.traffic.cache.use.running_pages and "hits" in view.traffic.cache.text)
+    assert view.traffic.cache.use.reused_tokens > 0
+    app.until(lambda: "Each" in [key.text for key in board.throughput_chart.legend.keys])
+    assert len(board.throughput_chart.user_lines.xData)
+    work = app.state.telemetry.work
+    app.until(lambda: len(work) > 3 and all(len(work[at].reply_tps) == 3 for at in (-2, -1)))
+    assert sum(work[-1].reply_tps.values()) == pytest.approx(work[-1].decode_tps, rel=0.1)
+    app.until(lambda: "3 users" in board.decode.accessibleDescription())
+    for user in users:
+        user.close()
+    app.until(lambda: view.traffic.cache.use.kept_pages and not view.status.running)
 
 
 def test_the_snippets_work_and_their_traffic_is_counted_and_charted(app):

@@ -90,8 +90,7 @@ def test_tunes_choices_are_labelled_and_stay_with_their_format_and_model(launch,
     app.session.load_tuned(replace(own, quant="q4_0", head_quant="q4_0", kv="q8_0", batch=64))
     app.settle()
     assert "q4_0 · head q4_0" in window.toolbar.status.text()
-    assert window.quantization.marker.text() == "tuned: head quant, kv, quant"
-    assert "batch" in window.device.more.toolTip()
+    assert window.quantization.marker.text() == "tuned: batch, head quant, kv, quant"
     assert chips["q8_0"].face.detail == plain_size
     app.close()
 

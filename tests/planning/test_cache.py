@@ -123,10 +123,10 @@ def test_the_pool_gives_way_before_the_context(free, remedy):
 
 
 def test_fewer_replies_are_offered_only_where_windows_make_them_cost():
-    topology = node_with(9.5)
+    topology = node_with(9)
     assert "parallel 2" in WINDOWED.review(topology, context=131072).would_fit
     assert not WINDOWED.review(topology, context=131072, parallel=4).fit.fits
-    assert DENSE.review(topology, context=131072).would_fit == ("context 8192",)
+    assert DENSE.review(topology, context=131072).would_fit == ("context 4096",)
 
 
 def test_a_combination_keeps_the_context_if_fewer_replies_are_enough():

@@ -25,7 +25,8 @@ def test_a_token_reads_the_active_matrices_of_every_family(name):
         for weight in program.weights
         if weight.role == "embedding" and weight is not program.head.linear.weight
     )
-    expected = 4 * (mapped.summary.active_parameters - looked_up)
+    routers = sum(w.parameters for w in program.weights if w.role == "router" and not w.is_vector)
+    expected = 4 * (mapped.summary.active_parameters - looked_up + routers)  # Each shard routes.
     # Vectors are padded, and read by both shards.
     vectors = sum(4 * weight.parameters + 128 for weight in program.weights if weight.is_vector)
     assert expected <= review.traffic.weight_bytes <= expected + 2 * vectors

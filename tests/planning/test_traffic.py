@@ -74,9 +74,10 @@ def test_host_bandwidth_is_no_ceiling_for_an_accelerator():
 
 
 @pytest.mark.parametrize("make", [eight_billion, seventy_billion, thirty_billion_experts])
-def test_there_are_tasks_for_192_threads(make):
+@pytest.mark.parametrize("depth", [1023, 4095])
+def test_there_are_tasks_for_192_threads(make, depth):
     shape = make()
-    traffic = count_traffic(shape.plan(two_sockets(96), quant="q4_0"), shape.program, 1023)
+    traffic = count_traffic(shape.plan(two_sockets(96), quant="q4_0"), shape.program, depth)
     assert traffic.tasks_per_thread.keys() >= {"query", "attention", "output", "up", "down", "head"}
     scarce = {name: count for name, count in traffic.tasks_per_thread.items() if count < 1}
     # No task has under 16 rows, and this model's attention output has 2,048.

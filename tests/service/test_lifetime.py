@@ -23,7 +23,7 @@ def engine_whose_unload_does(code):
     script = (
         "import ctypes, os, sys\n"
         "from numadeck.service.session import Session\n"
-        f"def unload(self, job): {code}\n"
+        f"def unload(self, job, name): {code}\n"
         "Session.unload = unload\n"
         "import numadeck.service.__main__"
     )
@@ -101,7 +101,7 @@ def test_closing_ends_even_a_stuck_engine():
 @pytest.mark.skipif(sys.platform != "linux", reason="needs the parent-death signal")
 def test_a_stuck_engine_ends_with_its_parent():
     script = (
-        "from numadeck.service import client, commands, events\n"
+        "from numadeck.protocol import client, commands, events\n"
         f"engine = client.EngineClient({engine_whose_unload_does(STUCK)})\n"
         "engine.call(commands.Unload(), lambda event: isinstance(event, events.Log)"
         " and print(engine.pid, flush=True))"

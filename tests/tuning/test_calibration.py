@@ -11,7 +11,8 @@ from numadeck.loading.sections import SectionLoader
 from numadeck.monitor import Monitor
 from numadeck.runtime.starting import prepare
 from numadeck.settings import Settings
-from numadeck.settings.parser import format_size, parse_size
+from numadeck.settings.parser import parse_size
+from numadeck.settings.sizes import format_size
 from numadeck.tuning.quality import evaluation_text, measure_quality
 from tests.support.tiny_models import tiny_model, tiny_tokens
 from tests.tuning.helpers import Listener

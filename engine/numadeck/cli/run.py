@@ -12,6 +12,7 @@ from numadeck.cli.output import print_json, print_table
 from numadeck.errors import PromptError
 from numadeck.monitor import Monitor
 from numadeck.protocol.results import ReplyStats
+from numadeck.runtime.meter import Meter
 from numadeck.settings import Settings
 from numadeck.settings.sampling import SamplingKeywords, parse_sampling
 
@@ -45,12 +46,15 @@ def run(
     if task == "generate":
         sampling = parse_sampling(keywords, runner.facts.sampling)
         messages = [] if system is None else [{"role": "system", "content": system}]
+        meter = Meter()
         reply = (
-            runner.generate(text, sampling, monitor)
+            runner.generate(text, sampling, monitor, meter)
             if raw
-            else runner.chat([*messages, {"role": "user", "content": text}], sampling, monitor)
+            else runner.chat(
+                [*messages, {"role": "user", "content": text}], sampling, monitor, meter
+            )
         )
-        reply = Recorder(monitor).reply(runner, reply)
+        reply = Recorder(monitor).reply(runner, reply, meter)
         report = _collect(reply) if as_json else _stream(reply)
     else:
         if keywords or system is not None:

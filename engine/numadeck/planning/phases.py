@@ -116,7 +116,7 @@ class Phases:
         ):
             yield Phase("attention", self._listed(stores, blocks), "all", whole_heads)
             return
-        pieces = min(max(workers // len(seen), blocks), group)
+        pieces = min(max(ceil_div(workers, len(seen)), blocks), group)
         tasks = self._listed(Counter(shard for _, shard, _ in seen), pieces)
         if len(seen) == op.kv_heads:
             yield Phase("attention", tasks, "all", whole_heads)

@@ -20,9 +20,9 @@ from numadeck.units import format_bytes
 from numadeck_gui.formatting import duration, setting_names, short_name
 from numadeck_gui.link.requests import Request, Requests, was_cancelled
 from numadeck_gui.link.worker import Worker
+from numadeck_gui.model.carrying_over import apply_edit, before_tuning, differences
 from numadeck_gui.model.state import LogEntry, LogTone, State, machine_name
 from numadeck_gui.model.telemetry import Telemetry
-from numadeck_gui.shell.carrying_over import apply_edit, before_tuning, differences
 from numadeck_gui.shell.preferences import Preferences
 from numadeck_gui.shell.preferences_file import PreferencesFile
 from numadeck_gui.timers import single_shot

@@ -19,8 +19,8 @@ from numadeck.protocol.reports import (
 )
 from numadeck.settings import Settings
 from numadeck_gui.formatting import formats_label, short_name
+from numadeck_gui.model.carrying_over import differences
 from numadeck_gui.model.telemetry import Telemetry
-from numadeck_gui.shell.carrying_over import differences
 
 LogTone = Literal["text", "muted", "warning", "bad"]
 _MOST_LOG_ENTRIES = 2_000

@@ -8,6 +8,7 @@ from numadeck.settings import Settings
 from numadeck.units import format_bytes
 from numadeck_gui.formatting import counted, joined, setting_names
 from numadeck_gui.link.session import Session
+from numadeck_gui.model.carrying_over import differences
 from numadeck_gui.node_colours import node_colour
 from numadeck_gui.panels.device_dialog import DeviceDialog
 from numadeck_gui.panels.form import (
@@ -21,7 +22,6 @@ from numadeck_gui.panels.form import (
     show_failure,
     why_unused,
 )
-from numadeck_gui.shell.carrying_over import differences
 from numadeck_gui.widgets.chips import ChipGrid, Face
 from numadeck_gui.widgets.controls import Button, Choice, Entry, Number, set_available
 from numadeck_gui.widgets.layout import row
