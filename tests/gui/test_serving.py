@@ -41,13 +41,15 @@ def run_copied(app, interpreter):
 
 def test_users_show_one_by_one_with_their_queue_and_their_cache(launch):
     model = tiny_model(tokenizer=True, max_position_embeddings=LONG_CONTEXT)
-    app = launch(model.path, context=LONG_CONTEXT, parallel=3)
+    tensors = model.tensors
+    tensors["lm_head.weight"][256:] = 0  # No end token is ever the likeliest.
+    app = launch(model.variant(tensors=tensors).path, context=LONG_CONTEXT, parallel=3)
     view, board = app.window.serve, app.window.dashboard
     app.window.tabs.setCurrentWidget(view)
     view.port.setValue(0)
     app.load()
     start(app)
-    body = ENDLESS | {"prompt": "The same start, for all of them."}
+    body = ENDLESS | {"prompt": "The same start, for all of them.", "n": 1}
     users = [sent(view.status.url, "/v1/completions", body) for _ in range(4)]
     counts = view.traffic.running.figure, view.traffic.waiting.figure
     app.until(lambda: [each.text() for each in counts] == ["3", "1"])

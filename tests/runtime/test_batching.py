@@ -99,7 +99,7 @@ def test_a_long_prompt_is_read_between_the_tokens_of_a_running_reply():
 
 
 def test_the_chunk_follows_what_a_prompt_token_costs():
-    for token_s, expected in ((0.001, 160), (0.01, 16), (1.0, 4)):
+    for token_s, expected in ((0.001, 120), (0.01, 12), (1.0, 4)):
         budget = ChunkBudget()
         for _ in range(9):
             count = budget.tokens(1)

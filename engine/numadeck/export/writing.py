@@ -122,7 +122,9 @@ def _file_type(tensors: list[Tensor]) -> int:
         if tensor.weight.layer is not None:
             shares[tensor.type.encoding] += tensor.weight.parameters
     [(encoding, _)] = shares.most_common(1)
-    return gguf.LlamaFileType(FORMATS[encoding].gguf_file_type)
+    file_type = FORMATS[encoding].gguf_file_type
+    assert file_type is not None, "only formats that GGUF has are written"
+    return gguf.LlamaFileType(file_type)
 
 
 def _add_metadata(writer: gguf.GGUFWriter, metadata: Mapping[str, Any]) -> None:

@@ -3,7 +3,7 @@
 from collections import deque
 from statistics import median
 
-_TOKEN_TIMES = 5.0  # What such a step should take, in steps of decoding alone.
+_TOKEN_TIMES = 4.0  # What such a step should take, in plain steps. Noise can nearly double it.
 _FIRST_CHUNK = 12
 _LEAST_CHUNK = 4
 

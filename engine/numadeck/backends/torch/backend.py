@@ -20,7 +20,8 @@ from numadeck.backends.torch.model import Model
 from numadeck.errors import CancelledError, EngineError, NumadeckError
 from numadeck.hardware.compiling import requested_compile
 from numadeck.hardware.device_memory import set_memory_fraction
-from numadeck.hardware.target import LACKS, target, torch_module
+from numadeck.hardware.probe import torch_module
+from numadeck.hardware.target import LACKS, target
 from numadeck.monitor import Monitor
 from numadeck.planning.plan import PAGE
 from numadeck.settings import CompileMode
