@@ -34,11 +34,13 @@ def noise(count: int) -> list[int]:
     return [random.randrange(100, 40_000) for _ in range(count)]
 
 
-def counting(model: numadeck.Model, tokens: int) -> Iterator[numadeck.Piece]:
-    """A sampled reply that does not end early."""
+def counting(
+    model: numadeck.Model, tokens: int, temperature: float = 0.3
+) -> Iterator[numadeck.Piece]:
+    """A reply that rarely ends early, and never at temperature 0."""
     start = random.randrange(10, 90)
     prompt = "".join(f"{start + at}, " for at in range(4)).strip()
-    return model.generate(prompt, max_tokens=tokens, temperature=0.3, top_p=0.9)
+    return model.generate(prompt, max_tokens=tokens, temperature=temperature, top_p=0.9)
 
 
 def speed_of(work: Callable[[], int]) -> float:
@@ -82,7 +84,7 @@ def few_reader_threads(model: numadeck.Model, rounds: int) -> dict[str, float]:
 def wait_behind_a_prompt(model: numadeck.Model, rounds: int) -> dict[str, Any]:
     longest, prompt_times = [], []
     for _ in range(rounds):
-        reply = counting(model, 1000)
+        reply = counting(model, 1000, temperature=0)
         plain = [time.perf_counter() for _ in zip(range(24), reply, strict=False)]
         usual_s = statistics.median(later - earlier for earlier, later in pairwise(plain))
         with ThreadPoolExecutor(1) as pool:
