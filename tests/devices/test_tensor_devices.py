@@ -10,7 +10,7 @@ from torch.overrides import TorchFunctionMode
 
 from numadeck.backends.batch import Batch, Span, StopFlag
 from numadeck.backends.torch import loading
-from numadeck.backends.torch.model import Model
+from numadeck.backends.torch.network import Network
 from tests.devices.running import Strict, request_for
 from tests.support.tiny_models import tiny_model
 
@@ -41,7 +41,7 @@ def test_no_operation_mixes_devices(case, changes, choices, monkeypatch):
     request = dataclasses.replace(request, plan=replace(request.plan, segments=segments))
     ropes, pools = request.program.ropes, request.plan.cache.pools
     with OneDevice():
-        model = Model(request, Strict())
+        model = Network(request, Strict())
         model.allocate_pools()
         for start, stop, graph_length in ((0, 5, None), (5, 6, None), (6, 7, 32)):
             tokens = np.zeros(stop - start, np.int32)

@@ -22,9 +22,9 @@ STUCK = "print('stuck', flush=True); ctypes.PyDLL(None).pause()"
 def engine_whose_unload_does(code):
     script = (
         "import ctypes, os, sys\n"
-        "from numadeck.service.session import Session\n"
+        "from numadeck.service.state import EngineState\n"
         f"def unload(self, job, name): {code}\n"
-        "Session.unload = unload\n"
+        "EngineState.unload = unload\n"
         "import numadeck.service.__main__"
     )
     return [sys.executable, "-c", script]

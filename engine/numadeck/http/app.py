@@ -55,7 +55,7 @@ def build_app(serving: Serving, api_key: str, is_loopback: bool) -> Starlette:
                 "cache_pages_running": ("Those that running requests hold.", cache.running_pages),
                 "cache_pages_kept": ("Those that are kept for reuse.", cache.kept_pages),
             }
-        return Response(serving.traffic.exposition(gauges), media_type="text/plain; version=0.0.4")
+        return Response(serving.log.exposition(gauges), media_type="text/plain; version=0.0.4")
 
     work = {
         "/v1/chat/completions": ModelRoute(serving, bodies.ChatBody, answers.chat),
@@ -76,7 +76,7 @@ def build_app(serving: Serving, api_key: str, is_loopback: bool) -> Starlette:
         routes=routes,
         middleware=[
             local_pages,
-            Middleware(CountRefusals, serving.traffic, work.keys()),
+            Middleware(CountRefusals, serving.log, work.keys()),
             Middleware(Guard, api_key, is_loopback),
         ],
         exception_handlers=dict.fromkeys((HTTPException, ApiError, Exception), _failure),

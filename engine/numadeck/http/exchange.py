@@ -18,7 +18,7 @@ from numadeck.http.answers import Json
 from numadeck.http.bodies import BODY_BYTES, Body, ReplyBody, parse_body
 from numadeck.http.failures import ApiError
 from numadeck.http.periods import Periods
-from numadeck.http.traffic import Traffic
+from numadeck.http.request_log import RequestLog
 from numadeck.monitor import Monitor
 from numadeck.protocol.server_report import ServedRequest
 from numadeck.runtime.models import Models
@@ -33,7 +33,7 @@ class Serving:
 
     models: Models
     admission: Admission
-    traffic: Traffic = field(default_factory=Traffic)
+    log: RequestLog = field(default_factory=RequestLog)
     periods: Periods = field(default_factory=Periods)
     exchanges: set["Exchange"] = field(default_factory=set)
     is_stopping: bool = False
@@ -78,7 +78,7 @@ class Exchange:
     async def run(self, send: Send) -> None:
         started = time.perf_counter()
         with contextlib.ExitStack() as finish:
-            finish.callback(self._serving.traffic.add, self._record, started)
+            finish.callback(self._serving.log.add, self._record, started)
             self._serving.exchanges.add(self)
             finish.callback(self._serving.exchanges.discard, self)
             try:

@@ -7,16 +7,16 @@ from urllib.parse import quote
 
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from numadeck.http.traffic import Traffic
+from numadeck.http.request_log import RequestLog
 from numadeck.protocol.server_report import ServedRequest
 
 _REFUSALS = (401, 403, 404, 405)  # No route that uses the model answers with one of these.
 
 
 class CountRefusals:
-    def __init__(self, app: ASGIApp, traffic: Traffic, routes: Collection[str]) -> None:
+    def __init__(self, app: ASGIApp, log: RequestLog, routes: Collection[str]) -> None:
         self._app = app
-        self._traffic = traffic
+        self._log = log
         self._routes = routes
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -27,7 +27,7 @@ class CountRefusals:
                 route = quote(scope["path"][:200], errors="replace")
                 record = ServedRequest(arrived, route, status, error=HTTPStatus(status).phrase)
                 # Clients choose the path, and each label would stay in the metrics for good.
-                self._traffic.add(record, started, route if route in self._routes else "other")
+                self._log.add(record, started, route if route in self._routes else "other")
             await send(message)
 
         await self._app(scope, receive, count)

@@ -59,7 +59,7 @@ class HttpServer:
 
     def status(self) -> ServerStatus:
         serving = self._serving
-        runner, counts = serving.models.find(), serving.traffic.by_status()
+        runner, counts = serving.models.find(), serving.log.by_status()
         running, waiting = serving.admission.count(serving.models.runners)
         return ServerStatus(
             url=self.url,
@@ -69,15 +69,15 @@ class HttpServer:
             served=counts[200],
             failed=counts.total() - counts[200] - counts[429],
             rejected=counts[429],
-            prompt_tokens=serving.traffic.prompt_tokens,
-            generated_tokens=serving.traffic.generated_tokens,
+            prompt_tokens=serving.log.prompt_tokens,
+            generated_tokens=serving.log.generated_tokens,
             parallel=runner.parallel if runner else 0,
             cache=runner.cache_use if runner else None,
         )
 
     def take_finished(self) -> tuple[ServedRequest, ...]:
         """The latest requests that finished since the last call."""
-        return self._serving.traffic.take_recent()
+        return self._serving.log.take_recent()
 
 
 def _check(options: ServerOptions) -> None:

@@ -22,7 +22,7 @@ from numadeck.runtime.scheduler import shared_scheduler
 from numadeck.service import workbench
 from numadeck.service.idle_torch import idle_torch_bytes, with_idle_torch
 from numadeck.service.job import Job
-from numadeck.service.session import Session
+from numadeck.service.state import EngineState
 from numadeck.tuning.bench import run_bench
 from numadeck.units import format_bytes
 
@@ -35,57 +35,57 @@ _EXCLUSIVE = (
 )
 
 
-def handle(session: Session, job: Job) -> Result:
+def handle(state: EngineState, job: Job) -> Result:
     with shared_scheduler().held(job) if isinstance(job.command, _EXCLUSIVE) else nullcontext():
-        return _HANDLERS[type(job.command)](session, job, job.command)
+        return _HANDLERS[type(job.command)](state, job, job.command)
 
 
-def _describe_machine(session: Session, job: Job, command: commands.DescribeMachine) -> Result:
+def _describe_machine(state: EngineState, job: Job, command: commands.DescribeMachine) -> Result:
     from numadeck.service.machine import describe_machine
 
     return events.MachineDescribed(describe_machine(command.settings))
 
 
-def _list_library(session: Session, job: Job, command: commands.ListLibrary) -> Result:
+def _list_library(state: EngineState, job: Job, command: commands.ListLibrary) -> Result:
     return events.LibraryListed(tuple(scan_library(command.folders, job)))
 
 
-def _plan(session: Session, job: Job, command: commands.Plan) -> Result:
+def _plan(state: EngineState, job: Job, command: commands.Plan) -> Result:
     settings = command.settings
-    preview = session.preview(settings, job)
+    preview = state.preview(settings, job)
     if command.other_head:
         with suppress(FitError):  # A weight budget may be too small for that head.
-            other = session.preview(replace(settings, head_quant=command.other_head), job)
+            other = state.preview(replace(settings, head_quant=command.other_head), job)
             pairs = zip(preview.review.formats, other.review.formats, strict=True)
             formats = tuple(own if own.quant == settings.quant else its for own, its in pairs)
             preview = replace(preview, review=replace(preview.review, formats=formats))
     return events.Planned(with_idle_torch(preview), idle_torch_bytes(preview))
 
 
-def _fit_choices(session: Session, job: Job, command: commands.FitChoices) -> Result:
-    for fit in fit_choices(command.choices, command.settings, job, session.credit()):
+def _fit_choices(state: EngineState, job: Job, command: commands.FitChoices) -> Result:
+    for fit in fit_choices(command.choices, command.settings, job, state.credit()):
         job.emit(events.ChoiceFitted(fit))
     return events.Done()
 
 
-def _load(session: Session, job: Job, command: commands.Load) -> Result:
-    runner = session.load(command.settings, job, beside=command.beside)
+def _load(state: EngineState, job: Job, command: commands.Load) -> Result:
+    runner = state.load(command.settings, job, beside=command.beside)
     return events.Loaded(with_idle_torch(runner.preview), runner.facts)
 
 
-def _unload(session: Session, job: Job, command: commands.Unload) -> Result:
-    session.unload(job, command.model)
+def _unload(state: EngineState, job: Job, command: commands.Unload) -> Result:
+    state.unload(job, command.model)
     return events.Done()
 
 
-def _chat(session: Session, job: Job, command: commands.Chat) -> Result:
+def _chat(state: EngineState, job: Job, command: commands.Chat) -> Result:
     messages = [msgspec.structs.asdict(message) for message in command.messages]
-    runner, meter = session.models.require(command.model), Meter()
+    runner, meter = state.models.require(command.model), Meter()
     return _relay(runner, runner.chat(messages, command.sampling, job, meter), meter, job)
 
 
-def _generate(session: Session, job: Job, command: commands.Generate) -> Result:
-    runner, meter = session.models.require(command.model), Meter()
+def _generate(state: EngineState, job: Job, command: commands.Generate) -> Result:
+    runner, meter = state.models.require(command.model), Meter()
     return _relay(runner, runner.generate(command.prompt, command.sampling, job, meter), meter, job)
 
 
@@ -100,39 +100,37 @@ def _relay(runner: Runner, reply: Reply, meter: Meter, job: Job) -> Result:
     return events.Replied("".join(texts), piece.stats, tuple(logprobs))
 
 
-def _embed(session: Session, job: Job, command: commands.Embed) -> Result:
-    vectors = tasks.embed(session.models.require(command.model), command.texts, job)
+def _embed(state: EngineState, job: Job, command: commands.Embed) -> Result:
+    vectors = tasks.embed(state.models.require(command.model), command.texts, job)
     return events.Embedded(tuple(map(tuple, vectors.tolist())))
 
 
-def _classify(session: Session, job: Job, command: commands.Classify) -> Result:
-    return events.Classified(
-        tasks.classify(session.models.require(command.model), command.text, job)
-    )
+def _classify(state: EngineState, job: Job, command: commands.Classify) -> Result:
+    return events.Classified(tasks.classify(state.models.require(command.model), command.text, job))
 
 
-def _score_reward(session: Session, job: Job, command: commands.ScoreReward) -> Result:
-    return events.Rewarded(tasks.reward(session.models.require(command.model), command.text, job))
+def _score_reward(state: EngineState, job: Job, command: commands.ScoreReward) -> Result:
+    return events.Rewarded(tasks.reward(state.models.require(command.model), command.text, job))
 
 
-def _bench(session: Session, job: Job, command: commands.Bench) -> Result:
-    runner = session.models.require(command.model)
+def _bench(state: EngineState, job: Job, command: commands.Bench) -> Result:
+    runner = state.models.require(command.model)
     report = run_bench(runner, command.workload, job)
     workbench.recorder_for(job).bench(runner, report)
     return events.Benched(report)
 
 
-def _prove_placement(session: Session, job: Job, command: commands.ProvePlacement) -> Result:
-    return events.PlacementProved(session.models.require(command.model).prove_placement())
+def _prove_placement(state: EngineState, job: Job, command: commands.ProvePlacement) -> Result:
+    return events.PlacementProved(state.models.require(command.model).prove_placement())
 
 
-def _probe_bandwidth(session: Session, job: Job, command: commands.ProbeBandwidth) -> Result:
+def _probe_bandwidth(state: EngineState, job: Job, command: commands.ProbeBandwidth) -> Result:
     from numadeck.backends.native.bandwidth import probe_bandwidth
 
     return events.BandwidthProbed(probe_bandwidth(read_topology(), job))
 
 
-def _device_action(session: Session, job: Job, command: commands.DeviceAction) -> Result:
+def _device_action(state: EngineState, job: Job, command: commands.DeviceAction) -> Result:
     device = command.device
     match command.action:
         case "free_cache":
@@ -149,26 +147,28 @@ def _device_action(session: Session, job: Job, command: commands.DeviceAction) -
             return events.Done(f"Saved {command.path}.")
 
 
-def _clear_compile_cache(session: Session, job: Job, command: commands.ClearCompileCache) -> Result:
+def _clear_compile_cache(
+    state: EngineState, job: Job, command: commands.ClearCompileCache
+) -> Result:
     return events.Done(f"Freed {format_bytes(compiling.clear_compile_cache())}.")
 
 
-def _export(session: Session, job: Job, command: commands.Export) -> Result:
+def _export(state: EngineState, job: Job, command: commands.Export) -> Result:
     from numadeck.export.writing import export_model
 
-    runner = session.models.require(command.model)
+    runner = state.models.require(command.model)
     return events.Exported(export_model(runner, command.path, command.overwrite, job))
 
 
-def _control_server(session: Session, job: Job, command: commands.Query) -> Result:
+def _control_server(state: EngineState, job: Job, command: commands.Query) -> Result:
     if isinstance(command, commands.StartServer):
-        session.hosting.start(command.options)
+        state.hosting.start(command.options)
     elif isinstance(command, commands.StopServer):
-        session.hosting.stop(job.emit)
-    return events.ServerDescribed(session.hosting.status())
+        state.hosting.stop(job.emit)
+    return events.ServerDescribed(state.hosting.status())
 
 
-_HANDLERS: dict[type[commands.Command], Callable[[Session, Job, Any], Result]] = {
+_HANDLERS: dict[type[commands.Command], Callable[[EngineState, Job, Any], Result]] = {
     commands.DescribeMachine: _describe_machine,
     commands.ListLibrary: _list_library,
     commands.Export: _export,

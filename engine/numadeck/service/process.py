@@ -19,7 +19,7 @@ from numadeck.protocol.events import Event, Failed, Ready
 from numadeck.protocol.wire import GREETING, encode_frame, read_frames
 from numadeck.service.dispatcher import Dispatcher
 from numadeck.service.handlers import handle
-from numadeck.service.session import Session
+from numadeck.service.state import EngineState
 from numadeck.service.telemetry import Telemetry
 
 _PR_SET_PDEATHSIG = 1
@@ -54,9 +54,9 @@ def serve() -> NoReturn:
     signal.signal(signal.SIGALRM, signal.SIG_DFL)
     commands, output = claim_streams()
     events = _EventStream(output)
-    session = Session()
-    dispatcher = Dispatcher(lambda job: handle(session, job), events.send)
-    telemetry = Telemetry(session, dispatcher, events.send)
+    state = EngineState()
+    dispatcher = Dispatcher(lambda job: handle(state, job), events.send)
+    telemetry = Telemetry(state, dispatcher, events.send)
     events.send(Ready(os.getpid()))
     threading.Thread(target=telemetry.run, daemon=True).start()
     threading.Thread(target=_listen, args=(commands, dispatcher, events), daemon=True).start()

@@ -8,7 +8,7 @@ from numadeck.hardware.device_report import DeviceSample, sample_device
 from numadeck.protocol.events import Event, Log, Sample
 from numadeck.runtime.meter import Totals
 from numadeck.service.dispatcher import Dispatcher
-from numadeck.service.session import Session
+from numadeck.service.state import EngineState
 
 _TICK_S = 0.25
 _IDLE_TICKS = 4
@@ -19,16 +19,16 @@ class Telemetry:
     """Samples on every tick while something happens, and once a second otherwise."""
 
     def __init__(
-        self, session: Session, dispatcher: Dispatcher, send: Callable[[Event], None]
+        self, state: EngineState, dispatcher: Dispatcher, send: Callable[[Event], None]
     ) -> None:
-        self._session = session
+        self._state = state
         self._dispatcher = dispatcher
         self._send = send
-        self._totals = session.meter.totals
+        self._totals = state.meter.totals
         self._replies: dict[int, Totals] = {}
         self._device: str | None = None
         self._silent_devices: set[str] = set()
-        topology = session.topology
+        topology = state.topology
         limit = topology.limits.memory_limit_bytes
         self._limit_bytes = min(topology.memory_bytes, limit or topology.memory_bytes)
 
@@ -38,7 +38,7 @@ class Telemetry:
             jobs = self._dispatcher.jobs
             for job in jobs:
                 job.flush()
-            self._session.hosting.report(self._send)
+            self._state.hosting.report(self._send)
             sample = self._sample()
             has_moved = abs(sample.resident_bytes - resident) > _NOTABLE_BYTES
             has_rate = sample.prefill_tps or sample.decode_tps
@@ -49,9 +49,9 @@ class Telemetry:
             time.sleep(_TICK_S)
 
     def _sample(self) -> Sample:
-        totals = self._session.meter.totals
+        totals = self._state.meter.totals
         work, self._totals = totals.since(self._totals), totals
-        node_bytes = self._session.memory.sample()
+        node_bytes = self._state.memory.sample()
         return Sample(
             time_s=time.time(),
             resident_bytes=sum(node_bytes.values()),
@@ -66,7 +66,7 @@ class Telemetry:
         )
 
     def _reply_rates(self) -> dict[int, float]:
-        running = (each for runner in self._session.models.runners for each in runner.running)
+        running = (each for runner in self._state.models.runners for each in runner.running)
         before, self._replies = self._replies, {each.number: each.meter.totals for each in running}
         return {
             number: rate
@@ -76,7 +76,7 @@ class Telemetry:
 
     def _sample_device(self) -> DeviceSample | None:
         """The accelerator last used, so that the chart also shows it being emptied."""
-        if (review := self._session.review) and review.plan.device != "cpu":
+        if (review := self._state.review) and review.plan.device != "cpu":
             self._device = review.plan.device
         if self._device is None or self._device in self._silent_devices:
             return None

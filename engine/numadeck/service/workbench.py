@@ -10,7 +10,7 @@ from numadeck.protocol.race_report import Lane
 from numadeck.protocol.tune_report import TuneReport
 from numadeck.service.idle_torch import holds_torch
 from numadeck.service.job import Job
-from numadeck.service.session import Session
+from numadeck.service.state import EngineState
 from numadeck.settings.sampling import Sampling
 from numadeck.tuning import quality, race, tune
 from numadeck.tuning.recording import Recorder
@@ -20,7 +20,7 @@ def recorder_for(job: Job) -> Recorder:
     return Recorder(job, lambda run: job.emit(events.RunRecorded(run)))
 
 
-def measure_quality(session: Session, job: Job, command: commands.MeasureQuality) -> Result:
+def measure_quality(state: EngineState, job: Job, command: commands.MeasureQuality) -> Result:
     report, prepared = quality.measure_quality(
         command.settings, job, command.text, command.text_name, command.tokens
     )
@@ -30,21 +30,21 @@ def measure_quality(session: Session, job: Job, command: commands.MeasureQuality
     return events.QualityMeasured(report)
 
 
-def search(session: Session, job: Job, command: commands.Tune) -> Result:
+def search(state: EngineState, job: Job, command: commands.Tune) -> Result:
     recorder = recorder_for(job)
 
     def publish(report: TuneReport) -> None:
         job.emit(events.TuneUpdated(report))
         recorder.tune(command.settings, report)
 
-    session.preview(command.settings, job)  # Wrong settings must not cost the loaded model.
-    session.unload(job)
-    report = tune.tune(command.settings, command.request, job, publish, session.meter)
+    state.preview(command.settings, job)  # Wrong settings must not cost the loaded model.
+    state.unload(job)
+    report = tune.tune(command.settings, command.request, job, publish, state.meter)
     release_free_memory()
-    return events.Tuned(report, wants_restart=holds_torch() and session.hosting.status() is None)
+    return events.Tuned(report, wants_restart=holds_torch() and state.hosting.status() is None)
 
 
-def record_race(session: Session, job: Job, command: commands.RecordRace) -> Result:
+def record_race(state: EngineState, job: Job, command: commands.RecordRace) -> Result:
     if not command.formats:
         raise SettingsError("The race has no formats.", "Choose at least one.")
     sampling = Sampling(max_tokens=command.max_tokens, temperature=0)
@@ -53,7 +53,7 @@ def record_race(session: Session, job: Job, command: commands.RecordRace) -> Res
     for quant in command.formats:
         settings = replace(plain, quant=quant, calibrate=plain.calibrate and quant == "q4_0")
         try:
-            runner = session.load_unlisted(settings, job)
+            runner = state.load_unlisted(settings, job)
         except FitError as error:
             if not lanes and quant == command.formats[-1]:
                 raise
@@ -62,7 +62,7 @@ def record_race(session: Session, job: Job, command: commands.RecordRace) -> Res
         try:
             lane = race.record_lane(runner, quant, command.prompt, sampling, recorder_for(job), job)
         finally:
-            session.close(runner, job)
+            state.close(runner, job)
         lanes.append(lane)
         job.emit(events.LaneRecorded(lane))
     return events.RaceRecorded(tuple(lanes))

@@ -16,7 +16,7 @@ from numadeck.backends.torch import graphs
 from numadeck.backends.torch.compiler import Inductor, Script, compile_banned, obstacles
 from numadeck.backends.torch.fast_paths import first_line
 from numadeck.backends.torch.memory import freeing_on_failure, give_back, is_out_of_memory
-from numadeck.backends.torch.model import Model
+from numadeck.backends.torch.network import Network
 from numadeck.errors import CancelledError, EngineError, NumadeckError
 from numadeck.hardware.compiling import requested_compile
 from numadeck.hardware.device_memory import set_memory_fraction
@@ -34,7 +34,7 @@ class TorchBackend(Backend):
         super().__init__(request)
         self._kind = target(self.plan.device).kind
         self._device = torch.device(self.plan.device)
-        self._model: Model | None = None
+        self._model: Network | None = None
         self._compiler: Inductor | Script | None = None
         self._graphs: graphs.DecodeGraphs | None = None
         self._warn = monitor.warn  # For steps that have no monitor of their own.
@@ -48,7 +48,7 @@ class TorchBackend(Backend):
             raise
 
     @property
-    def model(self) -> Model:
+    def model(self) -> Network:
         if self._model is None:
             raise EngineError("The model has been unloaded.", "Load it again.")
         return self._model
@@ -112,7 +112,7 @@ class TorchBackend(Backend):
         self._claim_device(request.settings.memory_fraction, monitor)
         remedy = "Choose a smaller quant or model, or free memory on the device."
         with freeing_on_failure(self._device, "loading the weights", remedy):
-            self._model = Model(request, monitor)
+            self._model = Network(request, monitor)
         remedy = "Choose a shorter context, fewer cache tokens or the q8_0 KV cache."
         with freeing_on_failure(self._device, "making the KV cache", remedy):
             self.model.allocate_pools()

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from numadeck.backends.batch import Batch
-from numadeck.backends.torch.model import Inputs, Model
+from numadeck.backends.torch.network import Inputs, Network
 from numadeck.backends.torch.operations import POSITIONS
 from numadeck.planning.footprint import round_up
 from numadeck.planning.plan import LoadPlan
@@ -39,7 +39,7 @@ class _Graph:
 class DecodeGraphs:
     """Runs steps of one-token spans, with a graph for each power of two of their number."""
 
-    def __init__(self, model: Model, plan: LoadPlan) -> None:
+    def __init__(self, model: Network, plan: LoadPlan) -> None:
         self.recordings = 0
         self._model, self._plan = model, plan
         self._recorder = Recorder(model.device)

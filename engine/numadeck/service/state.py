@@ -31,7 +31,7 @@ class _Previewed:
     lock: threading.Lock = field(default_factory=threading.Lock)
 
 
-class Session:
+class EngineState:
     """Only the work thread loads and unloads; queries and telemetry read."""
 
     def __init__(self) -> None:

@@ -13,7 +13,7 @@ _RECENT = 256
 _BUCKETS_S = (0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300, float("inf"))
 
 
-class Traffic:
+class RequestLog:
     def __init__(self) -> None:
         self.prompt_tokens = 0
         self.cached_tokens = 0

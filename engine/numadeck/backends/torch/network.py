@@ -35,7 +35,7 @@ class Inputs:
         return named + [tensor for feed in self.feeds.values() for tensor in feed.tensors()]
 
 
-class Model:
+class Network:
     def __init__(self, request: LoadRequest, monitor: Monitor) -> None:
         program, loader = request.program, Loader(request, monitor)
         self.device, self.dtype = loader.device, loader.dtype
