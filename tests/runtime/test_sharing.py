@@ -65,6 +65,18 @@ def test_running_and_waiting_replies_end_with_most_of_their_work_undone(ending):
         assert runner.meter.totals.prefill_tokens < CONTEXT // 2
 
 
+def test_closing_while_a_prompt_is_read_is_not_taken_for_a_missing_tokenizer():
+    runner = load_runner(Settings(path_of(), **CHOICES), Monitor())
+
+    class ClosingTokens(list):
+        def __iter__(self):
+            runner.close()
+            return super().__iter__()
+
+    with pytest.raises(EngineError, match="has been closed"):
+        runner.generate(ClosingTokens(tiny_tokens(9, 0)), Sampling(), Monitor())
+
+
 def test_models_are_found_by_name_and_share_one_thread():
     def schedulers():
         return [each for each in threading.enumerate() if each.name == "numadeck-scheduler"]

@@ -231,7 +231,10 @@ def test_a_profile_from_another_machine_says_what_does_not_apply():
 
 def test_version_1_samples_still_open(tmp_path):
     """These files never change. A new version adds its own."""
-    assert profiles.load_profile(SAMPLES / "profile-1.toml").settings == EVERYTHING
+    sample = profiles.load_profile(SAMPLES / "profile-1.toml").settings
+    assert (sample.parallel, sample.cache_tokens) == (Settings().parallel, Settings().cache_tokens)
+    added = {"parallel": EVERYTHING.parallel, "cache_tokens": EVERYTHING.cache_tokens}
+    assert msgspec.structs.replace(sample, **added) == EVERYTHING
     history = History(tmp_path / "history.sqlite")
     history.path.write_bytes((SAMPLES / "history-1.sqlite").read_bytes())
     runs = history.runs()

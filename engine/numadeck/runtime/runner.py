@@ -57,7 +57,7 @@ class Runner:
         self.inspection = inspection
         self.preview = preview
         self.facts = facts
-        self.text = text
+        self._text = text
         self.meter = meter
         self._drafter = drafter
         self._alone = threading.RLock()
@@ -68,6 +68,13 @@ class Runner:
         self._forget = weakref.finalize(
             self, self._scheduler.remove, self._batcher, self._closed(), wait=False
         )
+
+    @property
+    def text(self) -> ModelText:
+        # Read before the check, or a `close` in between would pass for a missing tokenizer.
+        text = self._text
+        self._open()
+        return text
 
     @property
     def context(self) -> int:
@@ -140,7 +147,6 @@ class Runner:
     ) -> Decoding:
         """A request for one reply, to give to `run`."""
         text = self.text
-        self._open()
         tokenizer = text.require_tokenizer()
         own_stops = text.chat_format.stop_strings if opening.is_chat and text.chat_format else ()
         pieces = ReplyText(
@@ -170,7 +176,6 @@ class Runner:
     def encode(self, prompt: Prompt) -> list[int]:
         """The ids of an input that the model is about to read."""
         if isinstance(prompt, str):
-            self._open()
             self.text.require_tokenizer().check_room(prompt, self.context)
         tokens = self.tokenize(prompt)
         vocabulary = self.preview.summary.vocabulary
@@ -179,9 +184,9 @@ class Runner:
         return tokens
 
     def tokenize(self, prompt: Prompt) -> list[int]:
-        self._open()
+        text = self.text
         if isinstance(prompt, str):
-            return self.text.require_tokenizer().encode(prompt)
+            return text.require_tokenizer().encode(prompt)
         try:
             return [token.__index__() for token in prompt]
         except (TypeError, AttributeError):
@@ -234,7 +239,7 @@ class Runner:
             if (batcher := self._batcher) is None:
                 return
             drafter = self._drafter
-            self._batcher, self._drafter, self.text = None, None, ModelText()
+            self._batcher, self._drafter, self._text = None, None, ModelText()
             vars(self).pop("embedder", None)
             self._forget.detach()
             self._scheduler.remove(batcher, self._closed())
