@@ -131,6 +131,8 @@ def check_random_crowd(backend, seed, count, *, drafts):
     happened, so that a test can tell that it all did."""
     random, happened = np.random.default_rng(seed), Counter()
     replies = random_replies(random, count, backend.plan.cache.context)
+    for choice in replies[1 : count // 2]:  # One call, which has to share its seats.
+        choice.inbox = replies[0].inbox
     twins = {reply: alone(backend, reply) for reply in replies}
     oracle = Oracle({reply: twin.tokens for reply, twin in twins.items()}, seed)
     crowd, coming, absent = Crowd(backend, oracle if drafts else None), replies.copy(), set()

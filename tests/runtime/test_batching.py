@@ -86,6 +86,22 @@ def test_choices_read_their_prompt_once():
     assert len({tuple(choice.generated) for choice in choices}) == 4
 
 
+def test_a_call_with_every_seat_gives_up_a_share_and_computes_nothing_twice():
+    backend = LedgerBackend(parallel=4)
+    crowd = Crowd(backend)
+    greedy, late = [[Reply(text(5, seed), n, seed) for seed in range(6)] for n in (60, 30)]
+    for call in (greedy, late):
+        for choice in call:
+            choice.inbox = call[0].inbox
+        crowd.add(*call)
+        for _ in range(5):
+            crowd.step()
+    assert crowd.seating.running == [*greedy[:2], *late[:2]]
+    crowd.finish()
+    assert computed(backend) <= sum(len(each.tokens) - 1 for each in greedy + late)
+    assert [len(each.generated) for each in greedy + late] == [60] * 6 + [30] * 6
+
+
 def test_a_long_prompt_is_read_between_the_tokens_of_a_running_reply():
     backend = LedgerBackend(context=2000, cache_tokens=4000, batch=512)
     crowd = Crowd(backend)

@@ -39,11 +39,9 @@ def test_the_server_outlives_models_and_shares_them(engine, settings):
         until(engine, lambda event: isinstance(event, events.Sample) and event.decode_tps)
         assert engine.call(commands.DescribeServer()).status.running == 1
 
-        # A chat waits behind the served request, where it can be cancelled.
-        waiting = engine.send(CHAT)
-        until(engine, lambda event: isinstance(event, events.Sample))
-        engine.cancel(waiting)
-        assert until_result(engine, waiting)[-1].kind == "CancelledError"
+        # A chat gets a seat although the served request has more choices than there are seats.
+        assert engine.call(CHAT).stats.generated_tokens == 9
+        assert engine.call(commands.DescribeServer()).status.running == 1
 
         engine.call(commands.Load(settings))
         with pytest.raises(openai.APIError, match="unloaded"):

@@ -49,19 +49,25 @@ class Seating:
     def fill(self) -> None:
         """Seat as many waiting requests as there is room for."""
         candidates = self.waiting.copy()
-        while candidates and len(self.running) < self.cache.plan.parallel:
+        while candidates:
             # A call with a thousand texts must not keep the seats from everyone else.
             seats = Counter(each.inbox for each in self.running)
             request = min(candidates, key=lambda each: seats[each.inbox])
-            candidates.remove(request)
+            is_full = len(self.running) >= self.cache.plan.parallel
+            if is_full and seats[request.inbox] + 1 >= max(seats.values()):
+                return
             match = self.cache.find(
                 request.tokens, request.skippable, request.extent, request.sequence
             )
             if self._gains_by_waiting(request, match):
-                continue
-            if self.running and not self._has_room(request, match):
+                candidates.remove(request)
+            elif is_full:
+                self.set_back(max(self.running, key=lambda each: (seats[each.inbox], _age(each))))
+            elif self.running and not self._has_room(request, match):
                 return  # Smaller requests would overtake it for ever.
-            self._seat(request, match)
+            else:
+                candidates.remove(request)
+                self._seat(request, match)
 
     def _gains_by_waiting(self, request: Request[Any], match: Match) -> bool:
         for other in self.running:
