@@ -12,7 +12,7 @@ from numadeck.cli.output import print_json, print_table
 from numadeck.errors import PromptError
 from numadeck.monitor import Monitor
 from numadeck.protocol.results import ReplyStats
-from numadeck.runtime.meter import Meter
+from numadeck.runtime.meter import ReplyMeter
 from numadeck.settings import Settings
 from numadeck.settings.sampling import SamplingKeywords, parse_sampling
 
@@ -46,7 +46,7 @@ def run(
     if task == "generate":
         sampling = parse_sampling(keywords, runner.facts.sampling)
         messages = [] if system is None else [{"role": "system", "content": system}]
-        meter = Meter()
+        meter = ReplyMeter()
         reply = (
             runner.generate(text, sampling, monitor, meter)
             if raw

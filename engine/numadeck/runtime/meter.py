@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass, replace
 
+_SAMPLE_TOKENS = 4  # Of a reply, for each sample of its speed.
+
 
 @dataclass(frozen=True, slots=True)
 class Totals:
@@ -64,3 +66,26 @@ class Meter:
         )
         if self._parent:
             self._parent.decoded(tokens, seconds, drafted, accepted, replies)
+
+
+class ReplyMeter(Meter):
+    """Samples one reply's speed as it is counted, because its reader may be far behind."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._rates: list[float] = []
+        self._sampled = Totals()
+
+    def decoded(
+        self, tokens: int, seconds: float, drafted: int = 0, accepted: int = 0, replies: int = 1
+    ) -> None:
+        super().decoded(tokens, seconds, drafted, accepted, replies)
+        rest = self.totals.since(self._sampled)
+        if rest.decode_tps and rest.decode_tokens >= _SAMPLE_TOKENS:
+            self._rates.append(rest.decode_tps)
+            self._sampled = self.totals
+
+    def rates(self) -> list[float]:
+        """Tokens per second along the reply, once it has ended."""
+        rest = self.totals.since(self._sampled).decode_tps
+        return [*self._rates, rest] if rest else self._rates.copy()

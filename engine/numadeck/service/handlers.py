@@ -16,7 +16,7 @@ from numadeck.protocol import commands, events
 from numadeck.protocol.events import Result
 from numadeck.protocol.results import TokenLogprob
 from numadeck.runtime import tasks
-from numadeck.runtime.meter import Meter
+from numadeck.runtime.meter import ReplyMeter
 from numadeck.runtime.runner import Reply, Runner
 from numadeck.runtime.scheduler import shared_scheduler
 from numadeck.service import workbench
@@ -80,16 +80,16 @@ def _unload(state: EngineState, job: Job, command: commands.Unload) -> Result:
 
 def _chat(state: EngineState, job: Job, command: commands.Chat) -> Result:
     messages = [msgspec.structs.asdict(message) for message in command.messages]
-    runner, meter = state.models.require(command.model), Meter()
+    runner, meter = state.models.require(command.model), ReplyMeter()
     return _relay(runner, runner.chat(messages, command.sampling, job, meter), meter, job)
 
 
 def _generate(state: EngineState, job: Job, command: commands.Generate) -> Result:
-    runner, meter = state.models.require(command.model), Meter()
+    runner, meter = state.models.require(command.model), ReplyMeter()
     return _relay(runner, runner.generate(command.prompt, command.sampling, job, meter), meter, job)
 
 
-def _relay(runner: Runner, reply: Reply, meter: Meter, job: Job) -> Result:
+def _relay(runner: Runner, reply: Reply, meter: ReplyMeter, job: Job) -> Result:
     texts: list[str] = []
     logprobs: list[TokenLogprob] = []
     for piece in workbench.recorder_for(job).reply(runner, reply, meter):

@@ -1,10 +1,10 @@
 """Records a reply with its timing, for the demo to replay."""
 
 import time
-from itertools import pairwise
 
 from numadeck.monitor import Monitor
 from numadeck.protocol.race_report import Lane, Moment
+from numadeck.runtime.meter import ReplyMeter
 from numadeck.runtime.runner import Runner
 from numadeck.settings import Quant
 from numadeck.settings.sampling import Sampling
@@ -20,7 +20,8 @@ def record_lane(
     monitor: Monitor,
 ) -> Lane:
     runner.warm_up(monitor)
-    reply = runner.chat([{"role": "user", "content": prompt}], sampling, monitor)
+    meter = ReplyMeter()
+    reply = runner.chat([{"role": "user", "content": prompt}], sampling, monitor, meter)
     moments: list[Moment] = []
     started = time.perf_counter()
     for piece in reply:
@@ -28,8 +29,7 @@ def record_lane(
         moments.append(Moment(time.perf_counter() - started, piece.text, tokens))
         monitor.progress(f"Recording {quant}", tokens, sampling.max_tokens or 0, "steps")
     assert piece.stats is not None
-    gaps = ((b.tokens - a.tokens, b.time_s - a.time_s) for a, b in pairwise(moments))
-    recorder.finished_reply(runner, piece.stats, [count / gap for count, gap in gaps if count])
+    recorder.finished_reply(runner, piece.stats, meter)
     preview = runner.preview
     weight_bytes = preview.review.fit.weight_bytes
     return Lane(preview.name, quant, weight_bytes, runner.facts.load_s, piece.stats, tuple(moments))

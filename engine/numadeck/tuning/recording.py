@@ -19,11 +19,9 @@ from numadeck.protocol.runs import Run, RunKind, describe_machine
 from numadeck.protocol.shapes import random_source
 from numadeck.protocol.tune_report import TuneReport
 from numadeck.records.history import History
-from numadeck.runtime.meter import Meter, Totals
+from numadeck.runtime.meter import ReplyMeter
 from numadeck.runtime.runner import Reply, Runner
 from numadeck.settings import Settings
-
-_SAMPLE_TOKENS = 4  # Of a reply, for each sample of its speed.
 
 
 class Recorder:
@@ -55,22 +53,16 @@ class Recorder:
         samples = {"kl": kls, "layer_error": report.layer_errors}
         self._save(_planned_run("quality", preview, None, metrics, samples))
 
-    def reply(self, runner: Runner, pieces: Iterable[Piece], meter: Meter) -> Reply:
+    def reply(self, runner: Runner, pieces: Iterable[Piece], meter: ReplyMeter) -> Reply:
         """Passes a reply through, and saves its numbers if it finishes. `meter` is its own."""
-        rates: list[float] = []
-        before = Totals()
         for piece in pieces:
-            done = (now := meter.totals).since(before)
-            if done.decode_tps and (done.decode_tokens >= _SAMPLE_TOKENS or piece.stats):
-                rates.append(done.decode_tps)
-                before = now
             if piece.stats:
-                self.finished_reply(runner, piece.stats, rates)
+                self.finished_reply(runner, piece.stats, meter)
             yield piece
 
-    def finished_reply(self, runner: Runner, stats: ReplyStats, rates: Iterable[float]) -> None:
+    def finished_reply(self, runner: Runner, stats: ReplyStats, meter: ReplyMeter) -> None:
         metrics = msgspec.structs.asdict(stats) | {"load_s": runner.facts.load_s}
-        samples = {"decode_tps": rates}
+        samples = {"decode_tps": meter.rates()}
         self._save(_planned_run("generate", runner.preview, runner.facts.isa, metrics, samples))
 
     def served(
