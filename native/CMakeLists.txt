@@ -16,17 +16,22 @@ set(warnings -Wall -Wextra -Wshadow $<$<BOOL:${NUMADECK_WERROR}>:-Werror>)
 add_library(core STATIC
   decoder/attention.cpp
   decoder/attention_schedule.cpp
+  decoder/choosing.cpp
   decoder/decoder.cpp
   decoder/experts.cpp
   decoder/feed_forward.cpp
   decoder/loader.cpp
   decoder/page_pool.cpp
   decoder/projection.cpp
+  decoder/recurrence.cpp
   decoder/routing.cpp
   decoder/scratch.cpp
   decoder/shortcuts.cpp
   decoder/span.cpp
+  decoder/sparse_attention.cpp
+  decoder/state_pool.cpp
   decoder/step.cpp
+  decoder/streams.cpp
   decoder/token_operations.cpp
   decoder/weights.cpp
   kernels/dispatch.cpp

@@ -125,6 +125,7 @@ class Decoder:
         cache_format: str,
         context: int,
         pools: Sequence[tuple[int, Sequence[int]]],  # Pages, and their owners.
+        slots: int,
         /,
     ) -> None: ...
     def scratch_regions(self) -> _Regions: ...
@@ -132,9 +133,10 @@ class Decoder:
     def copy_page(self, pool: int, source: int, target: int, /) -> None: ...
     def step(
         self,
-        spans: Sequence[tuple[int, int, Sequence[Sequence[int]]]],  # Tokens, position, pages.
-        token_ids: TokenIds | Floats | None,
-        hidden_inputs: TokenIds | Floats | None,
+        # Tokens, position, pages, and the slots to read and write.
+        spans: Sequence[tuple[int, int, Sequence[Sequence[int]], int, int]],
+        token_ids: TokenIds | None,
+        hidden_inputs: Floats | None,
         rope_angles: Sequence[Floats],
         logit_rows: TokenIds,
         logits: Floats,

@@ -8,7 +8,7 @@ Dtype = Literal["fp32", "fp16", "bf16"]
 # What weights can be rounded to.
 Quant = Literal["fp32", "fp16", "bf16", "q8_0", "q4_0", "q8align"]
 # Formats beyond `Quant` are only ever kept from a quantized source.
-Format = Quant | Literal["q4_1", "q4_k", "q6_k"]
+Format = Quant | Literal["q4_1", "q4_k", "q6_k", "mxfp4"]
 KvFormat = Literal["fp32", "fp16", "q8_0"]
 
 QUANTS: tuple[Quant, ...] = get_args(Quant)
@@ -51,6 +51,8 @@ class FormatInfo:
 
 # Narrowest first. The columns: values and bytes of a block, bits, and GGUF's two codes.
 _ROWS = (
+    FormatInfo("mxfp4",   32,  17,  4,  39,   38,
+               "4-bit floats in blocks, each scaled by a power of two."),
     FormatInfo("q4_0",    32,  18,  4,  2,    2,
                "4-bit blocks: the smallest and fastest, at some cost in quality.", ("q4",)),
     FormatInfo("q4_k",    256, 144, 4,  12,   15,

@@ -55,8 +55,8 @@ Enum named(const std::string& name, std::initializer_list<const char*> names) {
 }
 
 Format format_named(const std::string& name) {
-  return named<Format>(name,
-                       {"fp32", "fp16", "bf16", "q8_0", "q8align", "q4_0", "q4_1", "q4_k", "q6_k"});
+  return named<Format>(
+      name, {"fp32", "fp16", "bf16", "q8_0", "q8align", "q4_0", "q4_1", "q4_k", "q6_k", "mxfp4"});
 }
 
 std::vector<Shard> shards_of(const ShardList& list) {
@@ -267,12 +267,12 @@ void bind_weights(nb::module_& module) {
 
 void bind_decoder(nb::module_& module) {
   using PoolList = std::vector<std::pair<int, std::vector<int>>>;
-  using SpanList = std::vector<std::tuple<int, int, std::vector<std::vector<int>>>>;
+  using SpanList = std::vector<std::tuple<int, int, std::vector<std::vector<int>>, int, int>>;
   nb::class_<Decoder>(module, "Decoder")
       .def(
           "__init__",
           [](Decoder* self, Weights& weights, nb::handle program, const nb::dict& loaded, int batch,
-             const std::string& cache_format, int context, PoolList pools) {
+             const std::string& cache_format, int context, PoolList pools, int slots) {
             for (nb::handle weight : loaded.values()) {
               require(nb::inst_check(weight) && weights.holds(nb::inst_ptr<void>(weight)),
                       "a weight belongs to another model");
@@ -280,6 +280,7 @@ void bind_decoder(nb::module_& module) {
             CachePlan cache;
             cache.format = format_named(cache_format);
             cache.context = context;
+            cache.slots = slots;
             for (auto& [pages, owners] : pools) cache.pools.push_back({pages, std::move(owners)});
             new (self)
                 Decoder(weights, translate_program(program, loaded), batch, std::move(cache));
@@ -305,8 +306,8 @@ void bind_decoder(nb::module_& module) {
                                 span_of(logits),
                                 span_of(hidden_outputs),
                                 stop.data()};
-            for (auto& [tokens, position, pages] : spans) {
-              request.spans.push_back({tokens, position, std::move(pages)});
+            for (auto& [tokens, position, pages, read, write] : spans) {
+              request.spans.push_back({tokens, position, std::move(pages), read, write});
             }
             for (const auto& angles : rope_angles) request.rope_angles.push_back(span_of(angles));
             if (check) {

@@ -1,4 +1,6 @@
-// Causal attention over paged tiles, in the tasks that attention_schedule.h lays out.
+// Attention over paged tiles, in the tasks that attention_schedule.h lays out.
+#include <cmath>
+
 #include "decoder/checks.h"
 #include "decoder/step.h"
 
@@ -36,9 +38,9 @@ class Attention {
         group_(op.heads / op.kv_heads) {}
 
   void run() {
-    step_.handed = can_hand_over() ? op_.target : nullptr;
+    step_.handed = step_.can_hand_over(op_.reader, op_.value_width) ? op_.target : nullptr;
     const auto& stores = schedule_.stores[worker_.shard];
-    step_.share(std::ssize(stores), [&](int task) { store(stores[task]); });
+    step_.share(op_.key ? std::ssize(stores) : 0, [&](int task) { store(stores[task]); });
     step_.barrier(schedule_.reads_other_shards ? Reach::all : Reach::shard);
     const Reach partials = pool_.keeps_heads_whole() ? Reach::shard : Reach::all;
     for (const AttentionSchedule::Round& round : schedule_.rounds) {
@@ -57,13 +59,6 @@ class Attention {
   }
 
  private:
-  bool can_hand_over() const {
-    return op_.reader && !step_.is_last && op_.value_width % kBlock == 0 &&
-           std::ranges::all_of(op_.reader->outputs, [](const Project::Output& output) {
-             return reads_only_blocks(*output.linear.weight);
-           });
-  }
-
   const Strip& strip_of(const Task& task) const { return schedule_.strips[task.strip]; }
   int token_of(const Task& task, int row) const {
     return strip_of(task).first_token + row / group_;
@@ -75,7 +70,10 @@ class Attention {
   int first_tile(const Task& task, int row) const {
     return pool_.shape().first_seen(position_of(task, row)) / kCacheTile;
   }
-  int last_tile(const Task& task, int row) const { return position_of(task, row) / kCacheTile; }
+  int last_seen(const Task& task, int row) const {
+    return schedule_.last_seen(position_of(task, row), strip_of(task).end);
+  }
+  int last_tile(const Task& task, int row) const { return last_seen(task, row) / kCacheTile; }
   const uint8_t* tile_of(const Task& task, int tile) const {
     return pool_.tile(op_.layer, strip_of(task).pages[tile], task.kv_head);
   }
@@ -91,17 +89,10 @@ class Attention {
            strip.partial(task.kv_head, tile, row) * partial_floats(layout_);
   }
 
-  // Copies one head out of its buffer, normed and rotated. Returns the rope's factor for queries.
   float position_head(const Buffer& source, const std::optional<Norm>& norm, int token, int head,
                       float* out) const {
-    std::copy_n(source.row(worker_.shard, token) + head * op_.key_width, op_.key_width, out);
-    if (norm) step_.normalize(*norm, out, out);
-    if (!op_.rotation) return 1;
-    const Attend::Rotation& rotation = *op_.rotation;
-    const float* angles =
-        step_.batch.rope_angles[rotation.table] + token * (size_t{1} + rotation.width);
-    step_.kernels.rotate(out + rotation.offset, angles, rotation.width, rotation.adjacent_pairs);
-    return angles[rotation.width];
+    return step_.position_head(source.row(worker_.shard, token) + head * op_.key_width,
+                               op_.key_width, norm, op_.rotation, token, out);
   }
 
   void store(const AttentionSchedule::Store& run) const {
@@ -112,6 +103,10 @@ class Attention {
       const float* value =
           op_.value ? op_.value->row(worker_.shard, token) + run.kv_head * op_.value_width
                     : nullptr;
+      if (value && op_.value_norm) {
+        step_.normalize(*op_.value_norm, value, space_.totals);
+        value = space_.totals;
+      }
       step_.kernels.store_position(layout_, tile, (run.position + i) % kCacheTile, space_.queries,
                                    value);
     }
@@ -136,7 +131,7 @@ class Attention {
     for (int row = task.first; row < task.last; ++row) {
       const int position = position_of(task, row);
       const int from = std::max(0, pool_.shape().first_seen(position) - start);
-      const int to = std::min(kCacheTile, position + 1 - start);
+      const int to = std::min(kCacheTile, last_seen(task, row) + 1 - start);
       if (from >= to) continue;
       queries[count++] = {space_.queries + (row - task.first) * op_.key_width,
                           partial_of(row),
@@ -153,7 +148,8 @@ class Attention {
   void finish(const Task& task, int row, float* total) const {
     const int width = op_.value_width, token = token_of(task, row);
     const int column = head_of(task, row) * width;
-    const float scale = 1 / total[layout_.value_stride + kWeightSum];
+    const float scale =
+        softmax_scale(total + layout_.value_stride, step_.local(op_.sinks), head_of(task, row));
     if (!step_.handed) return step_.write(*op_.target, token, column, width, total, scale, false);
     step_.kernels.scale_add(total, scale, nullptr, width, total);
     step_.hand_over(op_.target->width, token, column, width, total);
@@ -216,38 +212,34 @@ class Attention {
 
 }  // namespace
 
+float softmax_scale(const float* extra, const float* sinks, int head) {
+  return 1 / (extra[kWeightSum] + (sinks ? std::exp(sinks[head] - extra[kTopScore]) : 0));
+}
+
 void Attend::prepare(Setup& setup) {
   for (int size : {heads, kv_heads, key_width, value_width}) checked_dimension(size);
   const auto holds = [](const Buffer* buffer, int64_t count, int width) {
     return buffer->width == count * width;
   };
   require(heads <= kMaxBatch && heads % kv_heads == 0 && holds(query, heads, key_width) &&
-              holds(key, kv_heads, key_width) && holds(target, heads, value_width) &&
+              (!key || holds(key, kv_heads, key_width)) && holds(target, heads, value_width) &&
               (value ? holds(value, kv_heads, value_width) : value_width <= key_width),
           "attention does not match its buffers");
   require(target != query && window >= 0, "attention needs its own target and a valid window");
   require(alibi_slopes.empty() || std::ssize(alibi_slopes) == heads, "each head needs a slope");
-  for (const std::optional<Norm>& norm : {query_norm, key_norm}) {
-    if (norm) check_norm(norm, std::min(key_width, norm->weight->length));
-  }
-  if (rotation) {
-    require(rotation->table >= 0 && rotation->table < std::ssize(setup.rope_widths) &&
-                rotation->width > 0 && rotation->width % 2 == 0 && rotation->offset >= 0 &&
-                rotation->offset <= key_width - rotation->width,
-            "a rotation lies outside its head");
-    int& width = setup.rope_widths[rotation->table];
-    require(width == 0 || width == rotation->width, "a rope table is used at two widths");
-    width = rotation->width;
-  }
+  require(!sinks || sinks->length == heads, "each head needs a sink");
+  for (const auto& norm : {query_norm, key_norm}) check_head(setup, key_width, norm, rotation);
+  check_norm(value_norm, value_width);
   require(pool >= 0 && pool < std::ssize(setup.pools), "attention needs a pool of pages");
   PagePool& pages = setup.pools[pool];
-  layer = pages.add_layer({kv_heads, key_width, value_width, !value, window});
-  const AttentionKind own(pool, heads, pages.shape(), setup.batch, setup.context);
+  const CacheShape shape{kv_heads, key_width, value_width, key && !value, window};
+  require(key || (pages.layers() > 0 && pages.shape() == shape), "there is no cache to borrow");
+  layer = key ? pages.add_layer(shape) : pages.layers() - 1;
+  const AttentionKind own(pool, heads, is_causal, pages.shape(), setup.batch, setup.context);
   kind = static_cast<int>(std::ranges::find(setup.attentions, own) - setup.attentions.begin());
   if (kind == std::ssize(setup.attentions)) setup.attentions.push_back(own);
 
-  Needs::raise(setup.needs.inner_floats, size_t{1} * setup.batch * ceil_div(target->width, kBlock) *
-                                             sizeof(ActivationBlock) / sizeof(float));
+  reserve_handing(setup, *target);
   Carver measure;
   ThreadSpace(measure, pages.layout());
   Needs::raise(setup.needs.thread_bytes, measure.bytes());

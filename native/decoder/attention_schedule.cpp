@@ -16,11 +16,11 @@ int64_t work_of(int rows, int tiles) { return int64_t{std::max(rows, kStreamingR
 
 }  // namespace
 
-AttentionKind::AttentionKind(int pool_index, int query_heads, const CacheShape& shape, int batch,
-                             int context)
-    : pool(pool_index), heads(query_heads) {
+AttentionKind::AttentionKind(int pool_index, int query_heads, bool causal, const CacheShape& shape,
+                             int batch, int context)
+    : pool(pool_index), heads(query_heads), is_causal(causal) {
   int tiles = ceil_div(context, kCacheTile);
-  if (shape.window > 0) tiles = std::min(tiles, shape.window / kCacheTile + 3);
+  if (shape.window > 0 && causal) tiles = std::min(tiles, shape.window / kCacheTile + 3);
   most_partials = size_t{1} * std::min(batch, few_tokens(heads)) * heads * tiles;
 }
 
@@ -79,8 +79,9 @@ AttentionSchedule::Strip AttentionSchedule::strip_of(const Span& span, int first
           first,
           last,
           pool_.shape().first_seen(span.position + first / group_) / kCacheTile,
-          (span.position + (last - 1) / group_) / kCacheTile,
-          0};
+          last_seen(span.position + (last - 1) / group_, span.position + span.tokens) / kCacheTile,
+          0,
+          span.position + span.tokens};
 }
 
 void AttentionSchedule::add_stores(const Span& span, int first_token) {

@@ -16,9 +16,11 @@ inline constexpr int kQueryBlock = 48;  // The most queries in a task.
 struct AttentionKind {
   int pool;
   int heads;
+  bool is_causal;
   size_t most_partials;  // In one round.
 
-  AttentionKind(int pool_index, int query_heads, const CacheShape& shape, int batch, int context);
+  AttentionKind(int pool_index, int query_heads, bool causal, const CacheShape& shape, int batch,
+                int context);
   bool operator==(const AttentionKind&) const = default;
 };
 
@@ -31,6 +33,7 @@ class AttentionSchedule {
     int first, last;
     int first_tile, last_tile;  // Both are seen.
     size_t first_partial;
+    int end;  // Of the span, in its sequence.
 
     int rows() const { return last - first; }
     int tiles() const { return last_tile - first_tile + 1; }
@@ -61,6 +64,12 @@ class AttentionSchedule {
 
   AttentionSchedule(const AttentionKind& kind, const PagePool& pool, std::span<const Span> spans,
                     const Pool& threads);
+
+  int last_seen(int position, int span_end) const {
+    const int window = pool_.shape().window;
+    if (kind_.is_causal) return position;
+    return window > 0 && window < span_end - position ? position + window - 1 : span_end - 1;
+  }
 
   ByShard<Store> stores;
   std::vector<Strip> strips;

@@ -19,6 +19,12 @@ void project_into(Step& step, const Buffer& source, std::span<const int32_t> pic
   project(step, step.stage(source, rows, {}, quantize, picked.data()), {&output, 1}, scale, false);
 }
 
+size_t total_width(std::span<const Buffer* const> buffers) {
+  size_t width = 0;
+  for (const Buffer* buffer : buffers) width += buffer->width;
+  return width;
+}
+
 }  // namespace
 
 const Buffer* Program::add_buffer(int width) {
@@ -31,13 +37,14 @@ Decoder::Decoder(Weights& weights, Program program, int batch, CachePlan cache)
       program_(std::move(program)),
       batch_(batch),
       context_(checked_dimension(cache.context)),
+      states_(pool_->shards(), cache.slots),
       rope_widths_(program_.rope_tables) {
   require(batch >= 1 && batch <= kMaxBatch, "the batch size is out of range");
   require(!program_.buffers.empty(), "a program needs a hidden state");
   for (PoolPlan& plan : cache.pools) pages_.emplace_back(cache.format, std::move(plan));
   weights.seal();
   Needs needs;
-  Setup setup{batch, context_, pool_->shards(), needs, pages_, attentions_, rope_widths_};
+  Setup setup{batch, context_, pool_->shards(), needs, pages_, attentions_, rope_widths_, states_};
   for (Operation& operation : program_.operations) {
     std::visit([&](auto& each) { each.prepare(setup); }, operation);
     if (is_stateful(operation) || std::holds_alternative<Embed>(operation)) {
@@ -55,7 +62,10 @@ Decoder::Decoder(Weights& weights, Program program, int batch, CachePlan cache)
   for (const Matrix& matrix : weights.matrices()) needs.stage(batch, 1, matrix, false);
   scratch_.emplace(pool_->shards(), batch, needs, program_.buffers);
   for (PagePool& pages : pages_) pages.allocate(pool_->shards());
-  find_shortcuts(program_.operations, pages_, &program_.buffers[0]);
+  states_.allocate();
+  std::vector<const Buffer*> results = program_.outputs;
+  results.push_back(&program_.buffers[0]);
+  find_shortcuts(program_.operations, pages_, results);
 }
 
 void Decoder::copy_page(int pool, int source, int target) {
@@ -64,7 +74,7 @@ void Decoder::copy_page(int pool, int source, int target) {
 }
 
 std::vector<Region> Decoder::cache_regions() const {
-  std::vector<Region> found;
+  std::vector<Region> found = states_.regions();
   for (const PagePool& pages : pages_)
     std::ranges::copy(pages.regions(), std::back_inserter(found));
   return found;
@@ -73,16 +83,18 @@ std::vector<Region> Decoder::cache_regions() const {
 Batch Decoder::checked_batch(const StepRequest& request) const {
   Batch batch;
   batch.positions = checked_positions(request.spans, pages_, context_, batch_);
-  const size_t width = program_.buffers[0].width, tokens = batch.positions.size();
+  check_slots(request.spans, states_);
+  const size_t tokens = batch.positions.size();
   const auto all_below = [](std::span<const int32_t> values, int64_t limit) {
     return std::ranges::all_of(values, [&](int32_t at) { return at >= 0 && at < limit; });
   };
   require(request.token_ids.size() == (vocabulary_ ? tokens : 0),
           "the token ids do not match the spans");
-  require(request.hidden_inputs.size() == (vocabulary_ ? 0 : tokens * width),
+  require(request.hidden_inputs.size() == tokens * total_width(program_.inputs),
           "the hidden inputs do not match the spans");
   require(all_below(request.token_ids, vocabulary_), "a token id is outside the vocabulary");
-  require(request.hidden_outputs.empty() || request.hidden_outputs.size() == tokens * width,
+  require(request.hidden_outputs.empty() ||
+              request.hidden_outputs.size() == tokens * total_width(program_.outputs),
           "the hidden outputs do not match the batch");
   const size_t chosen = request.logit_rows.size();
   require(chosen <= tokens && all_below(request.logit_rows, tokens) &&
@@ -94,6 +106,12 @@ Batch Decoder::checked_batch(const StepRequest& request) const {
   batch.tokens = static_cast<int>(tokens);
   batch.token_ids = request.token_ids.data();
   batch.pools = &pages_;
+  batch.states = &states_;
+  batch.spans = request.spans;
+  for (const Span& span : request.spans) {
+    batch.first_tokens.push_back(static_cast<int>(batch.span_of.size()));
+    batch.span_of.insert(batch.span_of.end(), span.tokens, &span - request.spans.data());
+  }
   for (size_t table = 0; table < rope_widths_.size(); ++table) {
     const std::span<const float> angles = request.rope_angles[table];
     require(rope_widths_[table] == 0 || angles.size() == tokens * (rope_widths_[table] + 1),
@@ -101,6 +119,10 @@ Batch Decoder::checked_batch(const StepRequest& request) const {
     batch.rope_angles.push_back(angles.data());
   }
   for (const AttentionKind& kind : attentions_) {
+    require(
+        kind.is_causal ||
+            std::ranges::all_of(request.spans, [](const Span& span) { return span.position == 0; }),
+        "attention in both directions needs each text in one span");
     batch.schedules.emplace_back(kind, pages_[kind.pool], request.spans, *pool_);
   }
   return batch;
@@ -131,7 +153,7 @@ void Decoder::keep_only(Step& step, std::span<const int32_t> tokens) const {
 bool Decoder::step(const StepRequest& request, StopPoll poll) {
   const Batch batch = checked_batch(request);
   const Buffer& hidden = program_.buffers[0];
-  const size_t width = hidden.width;
+  const size_t given = total_width(program_.inputs);
   const std::span<const Operation> all = program_.operations;
   const bool drops_tokens = can_drop_tokens(batch, request);
   const size_t batched = drops_tokens ? past_state_ : all.size();
@@ -160,14 +182,21 @@ bool Decoder::step(const StepRequest& request, StopPoll poll) {
     Step step{worker, weights_.kernels(), *scratch_, batch, stop};
     if (!request.hidden_inputs.empty()) {
       worker.for_each(batch.tokens, [&](int token) {
-        std::copy_n(&request.hidden_inputs[token * width], width, hidden.row(worker.shard, token));
+        const float* values = &request.hidden_inputs[token * given];
+        for (const Buffer* each : program_.inputs) {
+          std::copy_n(values, each->width, each->row(worker.shard, token));
+          values += each->width;
+        }
       });
       worker.global_barrier();
     }
     if (!run(step, all.first(batched))) return;
     if (worker.id == 0 && !request.hidden_outputs.empty()) {
+      float* out = request.hidden_outputs.data();
       for (int token = 0; token < batch.tokens; ++token) {
-        std::copy_n(hidden.row(0, token), width, &request.hidden_outputs[token * width]);
+        for (const Buffer* each : program_.outputs) {
+          out = std::copy_n(each->row(0, token), each->width, out);
+        }
       }
     }
     if (request.logit_rows.empty()) return;

@@ -12,6 +12,8 @@ namespace numadeck {
 struct Program {
   std::deque<Buffer> buffers;  // The first is the hidden state.
   std::vector<Operation> operations;
+  // Side by side in each row: what a step is given, and the hidden states that it gives.
+  std::vector<const Buffer*> inputs, outputs;
   std::optional<Linear> head;
   float head_scale = 1;
   int rope_tables = 0;
@@ -21,7 +23,7 @@ struct Program {
 
 struct StepRequest {
   std::vector<Span> spans;
-  std::span<const int32_t> token_ids;  // Or, for a program without an embedding:
+  std::span<const int32_t> token_ids;  // For a program with an embedding.
   std::span<const float> hidden_inputs;
   std::vector<std::span<const float>> rope_angles;
   std::span<const int32_t> logit_rows;
@@ -56,6 +58,7 @@ class Decoder {
   Program program_;
   int batch_, context_;
   std::deque<PagePool> pages_;
+  StatePool states_;
   std::vector<AttentionKind> attentions_;
   std::vector<int> rope_widths_;
   int vocabulary_ = 0;     // 0 without an embedding.

@@ -78,7 +78,7 @@ void narrow_by_expert(Step& step, const RouteExperts& op, const Assignment& slot
 
 void RouteExperts::prepare(Setup& setup) {
   prepare_routing(setup, *this);
-  prepare_feed_forward(setup, experts, router.weight->rows, routing.top_k);
+  prepare_feed_forward(setup, experts, count(), routing.top_k);
   for (int shard = 0; shard < std::ssize(setup.shards); ++shard) {
     const size_t rows = scarce_rows(*experts.down.weight, shard, setup.shards[shard].cpus.size());
     Carver measure;

@@ -54,12 +54,12 @@ void InnerLayer::fill(int item, Chunk chunk, const Inputs& inputs, int count, in
                       const int* picked) const {
   const Buffer inner = step_.scratch.inner(width_);
   const int shard = step_.worker.shard;
-  const float* gate = block_.gate
-                          ? step_.multiply(*block_.gate, item, chunk, inputs, count, 0, 0, picked)
-                          : nullptr;
-  const float* up = step_.multiply(block_.up, item, chunk, inputs, count, 1, 0, picked);
+  float* gate = block_.gate ? step_.multiply(*block_.gate, item, chunk, inputs, count, 0, 0, picked)
+                            : nullptr;
+  float* up = step_.multiply(block_.up, item, chunk, inputs, count, 1, 0, picked);
   for (int i = 0; i < count; ++i) {
     const int at = i * kChunkRows, slot = first_slot + i;
+    if (gate && block_.clamp) step_.kernels.clamp(*block_.clamp, gate + at, up + at, chunk.rows);
     const auto activate = [&](float* out) {
       step_.kernels.activate(block_.activation, (gate ? gate : up) + at, gate ? up + at : nullptr,
                              chunk.rows, out);

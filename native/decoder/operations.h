@@ -5,11 +5,11 @@
 #pragma once
 
 #include <optional>
-#include <variant>
 #include <vector>
 
 #include "decoder/attention_schedule.h"
 #include "decoder/scratch.h"
+#include "decoder/state_pool.h"
 
 namespace numadeck {
 
@@ -23,13 +23,22 @@ struct Setup {
   std::deque<PagePool>& pools;
   std::vector<AttentionKind>& attentions;
   std::vector<int>& rope_widths;  // By table; 0 while unused.
+  StatePool& states;
 };
 
 struct Norm {
-  const Vector* weight;
+  const Vector* weight;  // Null, like the bias, if there is none.
   const Vector* bias;
   float epsilon;
   bool centered;
+  int group = 0;
+
+  int width() const { return group > 0 || !weight ? group : weight->length; }
+};
+
+struct Rotation {
+  int table, width, offset;
+  bool adjacent_pairs;
 };
 
 struct Linear {
@@ -51,6 +60,36 @@ struct Normalize {
   const Buffer *source, *target;
   Norm norm;
   bool accumulate;
+
+  void prepare(Setup& setup);
+  void run(Step& step) const;
+};
+
+struct Multiply {
+  const Buffer *target, *values, *gate;
+  const Vector* fixed_gate;
+  Activation activation;
+  float scale;
+  bool accumulate;
+  int width = 0;  // Of the product.
+
+  void prepare(Setup& setup);
+  void run(Step& step) const;
+};
+
+struct Match {
+  const Buffer *left, *right, *target;
+  float scale;
+
+  void prepare(Setup& setup);
+  void run(Step& step) const;
+};
+
+struct MixStreams {
+  const Buffer *streams, *logits, *target, *openings;
+  const Vector *scales, *biases;
+  float epsilon;
+  int rounds;
 
   void prepare(Setup& setup);
   void run(Step& step) const;
@@ -82,10 +121,6 @@ struct ProjectHeads {
 };
 
 struct Attend {
-  struct Rotation {
-    int table, width, offset;
-    bool adjacent_pairs;
-  };
   const Buffer *query, *key, *value, *target;
   int heads, kv_heads, key_width, value_width;
   float scale;
@@ -96,6 +131,9 @@ struct Attend {
   bool alibi_in_bf16 = false;
   int window = 0;  // 0 sees everything.
   int pool = 0;
+  std::optional<Norm> value_norm = {};
+  const Vector* sinks = nullptr;
+  bool is_causal = true;
   int layer = -1, kind = -1;        // Within the pool, and in `Setup::attentions`.
   const Project* reader = nullptr;  // The next operation, if nothing else reads the target.
 
@@ -112,32 +150,33 @@ struct FeedForward {
   const Vector* output_gate = nullptr;
   float scale = 1;
   bool accumulate = false;
+  std::optional<Clamp> clamp = {};
 
   void prepare(Setup& setup);
   void run(Step& step) const;
 };
 
 struct RouteExperts {
+  enum class Scoring { softmax, sigmoid, root_softplus };
   struct Routing {
     int top_k;
-    bool sigmoid, renormalize;
+    Scoring scoring;
+    bool renormalize;
     const Vector* selection_bias;
     int groups, top_groups;
+    float softcap = 0;
+    const Vector* expert_scales = nullptr;
+    const Buffer* chosen = nullptr;
   };
   FeedForward experts;  // Its matrices are stacks.
-  Linear router;
+  Linear router;        // Without a matrix if there are `logits`.
   Routing routing;
+  const Buffer* logits = nullptr;
+
+  int count() const { return experts.up.weight->count; }
 
   void prepare(Setup& setup);
   void run(Step& step) const;
 };
-
-using Operation =
-    std::variant<Embed, Normalize, Project, ProjectHeads, Attend, FeedForward, RouteExperts>;
-
-// Whether it keeps something of each token, for the tokens after it.
-inline bool is_stateful(const Operation& operation) {
-  return std::holds_alternative<Attend>(operation);
-}
 
 }  // namespace numadeck

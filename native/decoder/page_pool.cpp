@@ -10,6 +10,12 @@ int PagePool::add_layer(const CacheShape& shape) {
           "the cache cannot have this format");
   shape_ = shape;
   layout_ = tile_layout(format_, shape.key_width, shape.value_width, shape.latent);
+  if (shape.stride != 0) {
+    require(shape.stride > 0 && kCacheTile % shape.stride == 0, "entries must divide a page");
+    layout_.values_at = entry_bytes(format_, shape.key_width);
+    entry_bytes_ = layout_.values_at + entry_bytes(format_, shape.latent ? 0 : shape.value_width);
+    layout_.bytes = kCacheTile / shape.stride * entry_bytes_;
+  }
   return layers_++;
 }
 
@@ -47,13 +53,6 @@ void PagePool::copy_page(Pool& threads, int source, int target) const {
   });
 }
 
-std::vector<Region> PagePool::regions() const {
-  std::vector<Region> found;
-  for (int shard = 0; shard < std::ssize(arenas_); ++shard) {
-    const Arena& arena = arenas_[shard];
-    if (arena.size() > 0) found.push_back({shard, arena.data(), arena.size()});
-  }
-  return found;
-}
+std::vector<Region> PagePool::regions() const { return regions_of(arenas_); }
 
 }  // namespace numadeck

@@ -19,12 +19,14 @@ struct CachePlan {
   Format format = Format::fp16;
   int context = 0;  // The longest sequence.
   std::vector<PoolPlan> pools;
+  int slots = 0;
 };
 
 struct CacheShape {
   int kv_heads, key_width, value_width;
   bool latent;
-  int window;  // 0 sees everything.
+  int window;      // 0 sees everything.
+  int stride = 0;  // For a pool of entries instead of tiles, the positions that make one.
 
   bool operator==(const CacheShape&) const = default;
   int first_seen(int position) const { return window > 0 ? std::max(0, position - window + 1) : 0; }
@@ -42,6 +44,7 @@ class PagePool {
   void allocate(const std::vector<Shard>& shards);
 
   int pages() const { return plan_.pages; }
+  int layers() const { return layers_; }
   const CacheShape& shape() const { return shape_; }
   const TileLayout& layout() const { return layout_; }
   int owner(int page, int head) const { return plan_.owners[unit(page, head)]; }
@@ -50,6 +53,11 @@ class PagePool {
   uint8_t* tile(int layer, int page, int head) const {
     const size_t index = static_cast<size_t>(slots_[unit(page, head)]) * layers_ + layer;
     return arenas_[owner(page, head)].data() + index * layout_.bytes;
+  }
+  // In a pool of entries: a key, and its value from `layout().values_at` on.
+  uint8_t* entry(int layer, const int* pages, int head, int index) const {
+    const int per_page = kCacheTile / shape_.stride;
+    return tile(layer, pages[index / per_page], head) + index % per_page * entry_bytes_;
   }
 
   // Each shard's threads copy their own heads.
@@ -63,6 +71,7 @@ class PagePool {
   PoolPlan plan_;
   CacheShape shape_{};
   TileLayout layout_{};
+  size_t entry_bytes_ = 0;
   int layers_ = 0;
   bool keeps_heads_whole_ = true;
   std::vector<int> slots_;  // Each unit's place among those of its owner.

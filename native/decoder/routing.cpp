@@ -19,7 +19,9 @@ int slice_columns(const Matrix& router) {
   return round_up(ceil_div(router.columns, kMostSlices), kLeastSlice);
 }
 
-int slice_count(const Matrix& router) { return ceil_div(router.columns, slice_columns(router)); }
+int slice_count(const Matrix* router) {
+  return router ? ceil_div(router->columns, slice_columns(*router)) : 1;
+}
 
 constexpr float kTaken = -INFINITY;
 
@@ -30,17 +32,48 @@ int take_best(float* ranks, int count) {
   return static_cast<int>(best - ranks);
 }
 
-// `work` has room for 3 * experts floats.
-void route(const RouteExperts::Routing& routing, const float* logits, const float* bias,
-           int experts, float* work, int* chosen, float* weights) {
-  float *scores = work, *ranks = scores + experts, *group_ranks = ranks + experts;
-  const float top = *std::max_element(logits, logits + experts);
-  for (int i = 0; i < experts; ++i) {
-    scores[i] = routing.sigmoid ? 1 / (1 + std::exp(-logits[i])) : std::exp(logits[i] - top);
+// Turns logits into scores, in place.
+void score(const Kernels& kernels, const RouteExperts::Routing& routing, float* values, int count) {
+  using Scoring = RouteExperts::Scoring;
+  for (int i = 0; routing.softcap > 0 && i < count; ++i) {
+    values[i] = routing.softcap * std::tanh(values[i] / routing.softcap);
   }
-  const float total = routing.sigmoid ? 1 : std::accumulate(scores, scores + experts, 0.0f);
+  if (routing.scoring == Scoring::sigmoid) {
+    kernels.activate(Activation::sigmoid, values, nullptr, count, values);
+  } else if (routing.scoring == Scoring::root_softplus) {
+    kernels.activate(Activation::softplus, values, nullptr, count, values);
+    for (int i = 0; i < count; ++i) values[i] = std::sqrt(values[i]);
+  } else {
+    const float top = *std::max_element(values, values + count);
+    for (int i = 0; i < count; ++i) values[i] -= top;
+    kernels.activate(Activation::exponential, values, nullptr, count, values);
+    kernels.scale_add(values, 1 / std::accumulate(values, values + count, 0.0f), nullptr, count,
+                      values);
+  }
+}
+
+// An expert that is named twice takes both shares, and another fills its place with no weight.
+void take_named(const float* named, int top_k, const float* scores, float* ranks, int experts,
+                int* chosen, float* weights) {
+  int count = 0;
+  for (float name : std::span(named, top_k)) {
+    const int expert = name >= 0 && name < experts ? static_cast<int>(name) : 0;
+    const int at = static_cast<int>(std::find(chosen, chosen + count, expert) - chosen);
+    if (at == count) weights[count++] = 0;
+    chosen[at] = expert;
+    weights[at] += scores[expert];
+    ranks[expert] = kTaken;
+  }
+  for (; count < top_k; weights[count++] = 0) chosen[count] = take_best(ranks, experts);
+}
+
+// Overwrites the logits.
+void route(const Step& step, const RouteExperts::Routing& routing, int token, float* scores,
+           int experts, int* chosen, float* weights) {
+  float *ranks = reinterpret_cast<float*>(step.thread.work), *group_ranks = ranks + experts;
+  const float* bias = step.local(routing.selection_bias);
+  score(step.kernels, routing, scores, experts);
   for (int i = 0; i < experts; ++i) {
-    scores[i] /= total;
     // A NaN must not be chosen twice; it still reaches the output through its weight.
     ranks[i] = std::isnan(scores[i]) ? 0 : scores[i] + (bias ? bias[i] : 0);
   }
@@ -61,12 +94,19 @@ void route(const RouteExperts::Routing& routing, const float* logits, const floa
     }
   }
 
-  float sum = 1e-20f;
-  for (int i = 0; i < routing.top_k; ++i) {
-    chosen[i] = take_best(ranks, experts);
-    sum += weights[i] = scores[chosen[i]];
+  if (routing.chosen) {
+    take_named(routing.chosen->row(step.worker.shard, token), routing.top_k, scores, ranks, experts,
+               chosen, weights);
   }
-  for (int i = 0; routing.renormalize && i < routing.top_k; ++i) weights[i] /= sum;
+  for (int i = 0; !routing.chosen && i < routing.top_k; ++i) {
+    chosen[i] = take_best(ranks, experts);
+    weights[i] = scores[chosen[i]];
+  }
+  const float sum = std::accumulate(weights, weights + routing.top_k, 1e-20f);
+  for (int i = 0; i < routing.top_k; ++i) {
+    if (routing.renormalize) weights[i] /= sum;
+    if (routing.expert_scales) weights[i] *= step.local(routing.expert_scales)[chosen[i]];
+  }
 }
 
 void sort_by_expert(const Assignment& slots, int tokens, int top_k, int experts) {
@@ -88,7 +128,7 @@ void sort_by_expert(const Assignment& slots, int tokens, int top_k, int experts)
 void multiply_router(Step& step, const Linear& router, const Inputs& inputs, int first, int count,
                      float* partials) {
   const Matrix& matrix = *router.weight;
-  const int slices = slice_count(matrix), columns = slice_columns(matrix);
+  const int slices = slice_count(&matrix), columns = slice_columns(matrix);
   const RowChunks chunks(0, matrix.rows, step.worker, slices);
   step.share(chunks.count() * slices, [&](int task) {
     const int slice = task % slices;
@@ -107,7 +147,7 @@ void multiply_router(Step& step, const Linear& router, const Inputs& inputs, int
 }  // namespace
 
 Assignment::Assignment(Carver& carver, const RouteExperts& op, int tokens) {
-  const size_t visits = size_t{1} * tokens * op.routing.top_k, experts = op.router.weight->rows;
+  const size_t visits = size_t{1} * tokens * op.routing.top_k, experts = op.count();
   chosen = carver.take<int>(visits);
   chosen_weights = carver.take<float>(visits);
   token_slots = carver.take<int>(visits);
@@ -116,42 +156,51 @@ Assignment::Assignment(Carver& carver, const RouteExperts& op, int tokens) {
   starts = carver.take<int>(experts + 1);
   active = carver.take<int>(experts);
   active_count = carver.take<int>(1);
-  partial_logits = carver.take<float>(experts * tokens * slice_count(*op.router.weight));
+  partial_logits = carver.take<float>(experts * tokens * slice_count(op.router.weight));
 }
 
 void prepare_routing(Setup& setup, const RouteExperts& op) {
   const RouteExperts::Routing& routing = op.routing;
-  const Matrix& router = *op.router.weight;
-  const int count = router.rows;
-  check_linear(op.router, 1, op.experts.source->width, count);
+  const int count = op.count();
+  if (op.router.weight) {
+    check_linear(op.router, 1, op.experts.source->width, count);
+    setup.needs.stage(setup.batch, 1, *op.router.weight, op.experts.norm.has_value());
+  }
+  require(op.router.weight ? !op.logits : op.logits && op.logits->width == count,
+          "experts need a router, or its logits");
+  require(!routing.chosen || (routing.chosen->width == routing.top_k && routing.groups == 1),
+          "the named experts do not match the routing");
   require(routing.groups >= 1 && count % routing.groups == 0 && routing.top_groups >= 1 &&
               routing.top_groups <= routing.groups && routing.top_k >= 1 &&
               routing.top_k <= count / routing.groups * routing.top_groups,
           "the routing cannot choose that many experts");
-  require(!routing.selection_bias || routing.selection_bias->length == count,
-          "the selection bias does not match the experts");
-  setup.needs.stage(setup.batch, 1, router, op.experts.norm.has_value());
-  Needs::raise(setup.needs.thread_bytes, 3 * count * sizeof(float));
+  for (const Vector* each : {routing.selection_bias, routing.expert_scales}) {
+    require(!each || each->length == count, "a bias or scale does not match the experts");
+  }
+  Needs::raise(setup.needs.thread_bytes, 2 * count * sizeof(float));
 }
 
 void assign(Step& step, const RouteExperts& op, const Inputs& inputs, const Assignment& slots) {
-  const int tokens = step.batch.tokens, experts = op.router.weight->rows, top_k = op.routing.top_k;
+  const int tokens = step.batch.tokens, experts = op.count(), top_k = op.routing.top_k;
   const int own = step.worker.shard, shards = step.scratch.shard_count();
   const bool is_divided = tokens > kFewTokens && shards > 1;
   const int first = is_divided ? tokens * own / shards : 0;
   const int count = is_divided ? tokens * (own + 1) / shards - first : tokens;
-  multiply_router(step, op.router, inputs, first, count, slots.partial_logits);
-  step.barrier(Reach::shard);
+  if (!op.logits) {
+    multiply_router(step, op.router, inputs, first, count, slots.partial_logits);
+    step.barrier(Reach::shard);
+  }
 
-  const int slices = slice_count(*op.router.weight);
+  const int slices = slice_count(op.router.weight);
   const auto route_token = [&](size_t token) {
     float* logits = slots.partial_logits + token * slices * experts;
+    if (op.logits) std::copy_n(op.logits->row(own, token), experts, logits);
     for (int slice = 1; slice < slices; ++slice) {
       step.kernels.scale_add(logits + slice * experts, 1, logits, experts, logits);
     }
     const size_t at = token * top_k;
-    route(op.routing, logits, step.local(op.routing.selection_bias), experts,
-          reinterpret_cast<float*>(step.thread.work), slots.chosen + at, slots.chosen_weights + at);
+    route(step, op.routing, static_cast<int>(token), logits, experts, slots.chosen + at,
+          slots.chosen_weights + at);
     for (int shard = 0; is_divided && shard < shards; ++shard) {
       if (shard == own) continue;
       Carver carver(step.scratch[shard].work);

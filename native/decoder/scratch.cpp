@@ -48,12 +48,6 @@ Scratch::Scratch(const std::vector<Shard>& shards, int batch, const Needs& needs
   }
 }
 
-std::vector<Region> Scratch::regions() const {
-  std::vector<Region> found;
-  for (const Arena& arena : arenas_) {
-    found.push_back({static_cast<int>(found.size()), arena.data(), arena.size()});
-  }
-  return found;
-}
+std::vector<Region> Scratch::regions() const { return regions_of(arenas_); }
 
 }  // namespace numadeck

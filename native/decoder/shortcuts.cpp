@@ -5,40 +5,79 @@ namespace {
 
 enum class Use { none, reads, replaces };
 
-Use use_of(const Buffer* buffer, const Buffer* source, const Buffer* target, bool accumulate) {
-  if (buffer == source || (buffer == target && accumulate)) return Use::reads;
+using Buffers = std::initializer_list<const Buffer*>;
+
+Use use_of(const Buffer* buffer, Buffers sources, const Buffer* target, bool accumulate = false) {
+  if (std::ranges::count(sources, buffer) > 0 || (buffer == target && accumulate))
+    return Use::reads;
   return buffer == target ? Use::replaces : Use::none;
 }
 
-Use use_of(const Buffer* buffer, const Embed& op) {
-  return use_of(buffer, nullptr, op.target, false);
-}
+Use use_of(const Buffer* buffer, const Embed& op) { return use_of(buffer, {}, op.target); }
 Use use_of(const Buffer* buffer, const Normalize& op) {
-  return use_of(buffer, op.source, op.target, op.accumulate);
+  return use_of(buffer, {op.source}, op.target, op.accumulate);
+}
+Use use_of(const Buffer* buffer, const Multiply& op) {
+  return use_of(buffer, {op.values, op.gate}, op.target, op.accumulate);
+}
+Use use_of(const Buffer* buffer, const Match& op) {
+  return use_of(buffer, {op.left, op.right}, op.target);
+}
+Use use_of(const Buffer* buffer, const MixStreams& op) {
+  return use_of(buffer, {op.streams, op.logits}, op.target);
 }
 Use use_of(const Buffer* buffer, const ProjectHeads& op) {
-  return use_of(buffer, op.source, op.target, false);
+  return use_of(buffer, {op.source}, op.target);
 }
 Use use_of(const Buffer* buffer, const FeedForward& op) {
-  return use_of(buffer, op.source, op.target, op.accumulate);
+  return use_of(buffer, {op.source}, op.target, op.accumulate);
 }
-Use use_of(const Buffer* buffer, const RouteExperts& op) { return use_of(buffer, op.experts); }
+Use use_of(const Buffer* buffer, const RouteExperts& op) {
+  return use_of(buffer, {op.experts.source, op.logits, op.routing.chosen}, op.experts.target,
+                op.experts.accumulate);
+}
 Use use_of(const Buffer* buffer, const Attend& op) {
-  if (buffer == op.key || buffer == op.value) return Use::reads;
-  return use_of(buffer, op.query, op.target, false);
+  return use_of(buffer, {op.query, op.key, op.value}, op.target);
 }
 Use use_of(const Buffer* buffer, const Project& op) {
   const bool writes = std::ranges::count(op.outputs, buffer, &Project::Output::target) > 0;
-  return use_of(buffer, op.source, writes ? buffer : nullptr, op.accumulate);
+  return use_of(buffer, {op.source}, writes ? buffer : nullptr, op.accumulate);
+}
+Use use_of(const Buffer* buffer, const Convolve& op) {
+  return use_of(buffer, {op.source}, op.target, op.accumulate);
+}
+Use use_of(const Buffer* buffer, const Recur& op) {
+  return use_of(buffer, {op.query, op.key, op.value, op.gate, op.steps, op.strength}, op.target);
+}
+Use use_of(const Buffer* buffer, const Average& op) {
+  return use_of(buffer, {op.source, op.gate}, op.target);
+}
+Use use_of(const Buffer* buffer, const Remember& op) {
+  return use_of(buffer, {op.key, op.value}, nullptr);
+}
+Use use_of(const Buffer* buffer, const Choose& op) {
+  return use_of(buffer, {op.query, op.weights}, op.target);
+}
+Use use_of(const Buffer* buffer, const AttendSparse& op) {
+  const bool lists = std::ranges::count(op.recalls, buffer, &AttendSparse::Recall::chosen) > 0;
+  return use_of(buffer, {op.query, lists ? buffer : nullptr}, op.target);
 }
 
 // Whether what `buffer` holds now is read by these operations, or after them.
-bool is_needed(const Buffer* buffer, std::span<const Operation> later, const Buffer* result) {
+bool is_needed(const Buffer* buffer, std::span<const Operation> later, Results results) {
   for (const Operation& operation : later) {
     const Use use = std::visit([&](const auto& op) { return use_of(buffer, op); }, operation);
     if (use != Use::none) return use == Use::reads;
   }
-  return buffer == result;
+  return std::ranges::count(results, buffer) > 0;
+}
+
+// The first of the later operations, if it is a plain projection and alone reads `target`.
+const Project* only_reader(const Buffer* target, std::span<const Operation> later,
+                           Results results) {
+  const Project* next = later.empty() ? nullptr : std::get_if<Project>(&later[0]);
+  const bool reads = next && next->source == target && !next->norm;
+  return reads && !is_needed(target, later.subspan(1), results) ? next : nullptr;
 }
 
 // Whether each KV head's rows of `matrix` are computed by the shard that keeps the head.
@@ -68,22 +107,21 @@ bool feeds_own_heads(const Project& project, const Attend& attend, const PagePoo
 }  // namespace
 
 void find_shortcuts(std::span<Operation> operations, const std::deque<PagePool>& pools,
-                    const Buffer* result) {
+                    Results results) {
   for (size_t at = 0; at < operations.size(); ++at) {
+    const std::span<Operation> later = operations.subspan(at + 1);
+    if (Recur* recur = std::get_if<Recur>(&operations[at])) {
+      recur->reader = only_reader(recur->target, later, results);
+    }
     Attend* attend = std::get_if<Attend>(&operations[at]);
     if (!attend) continue;
-    const std::span<Operation> later = operations.subspan(at + 1);
     if (Project* before = at > 0 ? std::get_if<Project>(&operations[at - 1]) : nullptr) {
       before->stays_on_shard = feeds_own_heads(*before, *attend, pools[attend->pool]) &&
                                std::ranges::none_of(before->outputs, [&](const auto& output) {
-                                 return is_needed(output.target, later, result);
+                                 return is_needed(output.target, later, results);
                                });
     }
-    const Project* after = later.empty() ? nullptr : std::get_if<Project>(&later[0]);
-    if (after && after->source == attend->target && !after->norm &&
-        !is_needed(attend->target, later.subspan(1), result)) {
-      attend->reader = after;
-    }
+    attend->reader = only_reader(attend->target, later, results);
   }
 }
 

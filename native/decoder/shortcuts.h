@@ -3,12 +3,14 @@
 
 #include <span>
 
-#include "decoder/operations.h"
+#include "decoder/sequence_operations.h"
 
 namespace numadeck {
 
-// For prepared operations and allocated pools. The caller reads `result` after the last operation.
+using Results = std::span<const Buffer* const>;  // What is read after the last operation.
+
+// For prepared operations and allocated pools.
 void find_shortcuts(std::span<Operation> operations, const std::deque<PagePool>& pools,
-                    const Buffer* result);
+                    Results results);
 
 }  // namespace numadeck

@@ -41,4 +41,20 @@ std::vector<int> checked_positions(std::span<const Span> spans, const std::deque
   return positions;
 }
 
+void check_slots(std::span<const Span> spans, const StatePool& states) {
+  if (states.is_empty()) return;
+  const auto is_slot = [&](int slot) { return slot >= 0 && slot < states.slots(); };
+  std::vector<bool> is_written(states.slots());
+  for (const Span& span : spans) {
+    require(is_slot(span.write_slot) && !is_written[span.write_slot],
+            "a span needs a slot of its own to write");
+    is_written[span.write_slot] = true;
+  }
+  for (const Span& span : spans) {
+    require(span.position == 0 ? span.read_slot == kNoSlot
+                               : is_slot(span.read_slot) && !is_written[span.read_slot],
+            "a span past position 0, and no other, needs a slot to read that is not written");
+  }
+}
+
 }  // namespace numadeck

@@ -8,11 +8,14 @@ namespace {
 constexpr int kLeastPiece = 4 * kBlock;  // Values, whose blocks fill whole cache lines.
 
 void normalize_part(const Step& step, const Norm& norm, const float* values, int first, int count,
-                    float* out) {
+                    float* out, int skip = 0) {
+  const auto part_of = [&](const Vector* vector) {
+    return vector ? step.local(vector) + skip + first : nullptr;
+  };
   const RowScale scale =
-      step.kernels.measure_row(values, norm.weight->length, norm.epsilon, norm.centered);
-  step.kernels.normalize(values + first, scale, step.local(norm.weight) + first,
-                         norm.bias ? step.local(norm.bias) + first : nullptr, count, out + first);
+      step.kernels.measure_row(values, norm.width(), norm.epsilon, norm.centered);
+  step.kernels.normalize(values + first, scale, part_of(norm.weight), part_of(norm.bias), count,
+                         out + first);
 }
 
 void quantize_reordered(const Kernels& kernels, const float* values, const std::vector<int>& order,
@@ -35,8 +38,25 @@ RowChunks::RowChunks(int first, int last, const Worker& worker, int matrices, in
   size_ = rows_each >= 8 * kChunkRows ? kChunkRows : rows_each >= kChunkRows ? 32 : least;
 }
 
-void Step::normalize(const Norm& norm, const float* values, float* out) const {
-  normalize_part(*this, norm, values, 0, norm.weight->length, out);
+void Step::normalize(const Norm& norm, const float* values, float* out, int skip) const {
+  normalize_part(*this, norm, values, 0, norm.width(), out, skip);
+}
+
+float Step::position_head(const float* head, int width, const std::optional<Norm>& norm,
+                          const std::optional<Rotation>& rotation, int token, float* out) const {
+  std::copy_n(head, width, out);
+  if (norm) normalize(*norm, out, out);
+  if (!rotation) return 1;
+  const float* angles = batch.rope_angles[rotation->table] + token * (size_t{1} + rotation->width);
+  kernels.rotate(out + rotation->offset, angles, rotation->width, rotation->adjacent_pairs);
+  return angles[rotation->width];
+}
+
+bool Step::can_hand_over(const Project* reader, int piece) const {
+  return reader && !is_last && piece % kBlock == 0 &&
+         std::ranges::all_of(reader->outputs, [](const Project::Output& output) {
+           return reads_only_blocks(*output.linear.weight);
+         });
 }
 
 Inputs Step::stage(const Buffer& source, int rows, const std::optional<Norm>& norm, bool quantize,
@@ -125,7 +145,8 @@ float* Step::multiply(const Linear& linear, int item, Chunk chunk, const Inputs&
   }
   for (int i = 0; linear.bias && chunk.first_column == 0 && i < count; ++i) {
     float* row = out + i * kChunkRows;
-    kernels.scale_add(row, 1, local(linear.bias) + chunk.first, chunk.rows, row);
+    const float* bias = local(linear.bias) + size_t{1} * item * matrix.rows;
+    kernels.scale_add(row, 1, bias + chunk.first, chunk.rows, row);
   }
   return out;
 }
@@ -159,15 +180,35 @@ bool reads_only_blocks(const Matrix& matrix) {
 
 void check_norm(const std::optional<Norm>& norm, int width) {
   if (!norm) return;
-  require(norm->weight->length == width && (!norm->bias || norm->bias->length == width),
+  const auto covers = [&](const Vector* vector) { return !vector || vector->length == width; };
+  require(width > 0 && norm->width() == width && covers(norm->weight) && covers(norm->bias),
           "a norm does not match its input");
+}
+
+void check_head(Setup& setup, int width, const std::optional<Norm>& norm,
+                const std::optional<Rotation>& rotation) {
+  if (norm) check_norm(norm, std::min(width, norm->width()));
+  if (!rotation) return;
+  require(rotation->table >= 0 && rotation->table < std::ssize(setup.rope_widths) &&
+              rotation->width > 0 && rotation->width % 2 == 0 && rotation->offset >= 0 &&
+              rotation->offset <= width - rotation->width,
+          "a rotation lies outside its head");
+  int& used = setup.rope_widths[rotation->table];
+  require(used == 0 || used == rotation->width, "a rope table is used at two widths");
+  used = rotation->width;
+}
+
+void reserve_handing(Setup& setup, const Buffer& target) {
+  Needs::raise(setup.needs.inner_floats, size_t{1} * setup.batch * ceil_div(target.width, kBlock) *
+                                             sizeof(ActivationBlock) / sizeof(float));
 }
 
 void check_linear(const Linear& linear, int count, int columns, int rows) {
   const Matrix& matrix = *linear.weight;
   require(matrix.count == count && matrix.columns == columns && matrix.rows == rows,
           "a matrix does not match its input and output");
-  require(!linear.bias || linear.bias->length == rows, "a bias does not match its matrix");
+  require(!linear.bias || linear.bias->length == int64_t{count} * rows,
+          "a bias does not match its matrix");
 }
 
 }  // namespace numadeck

@@ -3,7 +3,7 @@
 
 #include <span>
 
-#include "decoder/operations.h"
+#include "decoder/sequence_operations.h"
 #include "decoder/stop_poll.h"
 
 namespace numadeck {
@@ -13,7 +13,11 @@ struct Batch {
   const int32_t* token_ids = nullptr;
   std::vector<int> positions;             // Of each token, in its sequence.
   std::vector<const float*> rope_angles;  // By table: [tokens][width + 1].
+  std::span<const Span> spans;
+  std::vector<int> first_tokens;  // Of each span.
+  std::vector<int> span_of;       // Each token.
   const std::deque<PagePool>* pools = nullptr;
+  const StatePool* states = nullptr;
   std::vector<AttentionSchedule> schedules;  // By kind.
 };
 
@@ -86,7 +90,13 @@ struct Step {
   const float* local(const Vector* vector) const {
     return vector ? vector->copies[worker.shard] : nullptr;
   }
-  void normalize(const Norm& norm, const float* values, float* out) const;
+  // `skip` is how far into the norm's weight these values lie.
+  void normalize(const Norm& norm, const float* values, float* out, int skip = 0) const;
+  // Copies one head, normed and rotated. Returns the rope's factor for queries.
+  float position_head(const float* head, int width, const std::optional<Norm>& norm,
+                      const std::optional<Rotation>& rotation, int token, float* out) const;
+  // Whether `reader`, the next operation, can take the result as blocks, in pieces this wide.
+  bool can_hand_over(const Project* reader, int piece) const;
 
   // Normalises and quantizes the first `rows` rows of `source`, or those listed in `picked`.
   // Every thread of the shard must call it.
@@ -114,8 +124,16 @@ struct Step {
 // Whether a product needs nothing but the blocks of its inputs.
 bool reads_only_blocks(const Matrix& matrix);
 
+// What turns a query's weighted sums into its result. `extra` is the end of its partial result.
+float softmax_scale(const float* extra, const float* sinks, int head);
+
 // The checks that operations share.
 void check_norm(const std::optional<Norm>& norm, int width);
+void check_head(Setup& setup, int width, const std::optional<Norm>& norm,
+                const std::optional<Rotation>& rotation);
+const CacheShape& checked_memory(const Setup& setup, Memory memory);
+// Room to hand over a buffer's rows.
+void reserve_handing(Setup& setup, const Buffer& target);
 void check_linear(const Linear& linear, int count, int columns, int rows);
 
 // Multiplies staged inputs by each output's matrix.

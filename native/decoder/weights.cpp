@@ -6,6 +6,15 @@
 
 namespace numadeck {
 
+std::vector<Region> regions_of(const std::deque<Arena>& arenas) {
+  std::vector<Region> found;
+  for (int shard = 0; shard < std::ssize(arenas); ++shard) {
+    const Arena& arena = arenas[shard];
+    if (arena.size() > 0) found.push_back({shard, arena.data(), arena.size()});
+  }
+  return found;
+}
+
 std::vector<Region> Vector::regions() const {
   std::vector<Region> found;
   for (const float* copy : copies) {

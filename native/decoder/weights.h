@@ -21,6 +21,9 @@ struct Region {
   size_t bytes;
 };
 
+// Of arenas by shard, without the empty ones.
+std::vector<Region> regions_of(const std::deque<Arena>& arenas);
+
 // fp32, with a copy on every shard.
 struct Vector {
   int length;

@@ -31,6 +31,12 @@ static constexpr TileLayout tile_layout(Format format, int key_width, int value_
           latent, values_at, gains_at,    gains_at + 2 * kCacheTile * sizeof(float)};
 }
 
+// In whole blocks, and then a gain.
+static constexpr size_t entry_bytes(Format format, int width) {
+  const size_t bytes = row_bytes(format, (width + kBlock - 1) / kBlock * kBlock);
+  return width == 0 ? 0 : (bytes + 3) / 4 * 4 + sizeof(float);
+}
+
 // A partial result of attention is value_stride weighted sums, followed by these.
 inline constexpr int kTopScore = 0;
 inline constexpr int kWeightSum = 1;

@@ -9,7 +9,36 @@
 
 namespace numadeck {
 
-enum class Activation { silu, gelu, gelu_tanh, relu };
+enum class Activation {
+  silu,
+  gelu,
+  gelu_tanh,
+  relu,
+  relu2,
+  sigmoid,
+  softplus,
+  tanh,
+  identity,
+  exponential
+};
+
+// As in operations.py.
+struct Clamp {
+  float limit, sharpness, offset;
+};
+
+inline constexpr int kMostTaps = 16;
+inline constexpr int kStateStrip = 32;  // A head's state is stored as [strip][key][kStateStrip].
+
+// Some tokens of one head of linear attention. Each array has a row for each token.
+struct StateUpdate {
+  int tokens, key_width, strips;
+  const float *queries, *keys, *decays;
+  const float* probes;  // keys * decays for the delta rule; otherwise null.
+  const float* strengths;
+  const float* values;  // In whole strips, as are the outputs.
+  float* outputs;
+};
 
 // What a norm measures of a whole row, so that its parts can then be scaled apart.
 struct RowScale {
@@ -38,18 +67,29 @@ struct Kernels {
                            const void* const* inputs, int tokens, float* out, size_t stride);
 
   RowScale (*measure_row)(const float* values, int count, float epsilon, bool centered);
-  // `bias` may be null.
+  // `weight` and `bias` may be null.
   void (*normalize)(const float* values, RowScale scale, const float* weight, const float* bias,
                     int count, float* out);
   // out = activation(values) * factors; `factors` may be null.
   void (*activate)(Activation activation, const float* values, const float* factors, int count,
                    float* out);
+  // Prepares both for `activate`, in place.
+  void (*clamp)(const Clamp& clamp, float* gate, float* up, int count);
   // out = scale * values + addend; `addend` may be null.
   void (*scale_add)(const float* values, float scale, const float* addend, int count, float* out);
   float (*dot)(const float* left, const float* right, int count);
   // `angles` holds count / 2 cosines, then as many sines.
   void (*rotate)(float* values, const float* angles, int count, bool adjacent_pairs);
 
+  // out = activation(bias + sum of rows[tap] * weights[tap * stride]). A null row counts as zeros.
+  void (*convolve)(const float* const* rows, int taps, const float* weights, size_t stride,
+                   const float* bias, Activation activation, int count, float* out);
+  // `before` may be `after`.
+  void (*update_state)(const StateUpdate& update, const float* before, float* after);
+
+  // One key or value of a cache that is read entry by entry: `entry_bytes` of them.
+  void (*store_entry)(Format format, const float* values, int count, uint8_t* entry);
+  void (*load_entry)(Format format, const uint8_t* entry, int count, float* values);
   void (*store_position)(const TileLayout& layout, uint8_t* tile, int position, const float* key,
                          const float* value);
   void (*attend_tile)(const TileAttention& attention, const TileQuery* queries, int count);

@@ -1,8 +1,8 @@
 // Weight formats, and how their rows are interleaved in memory.
 //
 // A panel holds as many rows as the CPU's vectors have lanes. Each block of a panel is the rows'
-// blocks transposed: first every 16-bit field, then every 32-bit word, each as one vector. So one
-// load gives a kernel the same four weights of every row.
+// blocks transposed: any leading byte, then every 16-bit field, then every 32-bit word, each as one
+// vector. So one load gives a kernel the same four weights of every row.
 #pragma once
 
 #include <cstddef>
@@ -10,7 +10,7 @@
 
 namespace numadeck {
 
-enum class Format { fp32, fp16, bf16, q8_0, q8align, q4_0, q4_1, q4_k, q6_k };
+enum class Format { fp32, fp16, bf16, q8_0, q8align, q4_0, q4_1, q4_k, q6_k, mxfp4 };
 
 inline constexpr int kRowTile = 16;  // Rows are divided in these units: whole panels on any CPU.
 inline constexpr int kBlock = 32;    // Values that share an activation scale.
@@ -21,6 +21,7 @@ struct BlockLayout {
   int bytes;
   int halves_at, halves;
   int words_at, words;
+  int leading_bytes = 0;  // 1 for a power of two as the scale.
 };
 
 // The functions in headers that kernels include are static: a shared copy might be the one
@@ -44,6 +45,8 @@ static constexpr BlockLayout block_layout(Format format) {
       return {256, 144, 0, 2, 4, 35};
     case Format::q6_k:
       return {256, 210, 208, 1, 0, 52};
+    case Format::mxfp4:
+      return {32, 17, 0, 0, 1, 4, 1};
   }
   return {};
 }
@@ -52,7 +55,7 @@ static constexpr bool is_quantized(Format format) { return block_layout(format).
 
 // The others are only ever copied from a quantized source.
 static constexpr bool is_encodable(Format format) {
-  return format != Format::q4_1 && block_layout(format).values <= kBlock;
+  return format != Format::q4_1 && format != Format::mxfp4 && block_layout(format).values <= kBlock;
 }
 
 static constexpr size_t row_blocks(Format format, int columns) {
@@ -67,7 +70,8 @@ static constexpr size_t row_bytes(Format format, int columns) {
 // Bytes of a row inside the panels, which for q8align leaves out the scales.
 static constexpr size_t panel_row_bytes(Format format, int columns) {
   const BlockLayout layout = block_layout(format);
-  return row_blocks(format, columns) * (2 * layout.halves + 4 * layout.words);
+  return row_blocks(format, columns) *
+         (layout.leading_bytes + 2 * layout.halves + 4 * layout.words);
 }
 
 // Calls a template lambda with `format` as its argument.
@@ -92,6 +96,8 @@ static void with_format(Format format, Action&& action) {
       return action.template operator()<Format::q4_k>();
     case Format::q6_k:
       return action.template operator()<Format::q6_k>();
+    case Format::mxfp4:
+      return action.template operator()<Format::mxfp4>();
   }
 }
 
@@ -108,7 +114,10 @@ struct ActivationBlock {
   int8_t values[kBlock];
   float scale;
   int32_t minus_8_sum;
-  int32_t minus_128_sum;
+  union {
+    int32_t minus_128_sum;
+    int32_t short_starts;  // In its place, for an instruction set that sums in 16 bits.
+  };
   int32_t minus_32_first_half;
 };
 

@@ -24,9 +24,13 @@ void transpose_as(uint8_t* rows, const Panels& tile, const Kernels& kernels) {
   auto* scales = reinterpret_cast<uint8_t*>(tile.scales);
   for (size_t first = 0; first < kRowTile; first += lanes) {
     for (size_t block = 0; block < blocks; ++block) {
+      uint8_t* leading = halves;
+      halves += kLayout.leading_bytes * lanes;
       uint8_t* words = halves + 2 * kLayout.halves * lanes;
       for (size_t lane = 0; lane < lanes; ++lane) {
         uint8_t* row = rows + (first + lane) * stride + block * kLayout.bytes;
+        if constexpr (kLayout.leading_bytes > 0)
+          move_field<uint8_t, kToPanels>(row, leading + lane);
         for (int i = 0; i < kLayout.halves; ++i) {
           move_field<uint16_t, kToPanels>(row + kLayout.halves_at + 2 * i,
                                           halves + 2 * (i * lanes + lane));
@@ -65,6 +69,7 @@ bool has_finite_scales(Format format, const uint8_t* rows, size_t blocks) {
   constexpr uint16_t kExponent = 0x7c00;
   const BlockLayout layout = block_layout(format);
   for (size_t block = 0; block < blocks; ++block) {
+    if (layout.leading_bytes > 0 && rows[block * layout.bytes] == 0xff) return false;
     for (int i = 0; i < layout.halves; ++i) {
       uint16_t half;
       std::memcpy(&half, rows + block * layout.bytes + layout.halves_at + 2 * i, sizeof half);

@@ -17,7 +17,7 @@ from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from tests.support import foreign_layouts
-from tests.support.tiny_cases import CASES, VOCABULARY
+from tests.support.tiny_cases import CASES, ENCODER_CASES, VOCABULARY
 
 SPECIAL_TOKENS = ("<|endoftext|>", "<|im_start|>", "<|im_end|>")  # Ids 256 to 258.
 CHAT_TEMPLATE = (
@@ -122,10 +122,15 @@ def _root():
 
 @functools.cache
 def _build(name, tokenizer, task, seed, changes):
-    case, path = CASES[name], new_folder()
+    case, path = (CASES | ENCODER_CASES)[name], new_folder()
     values = copy.deepcopy(case.config) | json.loads(changes)
     config = transformers.AutoConfig.for_model(case.model_type, **values)
     auto_class = getattr(transformers, _AUTO_CLASSES[task])
+    if case.wrapper:
+        model_type, outer = copy.deepcopy(case.wrapper)
+        text = copy.deepcopy(values) | {"model_type": case.model_type}
+        config = transformers.AutoConfig.for_model(model_type, text_config=text, **outer)
+        auto_class = transformers.AutoModelForImageTextToText
     model = auto_class.from_config(config, attn_implementation="eager").eval()
     _randomize(model, seed)
     oracle = None
@@ -147,9 +152,16 @@ def _randomize(model, seed):
     generator = torch.Generator().manual_seed(seed)
     for name, tensor in model.state_dict().items():
         noise = torch.randn(tensor.shape, generator=generator)
-        if name.endswith("bias"):
+        if name.endswith("tid2eid"):
+            experts = torch.rand(len(tensor), model.config.num_local_experts, generator=generator)
+            tensor.copy_(experts.argsort(1)[:, : tensor.shape[1]])
+        elif not tensor.is_floating_point():
+            continue
+        elif name.endswith("A_log"):  # Slow enough for old tokens to matter.
+            tensor.copy_(noise - 2)
+        elif name.endswith("bias"):
             tensor.copy_(0.2 * noise)
-        elif tensor.ndim == 1:
+        elif tensor.ndim <= 1:
             tensor.copy_(1 + 0.2 * noise)
         else:
             tensor.copy_(noise * tensor.shape[-1] ** -0.5)

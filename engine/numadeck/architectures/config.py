@@ -22,12 +22,18 @@ _ACTIVATIONS: dict[str, Activation] = {
     "gelu_fast": "gelu_tanh",
     "gelu_pytorch_tanh": "gelu_tanh",
     "relu": "relu",
+    "relu2": "relu2",
+    "sigmoid": "sigmoid",
 }
 # Far above any real model. Mapping takes time and memory in proportion to these.
 _MOST = {
     **dict.fromkeys(("num_hidden_layers", "num_layers", "num_nextn_predict_layers"), 1024),
     **dict.fromkeys(("num_attention_heads", "num_local_experts", "head_dim", "kv_channels"), 4096),
-    "qk_rope_head_dim": 4096,
+    **dict.fromkeys(("qk_rope_head_dim", "global_head_dim", "o_groups", "n_routed_experts"), 4096),
+    **dict.fromkeys(("num_experts", "linear_num_key_heads", "heads_per_ngram"), 4096),
+    **dict.fromkeys(("linear_conv_kernel_dim", "conv_kernel", "conv_L_cache", "ngram_size"), 16),
+    **dict.fromkeys(("ple_conv_kernel_size", "hc_mult", "hc_count"), 16),
+    "hc_sinkhorn_iters": 1024,
     "n_predict": 64,
     "num_labels": 1 << 20,
     "hidden_size": 1 << 20,
@@ -111,6 +117,20 @@ class Config:
         if name.lower() not in _ACTIVATIONS:
             raise unsupported(f"the activation {name!r}")
         return _ACTIVATIONS[name.lower()]
+
+    def per_layer(self, kind: type[T], key: str, layers: int) -> list[T] | None:
+        """Further entries belong to layers that only draft, and are dropped."""
+        values = self.optional(list[kind], key)  # type: ignore[valid-type]
+        if values is not None and len(values) < layers:
+            raise invalid_config(f"{key} does not have one entry for each layer")
+        return values and values[:layers]
+
+    def kinds(self, key: str, layers: int, *known: str) -> list[str] | None:
+        """The type of each layer, if the config lists them."""
+        kinds = self.per_layer(str, key, layers)
+        if unknown := set(kinds or ()) - set(known):
+            raise unsupported(f"layers of type {', '.join(sorted(unknown)):.200}")
+        return kinds
 
     def refuse(self, key: str, feature: str) -> None:
         """Stop if the config switches `feature` on."""

@@ -1,5 +1,6 @@
 """Maps a checkpoint's config and headers to a program, before any weight is read."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -10,6 +11,7 @@ from msgspec import structs
 from numadeck.architectures.config import Config, unsupported
 from numadeck.architectures.ledger import Ledger
 from numadeck.architectures.lowering import lower
+from numadeck.architectures.nesting import nested, text_config
 from numadeck.architectures.operations import RouteExperts
 from numadeck.architectures.program import Program
 from numadeck.architectures.registry import Resolution, resolve
@@ -19,6 +21,7 @@ from numadeck.architectures.summary import ModelSummary, TensorRow
 from numadeck.architectures.tasks import configured_labels, numbered_labels
 from numadeck.architectures.weights import Weight
 from numadeck.checkpoints.checkpoint import Checkpoint, TensorInfo
+from numadeck.errors import UnsupportedModelError
 from numadeck.monitor import Monitor
 from numadeck.settings import Auto, Task
 
@@ -41,14 +44,17 @@ class MappedModel:
         for weight in self.program.weights:
             for tensor in dict.fromkeys(source.tensor for source in weight.sources):
                 made.setdefault(tensor, []).append(weight)
+        looked_up = {name: each.name for each in self.program.lookups for name in each.tensors}
         made |= {name: [] for name in self.stored if name not in made}
         return tuple(
             TensorRow(
                 name,
                 self.stored[name].shape,
                 self.stored[name].encoding,
-                tuple(dict.fromkeys(weight.role for weight in weights)),
-                tuple(weight.name for weight in weights),
+                ("embedding",)
+                if name in looked_up
+                else tuple(dict.fromkeys(w.role for w in weights)),
+                (looked_up[name],) if name in looked_up else tuple(w.name for w in weights),
             )
             for name, weights in made.items()
         )
@@ -80,10 +86,10 @@ def _map(config: Config, asked: Task | Auto, ledger: Ledger) -> MappedModel:
     named = config.optional(list[str], "architectures")
     if named and resolution.architecture not in named:
         ledger.warn(f"{named[0]} is unknown; its model_type runs it as {resolution.family.name}.")
-    if config.optional(bool, "is_causal") is False:
-        raise unsupported("bidirectional attention (is_causal)")
-    config.refuse("use_bidirectional_attention", "bidirectional attention")
-    if (code := _own_code(config)) and not resolution.family.ships_code:
+    outer = config
+    if resolution.wrapper:
+        config = text_config(outer, resolution.wrapper, ledger)
+    if (code := _own_code(outer)) and not resolution.family.ships_code:
         ledger.warn(
             f"The checkpoint brings its own code ({code:.80}), which is never run; "
             f"it runs as a plain {resolution.family.name}, and may differ."
@@ -95,14 +101,38 @@ def _map(config: Config, asked: Task | Auto, ledger: Ledger) -> MappedModel:
         )
     task = resolution.task if asked == "auto" else asked
     spec = resolution.family.describe(config)
+    if resolution.wrapper:
+        spec = nested(spec, ledger)
+    if not _is_causal(config):
+        spec = spec.with_attention(is_causal=False)
+    _check_direction(spec, task)
     has_labels = task in ("classify", "reward")
-    labels = configured_labels(config) if has_labels else None
+    labels = configured_labels(outer) if has_labels else None
     program = lower(spec, task, len(labels) if labels else None, ledger)
     program = replace(program, layout=resolution.family.layout)
     if has_labels and program.head:
         labels = labels or numbered_labels(program.head.linear.weight.rows)
     summary = _summarize(resolution, task, spec, program, labels or ())
     return MappedModel(spec, program, summary, ledger.stored)
+
+
+def _is_causal(config: Config) -> bool:
+    looks_ahead = config.values.get("use_bidirectional_attention") in (True, "all")
+    return config.optional(bool, "is_causal") is not False and not looks_ahead
+
+
+def _check_direction(spec: DecoderSpec, task: Task) -> None:
+    if all(attention.is_causal for attention in spec.attentions):
+        return
+    if task == "generate":
+        raise UnsupportedModelError(
+            "This model's bidirectional attention reads a whole text at once, so it cannot "
+            "generate one.",
+            "Choose the task 'embed'.",
+        )
+    is_sparse = any(each.indexer or each.shared_head for each in spec.attentions)
+    if is_sparse or any(layer.recurrence for layer in spec.layers):
+        raise unsupported("bidirectional attention beside recurrent or indexed layers")
 
 
 def _own_code(config: Config) -> str | None:
@@ -116,29 +146,30 @@ def _summarize(
 ) -> ModelSummary:
     routed = [op for op in program.operations if isinstance(op, RouteExperts)]
     learned = (weight for weight in program.weights if weight.sources[0].transform != "identity")
-    parameters = sum(weight.parameters for weight in learned)
+    tables = sum(math.prod(lookup.shape) for lookup in program.lookups)
+    parameters = tables + sum(weight.parameters for weight in learned)
     idle = sum(
         (stack.count - op.routing.top_k) * stack.rows * stack.columns
         for op in routed
-        for stack in (op.gate, op.up, op.down)
+        for stack in op.stacks
     )
     summary = ModelSummary(
         family=resolution.family.name,
         architecture=resolution.architecture,
         task=task,
         parameters=parameters,
-        active_parameters=parameters - idle,
+        active_parameters=parameters - idle - tables,
         layers=len(spec.layers),
         hidden_size=spec.hidden_size,
-        heads=max((op.heads for op in program.attentions), default=0),
-        kv_heads=max((op.kv_heads for op in program.attentions), default=0),
+        heads=max((each.heads for each in spec.attentions), default=0),
+        kv_heads=max((cache.kv_heads for cache in program.caches), default=0),
         vocabulary=spec.vocabulary,
         context=spec.max_context,
         labels=labels,
     )
     if not routed:
         return summary
-    down = routed[0].down
+    down = routed[0].down.weight
     return structs.replace(
         summary,
         experts=down.count,

@@ -4,6 +4,12 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 
 QKV = ("query", "key", "value")
+STATE_QKV = ("state_query", "state_key", "state_value")
+TAPS = ("query_taps", "key_taps", "value_taps")
+SHORT_CONVOLUTION = ("state_input_factor", "state_output_factor", "state_value")
+# Mamba's z, x, B, C and dt, and the three of those that are convolved.
+MAMBA = ("state_gate", "state_value", "state_key", "state_query", "state_step")
+MAMBA_TAPS = TAPS[::-1]
 GATE_UP = ("gate", "up")
 
 
@@ -18,23 +24,16 @@ class Packed:
 
 
 class PackedMap:
-    """Looks up a packed module's parts, and a part's packed module."""
+    """Looks up the modules that can hold a part."""
 
     def __init__(self, *packed: Packed) -> None:
-        self._by_module = {entry.module: entry for entry in packed}
-        self._by_part = {
-            part: (entry, index) for entry in packed for index, part in enumerate(entry.parts)
-        }
+        self.entries = packed
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, PackedMap) and self._by_module == other._by_module
+        return isinstance(other, PackedMap) and self.entries == other.entries
 
-    def parts_of(self, module: str) -> tuple[str, ...]:
-        return self._by_module[module].parts
-
-    def packed_of(self, part: str) -> tuple[Packed, int] | None:
-        """The module that can hold `part`, and the part's index in it."""
-        return self._by_part.get(part)
+    def holding(self, part: str) -> list[Packed]:
+        return [entry for entry in self.entries if part in entry.parts]
 
 
 @dataclass(frozen=True, slots=True)
@@ -48,15 +47,35 @@ class ExpertNames:
     gate: str
     up: str
     down: str
+    alternate: bool = False  # The single tensor's gate and up rows take turns instead.
+    transposed: bool = False  # Stacked as [experts, inputs, outputs].
+
+    @classmethod
+    def spelled(cls, pattern: str, *parts: str) -> "ExpertNames":
+        """With each of three parts in place of the "*"."""
+        gate, up, down = (pattern.replace("*", part) for part in parts or (*GATE_UP, "down"))
+        return cls(gate, up, down)
 
     @property
     def are_stacked(self) -> bool:
         return "{}" not in self.down
 
 
+@dataclass(frozen=True, slots=True)
+class GgufHabits:
+    """A GGUF file holds norms with their 1 added, rates as -exp(A_log), and small tensors in any
+    shape. The rest differs by family."""
+
+    interleaves_heads: bool = False  # Of queries and keys, for a rope in adjacent pairs.
+    tiles_value_heads: bool = False  # As `Recur.is_tiled`.
+
+
 @dataclass(frozen=True)
 class TensorNames:
-    """Module names, without ".weight" and ".bias"."""
+    """Module names, without ".weight" and ".bias", and whole names of lone parameters.
+
+    A name may list spellings between "|", the family's usual one first.
+    """
 
     base: str  # Prefixes all but the head. Checkpoints saved without a head leave it out.
     layer: str  # Prefixes a layer's modules; "{}" is its number.
@@ -64,9 +83,14 @@ class TensorNames:
     modules: Mapping[str, str]  # By part. A part that is always packed has no entry.
     packed: PackedMap = field(default_factory=PackedMap)
     transposed: bool = False  # Layer matrices are stored [inputs, outputs].
-    # Alternatives, the family's usual one first.
-    routers: tuple[str, ...] = ()
-    experts: tuple[ExpertNames, ...] = ()
+    experts: tuple[ExpertNames, ...] = ()  # Alternatives, the family's usual one first.
+    other_bases: tuple[str, ...] = ()
+    unused: str = ""  # An expression for stored tensors that change nothing, after `base`.
+    gguf: GgufHabits | None = None
 
     def renamed(self, **modules: str) -> "TensorNames":
         return replace(self, modules={**self.modules, **modules})
+
+    def packing(self, *packed: Packed) -> "TensorNames":
+        """These come before the packings that it has already."""
+        return replace(self, packed=PackedMap(*packed, *self.packed.entries))

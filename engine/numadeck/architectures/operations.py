@@ -1,7 +1,7 @@
 """The coarse operations that both backends execute.
 
 Operations read and write named float buffers of shape [tokens, width]. With `accumulate`, the
-result is added to the target instead of replacing it.
+result is added to the target instead of replacing it. `recurrent` and `sparse` have the rest.
 """
 
 from dataclasses import dataclass
@@ -11,17 +11,24 @@ from numadeck.architectures.weights import Weight
 
 HIDDEN = "hidden"  # The residual stream.
 
-Activation = Literal["silu", "gelu", "gelu_tanh", "relu"]
+Activation = Literal[
+    "silu", "gelu", "gelu_tanh", "relu", "relu2", "sigmoid", "softplus", "tanh", "identity"
+]
 
 
 @dataclass(frozen=True, slots=True)
 class Norm:
-    """RMS norm, or layer norm when `centered`, over as many values as `weight` has."""
+    """RMS norm, or layer norm when `centered`, over `group` values, or all that `weight` has."""
 
-    weight: Weight
+    weight: Weight | None
     epsilon: float
     bias: Weight | None = None
     centered: bool = False
+    group: int = 0
+
+    @property
+    def width(self) -> int:
+        return self.group or (self.weight.columns if self.weight else 0)
 
 
 @dataclass(frozen=True, slots=True)
@@ -42,12 +49,61 @@ class Embed:
 
 @dataclass(frozen=True, slots=True)
 class Normalize:
-    """target = norm(source); the two may be the same buffer."""
+    """target = norm(source); the two may be the same buffer.
+
+    A narrower norm takes the row group by group. Its weight covers one group, or the whole row.
+    """
 
     source: str
     target: str
     norm: Norm
     accumulate: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class Multiply:
+    """target = scale · values · activation(gate), value by value. Either factor may be missing.
+
+    The product is as wide as the widest of the three. Narrower `values` are repeated whole, and
+    a narrower `gate` value by value. A narrower target takes the sum of the product's parts.
+    """
+
+    target: str
+    values: str | None = None
+    gate: str | Weight | None = None
+    activation: Activation = "identity"
+    scale: float = 1.0
+    accumulate: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class Match:
+    """One value for each part of two rows: the signed root of scale · their dot product."""
+
+    left: str
+    right: str
+    target: str
+    scale: float
+
+
+@dataclass(frozen=True, slots=True)
+class MixStreams:
+    """Reads a branch's input out of n parallel streams, and mixes the streams with each other.
+
+    `logits` has n values r, and with `openings` n more w and an n × n matrix C. Each of the three
+    takes its own entry of `scales`, and then all take `biases`. target = Σ (σ(r) + epsilon) ·
+    stream, and openings = 2σ(w). C gets a softmax along its rows and `rounds` of balancing, and
+    stream j becomes Σᵢ C[i][j] · stream i.
+    """
+
+    streams: str
+    logits: str
+    target: str
+    scales: Weight
+    biases: Weight
+    epsilon: float
+    openings: str | None = None
+    rounds: int = 0
 
 
 @dataclass(frozen=True, slots=True)
@@ -98,18 +154,21 @@ class PagedCache:
     key_width: int
     value_width: int | None  # None where only keys are kept.
     window: int | None
+    # For a cache that is read entry by entry, how many positions make one entry.
+    stride: int | None = None
 
 
 @dataclass(frozen=True, slots=True)
 class Attend:
-    """Norm and rotate queries and keys, append keys and values to the cache, attend causally.
+    """Norm and rotate queries and keys, append keys and values to the cache, and attend.
 
     Head norms cover the first values of a head. Without a `value` buffer, the values are the
-    first `value_width` of each key and only keys are cached (latent attention).
+    first `value_width` of each key and only keys are cached (latent attention). Without a `key`
+    either, it reads what the latest layer with the same `cache` has kept.
     """
 
     query: str
-    key: str
+    key: str | None
     value: str | None
     target: str
     heads: int
@@ -122,11 +181,25 @@ class Attend:
     key_norm: Norm | None = None
     alibi: Alibi | None = None
     window: int | None = None  # Positions that a query sees, its own included.
+    value_norm: Norm | None = None
+    sinks: Weight | None = None  # For each head, the score of one more key, which has no value.
+    # If not, a span is a whole text, and queries see as far forward as they do back.
+    is_causal: bool = True
 
     @property
     def cache(self) -> PagedCache:
-        value_width = None if self.value is None else self.value_width
+        value_width = None if self.key and self.value is None else self.value_width
         return PagedCache(self.kv_heads, self.key_width, value_width, self.window)
+
+
+@dataclass(frozen=True, slots=True)
+class Clamp:
+    """With g = min(gate, limit) and u = clip(up, ±limit), the hidden layer of a gated network is
+    activation(sharpness · g) / sharpness · (u + offset)."""
+
+    limit: float
+    sharpness: float = 1.0
+    offset: float = 0.0
 
 
 @dataclass(frozen=True, slots=True)
@@ -147,6 +220,10 @@ class FeedForward:
     output_gate: Weight | None = None
     scale: float = 1.0
     accumulate: bool = False
+    clamp: Clamp | None = None
+
+
+Scoring = Literal["softmax", "sigmoid", "sqrtsoftplus"]
 
 
 @dataclass(frozen=True, slots=True)
@@ -158,31 +235,41 @@ class Routing:
     """
 
     top_k: int
-    scoring: Literal["softmax", "sigmoid"] = "softmax"
+    scoring: Scoring = "softmax"
     renormalize: bool = True
     selection_bias: Weight | None = None
     groups: int = 1
     top_groups: int = 1
+    softcap: float | None = None  # On the logits.
+    expert_scales: Weight | None = None  # On the final weights.
+    chosen: str | None = None  # A buffer that names the experts, so that scores only weigh them.
 
 
 @dataclass(frozen=True, slots=True)
 class RouteExperts:
-    """With x = norm(source): target = scale · Σ weight · expert(x), over gated feed-forward stacks.
+    """With x = norm(source): target = scale · Σ weight · expert(x), over feed-forward stacks.
 
-    `routing` chooses the experts and their weights from router(x).
+    `routing` chooses the experts and their weights from router(x), or from a buffer of logits.
+    A stack's bias is one vector, expert after expert.
     """
 
     source: str
     target: str
-    router: Linear
+    router: Linear | str
     routing: Routing
-    gate: Weight
-    up: Weight
-    down: Weight
+    gate: Linear | None
+    up: Linear
+    down: Linear
     activation: Activation
     norm: Norm | None = None
     scale: float = 1.0
     accumulate: bool = False
+    clamp: Clamp | None = None
 
+    @property
+    def count(self) -> int:
+        return self.up.weight.count
 
-Operation = Embed | Normalize | Project | ProjectHeads | Attend | FeedForward | RouteExperts
+    @property
+    def stacks(self) -> tuple[Weight, ...]:
+        return tuple(each.weight for each in (self.gate, self.up, self.down) if each)

@@ -3,12 +3,24 @@
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, fields, is_dataclass, replace
 from functools import cached_property
-from typing import Protocol
+from typing import Protocol, TypeVar
 
-from numadeck.architectures.operations import Attend, Embed, Linear, Operation, PagedCache
+from numadeck.architectures import operations as ops
+from numadeck.architectures.lookups import Lookup
+from numadeck.architectures.operations import HIDDEN, Attend, Embed, Linear, PagedCache
+from numadeck.architectures.recurrent import Recurrent
+from numadeck.architectures.sparse import AttendSparse, Choose, Remember
 from numadeck.architectures.weights import Weight
 from numadeck.arrays import Floats
 from numadeck.settings import WeightLayout
+
+T = TypeVar("T")
+
+Operation = (
+    ops.Embed | ops.Normalize | ops.Multiply | ops.Match | ops.MixStreams | ops.Project
+    | ops.ProjectHeads | ops.FeedForward | ops.RouteExperts | Attend | Recurrent | Remember
+    | Choose | AttendSparse
+)  # fmt: skip
 
 
 class RopeTable(Protocol):
@@ -45,6 +57,12 @@ class Program:
     loose_weights: tuple[Weight, ...] = ()
     max_context: int = 1
     layout: WeightLayout = WeightLayout()  # The family's defaults; None means off.
+    lookups: tuple[Lookup, ...] = ()
+    # The buffers that pass from layer to layer, the residual stream first.
+    carried: tuple[str, ...] = (HIDDEN,)
+    # Side by side: what a step starts from if it has no embedding, and its hidden states.
+    inputs: tuple[str, ...] = (HIDDEN,)
+    outputs: tuple[str, ...] = (HIDDEN,)
 
     @cached_property
     def operations(self) -> tuple[Operation, ...]:
@@ -52,14 +70,38 @@ class Program:
 
     @cached_property
     def attentions(self) -> tuple[Attend, ...]:
-        """The operations that own a KV cache, in order."""
         return tuple(op for op in self.operations if isinstance(op, Attend))
 
     @cached_property
-    def caches(self) -> dict[PagedCache, tuple[Attend, ...]]:
+    def caches(self) -> dict[PagedCache, tuple[Attend | Remember, ...]]:
         """Each kind of cache with its layers, in order of first use: one page pool for each."""
-        kinds = dict.fromkeys(op.cache for op in self.attentions)
-        return {kind: tuple(op for op in self.attentions if op.cache == kind) for kind in kinds}
+        keepers = [op for op in self.operations if isinstance(op, Attend | Remember) and op.key]
+        kinds = dict.fromkeys(op.cache for op in keepers)
+        return {kind: tuple(op for op in keepers if op.cache == kind) for kind in kinds}
+
+    @cached_property
+    def recurrences(self) -> tuple[Recurrent, ...]:
+        """The operations that keep something in a slot."""
+        return tuple(op for op in self.operations if isinstance(op, Recurrent))
+
+    @cached_property
+    def is_causal(self) -> bool:
+        """If not, a text must be read in one span."""
+        return all(op.is_causal for op in self.attentions)
+
+    @cached_property
+    def given(self) -> tuple[str, ...]:
+        """The buffers that are filled before a step: any inputs, then those of the lookups."""
+        looked_up = (target for lookup in self.lookups for target in lookup.targets)
+        return (*(self.inputs if self.vocabulary is None else ()), *looked_up)
+
+    @cached_property
+    def reach(self) -> int:
+        """How many tokens before its own decide what is looked up for a token."""
+        return max((lookup.reach for lookup in self.lookups), default=0)
+
+    def width(self, buffers: tuple[str, ...]) -> int:
+        return sum(self.buffers[name] for name in buffers)
 
     @cached_property
     def attention_beside(self) -> dict[str, Attend]:
@@ -82,25 +124,56 @@ class Program:
         """Every weight once, in order of first use."""
         return tuple(dict.fromkeys(weights_in((self.operations, self.head, self.loose_weights))))
 
-    def section(self, start: int, stop: int) -> "Program":
-        """Layers [start, stop) alone, so that a large model can run piece by piece."""
-        is_last = stop == len(self.layers)
-        return replace(
+    def section(self, start: int, stop: int, *, is_bare: bool = False) -> "Program":
+        """Layers [start, stop) alone, so that a large model can run piece by piece.
+
+        Unless it is bare, the first has the prologue, and the last the epilogue and the head.
+        """
+        begins, ends = start == 0 and not is_bare, stop == len(self.layers) and not is_bare
+        section = replace(
             self,
-            prologue=self.prologue if start == 0 else (),
+            prologue=self.prologue if begins else (),
             layers=self.layers[start:stop],
-            epilogue=self.epilogue if is_last else (),
-            head=self.head if is_last else None,
+            epilogue=self.epilogue if ends else (),
+            head=self.head if ends else None,
+            inputs=self.inputs if begins else self.carried,
+            outputs=self.outputs if ends else self.carried,
         )
+        named = set(_parts_in(section.operations, str))
+        used = (each for each in self.lookups if not named.isdisjoint(each.targets))
+        return replace(section, lookups=tuple(used))
+
+    def cuts(self) -> list[int]:
+        """The layers that can begin a section: no later one borrows from before them."""
+        latest: dict[PagedCache | str, int] = {}
+        starts = set(range(len(self.layers)))
+        for index, layer in enumerate(self.layers):
+            for op in layer:
+                borrowed: list[PagedCache | str] = []
+                if isinstance(op, Choose):
+                    latest[op.target] = index
+                elif isinstance(op, AttendSparse):
+                    borrowed += [recall.chosen for recall in op.recalls if recall.chosen]
+                elif isinstance(op, Attend) and op.key:
+                    latest[op.cache] = index
+                elif isinstance(op, Attend):
+                    borrowed.append(op.cache)
+                for each in borrowed:
+                    starts -= set(range(latest[each] + 1, index + 1))
+        return sorted(starts)
 
 
 def weights_in(part: object) -> Iterator[Weight]:
     """The weights anywhere inside an operation, or a tuple of them."""
-    if isinstance(part, Weight):
+    return _parts_in(part, Weight)
+
+
+def _parts_in(part: object, kind: type[T]) -> Iterator[T]:
+    if isinstance(part, kind):
         yield part
     elif isinstance(part, tuple):
         for item in part:
-            yield from weights_in(item)
-    elif is_dataclass(part):
+            yield from _parts_in(item, kind)
+    elif is_dataclass(part) and not isinstance(part, Weight):
         for field in fields(part):
-            yield from weights_in(getattr(part, field.name))
+            yield from _parts_in(getattr(part, field.name), kind)

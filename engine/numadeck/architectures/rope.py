@@ -22,6 +22,10 @@ class Rope:
     base: float
     divisors: tuple[float, ...] | None = None
     magnitude: float = 1.0  # Multiplies cosines and sines.
+    run: int = 1  # All positions of a run this long turn as its first does.
+    # Queries grow by 1 + query_growth · ln(1 + position // query_period).
+    query_growth: float = 0.0
+    query_period: int = 1
 
     def __post_init__(self) -> None:
         if self.width < 2 or self.width % 2:
@@ -34,10 +38,13 @@ class Rope:
     def angles(self, start: int, stop: int, length: int, prompt_length: int) -> Floats:
         regime = self.regime(length, prompt_length)
         frequencies = self._stretched(regime) if regime else self.frequencies
-        turns = np.arange(start, stop)[:, None] * frequencies
+        positions = np.arange(start, stop)
+        turns = (positions - positions % self.run)[:, None] * frequencies
         table = np.ones((stop - start, self.width + 1), np.float32)
         table[:, : self.width // 2] = np.cos(turns) * self.magnitude
         table[:, self.width // 2 : -1] = np.sin(turns) * self.magnitude
+        if self.query_growth:
+            table[:, -1] += self.query_growth * np.log1p(positions // self.query_period)
         return table
 
     @cached_property

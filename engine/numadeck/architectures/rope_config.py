@@ -33,6 +33,21 @@ def rope_settings(config: Config) -> Config:
     )
 
 
+def layer_rope_settings(config: Config, kind: str, **defaults: object) -> Config:
+    """The same for one type of layer. `defaults` stand in if the config has nothing for it."""
+    nested = Config(config.optional(dict[str, Any], "rope_parameters", "rope_scaling") or {})
+    values = nested.optional(dict[str, Any], kind) or defaults
+    own = config.with_values(rope_scaling=None, rope_parameters=values, partial_rotary_factor=None)
+    return rope_settings(own)
+
+
+def partial_rope(settings: Config, head_width: int) -> Rope:
+    """On the share of a head that `partial_rotary_factor` gives."""
+    if rope_kind(settings) == "proportional":
+        return build_rope(settings, head_width)
+    return build_rope(settings, int(head_width * settings.number("partial_rotary_factor")))
+
+
 def hides_rope_base(config: Config) -> bool:
     """Whether a `rope_scaling` added to a transformers 5 config discards its base, as there."""
     scaling, parameters = (
@@ -149,6 +164,14 @@ def _longrope(rope: Rope, settings: Config) -> Rope:
     )
 
 
+def _proportional(rope: Rope, settings: Config) -> Rope:
+    """Only the first pairs turn, but they keep the frequencies and partners of the full width."""
+    turning = int(settings.number("partial_rotary_factor") * rope.width // 2)
+    factor = settings.optional_number("factor") or 1.0
+    pairs = range(rope.width // 2)
+    return replace(rope, divisors=tuple(factor if at < turning else math.inf for at in pairs))
+
+
 _SCALINGS: dict[str, Callable[[Rope, Config], Rope]] = {
     "default": lambda rope, settings: rope,
     "linear": _linear,
@@ -156,4 +179,5 @@ _SCALINGS: dict[str, Callable[[Rope, Config], Rope]] = {
     "llama3": _llama3,
     "yarn": _yarn,
     "longrope": _longrope,
+    "proportional": _proportional,
 }

@@ -14,7 +14,7 @@ class ModelSummary(msgspec.Struct, frozen=True):
     architecture: str
     task: Task
     parameters: int
-    active_parameters: int  # Without the experts that a token is not routed to.
+    active_parameters: int  # Without idle experts, and tables that are only looked up.
     layers: int
     hidden_size: int
     heads: int

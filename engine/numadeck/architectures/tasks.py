@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from numadeck.architectures.binding import Binder
 from numadeck.architectures.config import Config
-from numadeck.architectures.operations import HIDDEN, FeedForward, Linear
+from numadeck.architectures.operations import HIDDEN, FeedForward, Linear, Multiply, Project
 from numadeck.architectures.program import Head, Program
 from numadeck.architectures.weights import Source
 from numadeck.errors import UnsupportedModelError
@@ -23,6 +23,8 @@ TASK_SUFFIXES: dict[str, Task] = {
 SCORE_MODULES = ("score", "classifier", "classifier_head", "v_head.summary")
 # Qwen2's reward models score with two layers and a ReLU between them.
 _DEEP_INPUT, _DEEP_OUTPUT = "score.0", "score.2"
+# An encoder's have a tanh between them. By the name of the second, that of the first.
+_POOLED_OUTPUTS = {"classifier.out_proj": "classifier.dense", "cls.output": "cls"}
 
 
 def task_named_by(architecture: str) -> Task:
@@ -42,11 +44,12 @@ def numbered_labels(count: int) -> tuple[str, ...]:
 
 
 def with_score_head(
-    program: Program, task: Task, label_count: int | None, binder: Binder
+    program: Program, task: Task, label_count: int | None, binder: Binder, has_pooler: bool
 ) -> Program:
     """Without a `label_count` from the config, the stored head decides it."""
     ledger, hidden = binder.ledger, program.hidden_size
-    tensor = ledger.first_stored(*(f"{module}.weight" for module in (*SCORE_MODULES, _DEEP_OUTPUT)))
+    modules = (*SCORE_MODULES, _DEEP_OUTPUT, *_POOLED_OUTPUTS)
+    tensor = ledger.first_stored(*(f"{module}.weight" for module in modules))
     stored = ledger.stored.get(tensor)
     if stored is None and ledger.has_headers:
         raise UnsupportedModelError(
@@ -71,6 +74,11 @@ def with_score_head(
         down = Linear(binder.weight("score_down", "down", (hidden, hidden), same))
         layer = FeedForward(HIDDEN, HIDDEN, up, down, "relu")
         program = replace(program, epilogue=(*program.epilogue, layer))
+    elif has_pooler:
+        pooler = _POOLED_OUTPUTS.get(module) or binder.prefix + binder.names.modules["pooler"]
+        pooling = Project(HIDDEN, (("pooled", linear(pooler, "pooler", "up", hidden)),))
+        epilogue = (*program.epilogue, pooling, Multiply(HIDDEN, None, "pooled", "tanh"))
+        program = replace(program, buffers={**program.buffers, "pooled": hidden}, epilogue=epilogue)
     stored_rows = stored.shape[0] if stored and stored.shape else None
     rows = label_count or stored_rows or (2 if task == "classify" else 1)
     return replace(program, head=Head(linear(module, "head", "head", rows)))

@@ -5,8 +5,9 @@ from typing import Literal
 
 from numadeck.settings import Role
 
-# "identity" stands for the identity matrix, whatever the tensor holds.
-Transform = Literal["none", "transpose", "add_one", "normalize_rows", "identity"]
+# "identity" stands for the identity matrix, whatever the tensor holds. A vector is transposed as
+# a matrix with the tensor's last axis.
+Transform = Literal["none", "transpose", "add_one", "negative_exp", "normalize_rows", "identity"]
 
 
 @dataclass(frozen=True, slots=True)
@@ -19,6 +20,14 @@ class Source:
     runs: tuple[tuple[int, int], ...] | None = None
     stored_transposed: bool = False  # Undone before `runs` are taken.
     transform: Transform = "none"  # Applied after `runs` are taken.
+    item: int = 0  # Which of a stack of transposed matrices.
+    # These two rearrange a single run.
+    every: int = 1  # Only its first row and every so-manyth after that count.
+    interleaved_head: int = 0  # Each head of this size has its two rotary halves interleaved.
+
+    @property
+    def is_scattered(self) -> bool:
+        return self.every > 1 or self.interleaved_head > 0
 
     @property
     def is_as_stored(self) -> bool:

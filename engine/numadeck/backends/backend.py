@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from numadeck.architectures.program import Program, RopeTable
 from numadeck.arrays import Floats
 from numadeck.backends.batch import Batch, Output, Span, StopFlag
+from numadeck.backends.tables import Table
 from numadeck.checkpoints.checkpoint import Checkpoint
 from numadeck.errors import DeviceError, NumericError
 from numadeck.monitor import Monitor
@@ -44,6 +45,7 @@ class Backend(ABC):
     def __init__(self, request: LoadRequest) -> None:
         self.program = request.program
         self.plan = request.plan
+        self._tables = [Table(request.checkpoint, lookup) for lookup in self.program.lookups]
 
     @property
     def fast_paths(self) -> tuple[str, ...]:
@@ -128,8 +130,11 @@ class Backend(ABC):
         logits = np.empty((len(rows), width), np.float32)
         hidden = None
         if any(span.wants_hidden for span in spans):
-            hidden = np.empty((count, program.hidden_size), np.float32)
-        return Batch(spans, inputs, angles, np.array(rows, np.int32), logits, hidden, stop)
+            hidden = np.empty((count, program.width(program.outputs)), np.float32)
+        parts = [inputs] if program.vocabulary is None else []
+        parts += [_joined([table.rows_for(span) for span in spans]) for table in self._tables]
+        given = np.hstack(parts) if parts else None
+        return Batch(spans, inputs, angles, np.array(rows, np.int32), logits, hidden, stop, given)
 
 
 def _angles(rope: RopeTable, span: Span) -> Floats:

@@ -44,6 +44,9 @@ class Span:
     # Recurrent state is read from one slot and written to another, so a step can be repeated.
     read_slot: int = NO_SLOT  # None at position 0.
     write_slot: int = NO_SLOT
+    # For lookups: the ids up to the span's end, from as far back as `Program.reach`.
+    tokens: Sequence[int] | TokenIds = ()
+    second_text: int | None = None  # The position where the second text of a pair begins.
 
 
 @dataclass(frozen=True, slots=True)
@@ -55,11 +58,12 @@ class Batch:
     rope_angles: list[Floats]  # One for each of `Program.ropes`, with a row for each input.
     logit_rows: TokenIds  # Ascending indices into `inputs`.
     logits: Floats  # To fill: [len(logit_rows), head outputs], scaled but not soft-capped.
-    hidden: Floats | None  # To fill: [len(inputs), hidden size].
+    hidden: Floats | None  # To fill: `Program.outputs`, side by side.
     stop: StopFlag
+    given: Floats | None = None  # `Program.given`, side by side.
 
 
 @dataclass(frozen=True, slots=True)
 class Output:
     logits: Floats  # [logit rows, head outputs]
-    hidden: Floats | None  # [inputs, hidden size], after the program's last operation.
+    hidden: Floats | None  # `Program.outputs`, after the program's last operation.

@@ -6,7 +6,7 @@ import numpy as np
 
 from numadeck.arrays import Floats, TokenIds
 from numadeck.backends.backend import Backend
-from numadeck.backends.batch import NO_PAGE, Output, Span
+from numadeck.backends.batch import NO_PAGE, NO_SLOT, Output, Span
 from numadeck.errors import ContextError, PromptError
 from numadeck.monitor import Monitor
 from numadeck.planning.plan import PAGE, LoadPlan, PoolPlan
@@ -39,11 +39,15 @@ class SoloSequence:
         self.backend = backend
         self.length = 0
         self._prompt_length = 0
+        self._tokens: list[int] = []
+        self._slot = NO_SLOT
 
     def rollback(self, length: int) -> None:
         """Forget every position from `length` on. A windowed pool that has wrapped has less."""
-        if not 0 <= length <= self.length:
+        is_inside_state = self._slot != NO_SLOT and 0 < length < self.length
+        if not 0 <= length <= self.length or is_inside_state:
             raise ValueError(f"cannot roll {self.length} positions back to {length}")
+        self._slot = self._slot if length else NO_SLOT
         self.length = length
         self._prompt_length = min(self._prompt_length, length)
 
@@ -54,8 +58,9 @@ class SoloSequence:
         logits_at: Sequence[int] = (-1,),
         hidden: bool = False,
         monitor: Monitor | None = None,
+        tokens: Sequence[int] | TokenIds = (),
     ) -> Output:
-        """Append token ids, or hidden states if the program has no prologue.
+        """Append token ids, or without a prologue hidden states, and the `tokens` behind them.
 
         `logits_at` holds ascending indices into `inputs`; negative ones count from the end. The
         first inputs are the prompt. After a failure, `length` counts the finished batches.
@@ -68,6 +73,7 @@ class SoloSequence:
         rows = [at + count if at < 0 else at for at in logits_at] if backend.program.head else []
         if rows and (rows != sorted(rows) or rows[0] < 0 or rows[-1] >= count):
             raise ValueError(f"logits_at must ascend within the {count} inputs")
+        self._tokens[self.length :] = tokens if backend.program.vocabulary is None else values
 
         outputs = []
         for start in range(0, count, batch):
@@ -82,9 +88,12 @@ class SoloSequence:
                 length,
                 self._prompt_length,
                 hidden,
+                self._slot,
+                int(self._slot == 0) if backend.plan.cache.slots else NO_SLOT,
+                self._tokens[max(0, self.length - backend.program.reach) : end],
             )
             outputs += backend.run([span], monitor=monitor)
-            self.length = end
+            self.length, self._slot = end, span.write_slot
             backend.require_finite(outputs[-1])
             if count > batch:
                 monitor.progress("Reading the prompt", stop, count, "tokens")

@@ -1,7 +1,7 @@
 """What every kind of checkpoint offers to the rest of the engine."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -14,10 +14,12 @@ from numadeck.checkpoints.embedding import EmbeddingRecipe
 from numadeck.monitor import Monitor
 from numadeck.text.model_text import ModelText
 
+RowTaker = Callable[[NDArray[np.int64]], Floats]
+
 
 @dataclass(frozen=True, slots=True)
 class TensorInfo:
-    """A tensor's header, under its transformers name and with its unpacked shape."""
+    """A tensor's header, with its unpacked shape."""
 
     name: str
     shape: tuple[int, ...]
@@ -67,6 +69,14 @@ class Checkpoint(ABC):
     @abstractmethod
     def read_rows(self, name: str, start: int, stop: int) -> Floats:
         """Decode rows [start, stop) of a tensor."""
+
+    def map_rows(self, name: str) -> RowTaker:
+        """Decodes any rows of a tensor that is too large to load. Needs `fetch`."""
+        return lambda rows: np.vstack([self.read_rows(name, at, at + 1) for at in rows.tolist()])
+
+    def read_integers(self, name: str) -> tuple[int, ...]:
+        """A vector's exact values. Empty if the checkpoint only stands in for one that has them."""
+        return ()
 
     def file_span(self, name: str) -> FileSpan | None:
         """Where native threads can read the tensor themselves, if they can."""

@@ -1,5 +1,6 @@
 """The files of one model, wherever they are."""
 
+import mmap
 import os
 from collections.abc import Collection, Iterable
 from pathlib import Path, PurePosixPath
@@ -13,6 +14,7 @@ from numadeck.checkpoints.decoding import decode_object, decode_text
 from numadeck.errors import CheckpointError
 from numadeck.monitor import Monitor
 
+_MOST_UNMAPPED = 16 * limits.MIB
 COPY_AGAIN = "Download or copy it again."
 
 
@@ -78,6 +80,19 @@ class ModelFiles:
         except OSError as error:
             raise _unreadable(path, error) from None
         return data
+
+    def map_array(self, name: str, offset: int, size: int) -> Bytes:
+        """The same for bytes that are read here and there. A few megabytes are simply read."""
+        if size <= _MOST_UNMAPPED:
+            return self.read_array(name, offset, size)
+        self.require_size(name, offset + size)
+        try:
+            with (self.folder / name).open("rb") as file:
+                mapped = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+        except OSError as error:
+            raise _unreadable(self.folder / name, error) from None
+        mapped.madvise(mmap.MADV_RANDOM)
+        return np.frombuffer(mapped, np.uint8, size, offset)
 
     def read_whole(self, name: str, limit: int) -> bytes:
         size = self.size(name)

@@ -9,12 +9,12 @@ from dataclasses import replace
 import msgspec
 import numpy as np
 
-from numadeck.arrays import Floats, TokenIds
+from numadeck.arrays import Floats
 from numadeck.bundled import resource
 from numadeck.errors import PromptError, StorageError
 from numadeck.folders import user_folder
 from numadeck.loading.inspection import Inspection
-from numadeck.loading.sections import SectionLoader, cut_sections, cut_windows, squared_drift
+from numadeck.loading.sections import SectionLoader, States, cut_sections, cut_windows
 from numadeck.monitor import Monitor
 from numadeck.settings import Settings
 from numadeck.storage import write_atomically
@@ -71,13 +71,13 @@ class Calibration:
                     lossy = replace(
                         self._loader, formats={weight.name: "q4_0"}, importance=importance
                     )
-                    drift = squared_drift(lossy.advance(layer, states, self._monitor), exact)
+                    drift = lossy.advance(layer, states, self._monitor).drift_from(exact, layer)
                     found[weight.name] = np.array(drift, np.float32)
             states = exact
         self._monitor.progress("Ranking tensors", len(layers), len(layers), "steps")
         return found
 
-    def _windows(self, tokens: int) -> list[TokenIds]:
+    def _windows(self, tokens: int) -> States:
         tokenizer = self._checkpoint.load_text(self._monitor).tokenizer
         if tokenizer is None:
             raise PromptError(
@@ -85,7 +85,7 @@ class Calibration:
                 "usable tokenizer.",
                 "Put its tokenizer files beside the weights, or turn those settings off.",
             )
-        return cut_windows(tokenizer, self._text, tokens, self._program.max_context)
+        return States(cut_windows(tokenizer, self._text, tokens, self._program.max_context))
 
     def _fingerprint(self) -> str:
         """Follows the content, so that a moved model is known and a fine-tuned one is not."""

@@ -2,7 +2,8 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
+from itertools import pairwise
 from typing import Self
 
 import numpy as np
@@ -27,7 +28,18 @@ from numadeck.text.tokenizer import Tokenizer
 WINDOW = 512  # Tokens that are read together, from an empty cache.
 _CHARACTERS_PER_TOKEN = 32  # Far above any real text, so that no more is tokenized than needed.
 
-States = Sequence[TokenIds | Floats]  # One for each window: ids, or hidden states.
+
+@dataclass(frozen=True, slots=True)
+class States:
+    """Some windows of a text, between two sections."""
+
+    tokens: Sequence[TokenIds]
+    hidden: Sequence[Floats] = ()  # Empty before the embedding.
+
+    def drift_from(self, exact: "States", program: Program) -> float:
+        """`squared_drift` of the residual stream."""
+        width = program.buffers[program.carried[0]]
+        return squared_drift(*([each[:, :width] for each in own.hidden] for own in (self, exact)))
 
 
 def cut_windows(tokenizer: Tokenizer, text: str, most: int, context: int) -> list[TokenIds]:
@@ -42,12 +54,10 @@ def cut_windows(tokenizer: Tokenizer, text: str, most: int, context: int) -> lis
 
 
 def cut_sections(program: Program) -> tuple[Program, list[Program], Program]:
-    """The embedding, each layer alone, and the final norm with the head."""
+    """The embedding, each layer alone or with those that borrow from it, and the ending."""
     count = len(program.layers)
-    layers = [
-        replace(program.section(at, at + 1), prologue=(), epilogue=(), head=None)
-        for at in range(count)
-    ]
+    bounds = pairwise([*program.cuts(), count])
+    layers = [program.section(start, stop, is_bare=True) for start, stop in bounds]
     return program.section(0, 0), layers, program.section(count, count)
 
 
@@ -91,7 +101,7 @@ class SectionLoader:
     @contextmanager
     def load(self, section: Program, states: States, monitor: Monitor) -> Iterator[Backend]:
         """The section, with room for the longest of `states`."""
-        longest = max(map(len, states))
+        longest = max(map(len, states.tokens))
         settings = structs.replace(self.settings, context=longest, cache_tokens=None, parallel=1)
         names = {weight.name for weight in section.weights if not weight.is_vector}
         formats = {name: self.formats[name] for name in names & self.formats.keys()}
@@ -104,14 +114,14 @@ class SectionLoader:
         finally:
             backend.close()
 
-    def advance(self, section: Program, states: States, monitor: Monitor) -> list[Floats]:
+    def advance(self, section: Program, states: States, monitor: Monitor) -> States:
         """The hidden states after a section."""
         with self.load(section, states, monitor) as backend:
             return _run(backend, states, 0, monitor)
 
     def observe(
         self, section: Program, states: States, monitor: Monitor
-    ) -> tuple[list[Floats], dict[str, Floats]]:
+    ) -> tuple[States, dict[str, Floats]]:
         """The same, with the mean square of each matrix's inputs. Only for `on_cpu`."""
         from numadeck.backends.native.backend import NativeBackend
 
@@ -122,18 +132,19 @@ class SectionLoader:
             return _run(backend, states, 8, monitor), backend.input_energy()
 
 
-def _run(backend: Backend, states: States, logits_every: int, monitor: Monitor) -> list[Floats]:
+def _run(backend: Backend, states: States, logits_every: int, monitor: Monitor) -> States:
     results = []
-    for state in states:
+    for at, tokens in enumerate(states.tokens):
         output = SoloSequence(backend).forward(
-            state,
-            logits_at=range(0, len(state), logits_every) if logits_every else (),
+            states.hidden[at] if states.hidden else tokens,
+            logits_at=range(0, len(tokens), logits_every) if logits_every else (),
             hidden=True,
             monitor=Quiet(monitor),
+            tokens=tokens,
         )
         assert output.hidden is not None
         results.append(output.hidden)
-    return results
+    return States(states.tokens, results)
 
 
 def squared_drift(states: Sequence[Floats], exact: Sequence[Floats]) -> float:

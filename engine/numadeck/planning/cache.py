@@ -2,7 +2,7 @@
 
 from collections import Counter
 
-from numadeck.architectures.operations import Attend
+from numadeck.architectures.operations import PagedCache
 from numadeck.errors import SettingsError
 from numadeck.formats import KvFormat
 from numadeck.planning.division import cache_owners
@@ -10,9 +10,17 @@ from numadeck.planning.executors import executor_named
 from numadeck.planning.executors.executor import Assignment
 from numadeck.planning.plan import PAGE, CachePlan, PoolPlan
 
+SNAPSHOT_EVERY = 8 * PAGE  # Tokens of a prompt.
+_MOST_SNAPSHOTS = 16
+
 
 def pages_for(positions: int) -> int:
     return -(-positions // PAGE)
+
+
+def snapshots_for(tokens: int) -> int:
+    """Those of one conversation's last turn, and some along a long prompt."""
+    return min(_MOST_SNAPSHOTS, 3 + tokens // SNAPSHOT_EVERY)
 
 
 def window_pages(window: int, sequences: int, batch: int) -> int:
@@ -24,10 +32,10 @@ def window_pages(window: int, sequences: int, batch: int) -> int:
     return sequences * (pages_for(window) + 1) + pages_for(batch) + sequences - 1
 
 
-def head_page_bytes(work: Assignment, layers: tuple[Attend, ...], format: KvFormat) -> int:
+def head_page_bytes(work: Assignment, kind: PagedCache, format: KvFormat) -> int:
     """One KV head's part of a page, in all the layers of one pool."""
     executor = executor_named(work.device.backend)
-    return len(layers) * executor.page_bytes(work, layers[0], format)
+    return len(work.program.caches[kind]) * executor.page_bytes(work, kind, format)
 
 
 def plan_cache(
@@ -43,12 +51,15 @@ def plan_cache(
             setting="cache_tokens",
         )
     pools, sizes = [], Counter[int]()
-    for kind, layers in work.program.caches.items():
+    for kind in work.program.caches:
         pages = pages_for(tokens)
         if kind.window:
             pages = min(pages, window_pages(kind.window, parallel, batch))
         pools.append(PoolPlan(pages, kind.window, cache_owners(kind.kv_heads, pages, threads)))
         for owner, count in Counter(pools[-1].owners).items():
-            sizes[owner] += count * head_page_bytes(work, layers, format)
-    shard_bytes = tuple(sizes[shard] for shard in range(len(threads)))
-    return CachePlan(format, context, tokens, parallel, tuple(pools), shard_bytes)
+            sizes[owner] += count * head_page_bytes(work, kind, format)
+    # A running reply reads one slot and writes another. The rest hold snapshots.
+    slots = 2 * parallel + snapshots_for(tokens) if work.program.recurrences else 0
+    each = executor_named(work.device.backend).slot_bytes(work, threads)
+    shard_bytes = tuple(sizes[shard] + slots * size for shard, size in enumerate(each))
+    return CachePlan(format, context, tokens, parallel, tuple(pools), shard_bytes, slots)

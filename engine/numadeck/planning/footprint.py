@@ -1,7 +1,17 @@
 """Bytes that the native backend takes for weights, KV cache and scratch."""
 
-from numadeck.architectures.operations import Attend, FeedForward, RouteExperts
+from itertools import accumulate, pairwise
+
+from numadeck.architectures.operations import (
+    Attend,
+    FeedForward,
+    Multiply,
+    PagedCache,
+    RouteExperts,
+)
 from numadeck.architectures.program import Program
+from numadeck.architectures.recurrent import Recur, State
+from numadeck.architectures.sparse import AttendSparse, Choose, Remember
 from numadeck.formats import Format, KvFormat, row_bytes
 from numadeck.planning.plan import PAGE
 
@@ -11,6 +21,7 @@ QUERY_BLOCK = 48  # The most queries in one task.
 INPUT_BLOCK = 32  # Activations that are quantized together.
 _INPUT_BLOCK_BYTES = 48
 _CACHE_LINE = 64
+_CHOOSING_TOKENS, _RECURRING_TOKENS = 8, 16  # That are worked on together.
 
 
 def ceil_div(value: int, divisor: int) -> int:
@@ -30,11 +41,29 @@ def vector_bytes(length: int) -> int:
     return round_up(4 * length, _CACHE_LINE)
 
 
-def cache_tile_bytes(format: KvFormat, attend: Attend) -> int:
-    """One tile of one KV head in one layer."""
-    values = 0 if attend.value is None else round_up(attend.value_width, ROW_TILE)
-    gains = 2 * 4
-    return PAGE * (row_bytes(format, attend.key_width) + row_bytes(format, values) + gains)
+def cache_tile_bytes(format: KvFormat, cache: PagedCache) -> int:
+    """One page of one KV head in one layer."""
+    gain = 4
+    if cache.stride:
+        widths = filter(None, (cache.key_width, cache.value_width))
+        sizes = (row_bytes(format, round_up(width, INPUT_BLOCK)) for width in widths)
+        return PAGE // cache.stride * sum(round_up(size, 4) + gain for size in sizes)
+    values = round_up(cache.value_width or 0, ROW_TILE)
+    return PAGE * (row_bytes(format, cache.key_width) + row_bytes(format, values) + 2 * gain)
+
+
+def state_parts(state: State, threads: tuple[int, ...]) -> tuple[int, ...]:
+    """How many parts each shard keeps and computes."""
+    bounds = (state.parts * done // sum(threads) for done in accumulate(threads, initial=0))
+    return tuple(stop - start for start, stop in pairwise(bounds))
+
+
+def slot_bytes(program: Program, threads: tuple[int, ...]) -> tuple[int, ...]:
+    sizes = [0] * len(threads)
+    for op in program.recurrences:
+        for shard, parts in enumerate(state_parts(op.state, threads)):
+            sizes[shard] += parts * vector_bytes(op.state.values)
+    return tuple(sizes)
 
 
 def block_row_bytes(width: int) -> int:
@@ -61,11 +90,12 @@ def scratch_bytes(
     """
     # Values in a hidden layer for each token, and the rows that they come in.
     inners, shard_work, thread_work = [(0, 0)], 0, 0
+    strides: dict[str, int] = {}
     for op in program.operations:
         if isinstance(op, FeedForward):
             inners.append((op.up.weight.rows, 1))
         elif isinstance(op, RouteExperts):
-            inners.append((op.up.rows, op.routing.top_k))
+            inners.append((op.up.weight.rows, op.routing.top_k))
             shard_work = max(shard_work, batch * _routing_bytes(op, threads))
         elif isinstance(op, Attend):
             key, partial = 4 * op.key_width, _float_row(op.value_width)
@@ -74,7 +104,24 @@ def scratch_bytes(
             shard_work = max(shard_work, few_tokens * op.heads * tiles * partial)
             space = QUERY_BLOCK * (key + 2 * partial) + PAGE * (key + partial)
             thread_work = max(thread_work, space)
-    inputs = [*inners, *((weight.columns, 1) for weight in program.weights)]
+        elif isinstance(op, AttendSparse):
+            key, partial = 4 * program.buffers[op.query] // op.heads, _float_row(op.value_width)
+            thread_work = max(
+                thread_work, QUERY_BLOCK * (key + 2 * partial) + PAGE * (key + partial)
+            )
+        elif isinstance(op, Remember):
+            strides[op.memory] = op.cache.stride or 1
+        elif isinstance(op, Choose):
+            scores = 4 * context // (strides[op.memory] * (op.block or 1))
+            shard_work = max(shard_work, _CHOOSING_TOKENS * (op.heads if op.block else 1) * scores)
+            thread_work = max(thread_work, scores + 4 * op.target_width)
+        elif isinstance(op, Recur):
+            thread_work = max(
+                thread_work, 4 * _RECURRING_TOKENS * (4 * op.key_width + 2 * op.value_width)
+            )
+        elif isinstance(op, Multiply):
+            thread_work = max(thread_work, 8 * program.buffers[op.target])
+    inputs = [*inners, *((weight.columns, 1) for weight in program.weights if not weight.is_vector)]
     blocks = max(rows * block_row_bytes(width) for width, rows in inputs)
     per_token = (
         sum(map(_float_row, (*program.buffers.values(), program.hidden_size)))
@@ -87,10 +134,12 @@ def scratch_bytes(
 
 def _routing_bytes(op: RouteExperts, threads: tuple[int, ...]) -> int:
     """For each token."""
-    router = op.router.weight
-    shares = ((round_up(op.down.rows * own // sum(threads), ROW_TILE), own) for own in threads)
+    slices = 1 if isinstance(op.router, str) else router_slices(op.router.weight.columns)
+    shares = (
+        (round_up(op.down.weight.rows * own // sum(threads), ROW_TILE), own) for own in threads
+    )
     results = max((rows for rows, own in shares if are_scarce(rows, own)), default=0)
-    return 4 * (router.rows * router_slices(router.columns) + op.routing.top_k * (5 + results))
+    return 4 * (op.count * slices + op.routing.top_k * (5 + results))
 
 
 def _float_row(width: int) -> int:

@@ -2,6 +2,7 @@
 
 import msgspec
 
+from numadeck.architectures.recurrent import Recurrent
 from numadeck.planning.cache import head_page_bytes, pages_for, window_pages
 from numadeck.planning.executors.executor import Assignment
 from numadeck.planning.plan import PAGE, LoadPlan
@@ -17,10 +18,13 @@ class Holding(msgspec.Struct, frozen=True):
     size_bytes: int
     reason: str  # A phrase that says why it is this large.
     is_draft: bool = False
+    slots: int = 0  # Copies of a recurrent state, which does not grow with the tokens.
 
     @property
     def label(self) -> str:
         layers = f"{self.layers} {'draft ' * self.is_draft}layer{'s' * (self.layers > 1)}"
+        if self.slots:
+            return f"{layers}, recurrent"
         return f"{layers}, window of {self.window:,}" if self.window else layers
 
 
@@ -28,7 +32,7 @@ def list_holdings(
     work: Assignment, plan: LoadPlan, *, is_draft: bool = False
 ) -> tuple[Holding, ...]:
     cache, found = plan.cache, []
-    for pool, layers in zip(cache.pools, work.program.caches.values(), strict=True):
+    for pool, (kind, layers) in zip(cache.pools, work.program.caches.items(), strict=True):
         replies = pool.pages // pages_for(cache.context)
         reason = "one context" if cache.tokens == cache.context else "set by cache_tokens"
         if window := pool.window:
@@ -47,9 +51,25 @@ def list_holdings(
                 window=pool.window,
                 tokens=pool.pages * PAGE,
                 replies=min(replies, cache.parallel),
-                size_bytes=len(pool.owners) * head_page_bytes(work, layers, cache.format),
+                size_bytes=len(pool.owners) * head_page_bytes(work, kind, cache.format),
                 reason=reason,
                 is_draft=is_draft,
+            )
+        )
+    if cache.slots:
+        snapshots = cache.slots - 2 * cache.parallel
+        found.append(
+            Holding(
+                layers=sum(
+                    any(isinstance(op, Recurrent) for op in each) for each in work.program.layers
+                ),
+                window=None,
+                tokens=cache.tokens,
+                replies=cache.parallel,
+                size_bytes=sum(cache.shard_bytes) - sum(each.size_bytes for each in found),
+                reason=f"two copies for each reply, and {snapshots} snapshots for reuse",
+                is_draft=is_draft,
+                slots=cache.slots,
             )
         )
     return tuple(found)

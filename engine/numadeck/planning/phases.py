@@ -12,12 +12,13 @@ from typing import Literal
 from numadeck.architectures.operations import (
     Attend,
     FeedForward,
-    Operation,
     Project,
     ProjectHeads,
     RouteExperts,
 )
-from numadeck.architectures.program import Program
+from numadeck.architectures.program import Operation, Program
+from numadeck.architectures.recurrent import CHANNEL_GROUP, Average, Convolve, Recur, State
+from numadeck.architectures.sparse import AttendSparse
 from numadeck.architectures.weights import Weight
 from numadeck.formats import FORMATS
 from numadeck.planning import footprint
@@ -83,6 +84,17 @@ class Phases:
                     yield self._narrow(up, down, 1, self._chunks(self._rows(down)), "all")
                 case RouteExperts():
                     yield from self._route(op)
+                case Recur():
+                    heads = footprint.state_parts(op.state, self._threads)
+                    size = _row_bytes(op.value_width, self._hands_over(op, after))
+                    yield Phase("recurrence", heads, "all", self._publish(heads, 1, size))
+                case Convolve() | Average():
+                    parts = footprint.state_parts(op.state, self._threads)
+                    yield Phase("", parts, "all", self._publish(parts, CHANNEL_GROUP))
+                case AttendSparse():
+                    heads = footprint.state_parts(State(op.heads, 0), self._threads)
+                    tasks = tuple(map(min, heads, self._threads))
+                    yield Phase("attention", tasks, "all", self._publish(heads, op.value_width))
                 case _:
                     yield Phase("", self._each(1), "all")
         if head := self._program.head:
@@ -95,7 +107,7 @@ class Phases:
     def _project(self, before: Operation | None, op: Project, after: Operation | None) -> Phase:
         weights = [linear.weight for _, linear in op.outputs]
         tasks = _added(*(self._chunks(self._rows(weight)) for weight in weights))
-        is_handed = isinstance(before, Attend) and self._hands_over(before, op)
+        is_handed = isinstance(before, Attend | Recur) and self._hands_over(before, op)
         staged = 0 if is_handed else self._staging(op.norm, *weights)
         name = weights[0].role
         if isinstance(after, Attend) and self._feeds_own_heads(op, after):
@@ -106,7 +118,7 @@ class Phases:
         pool, is_whole = self._pools[op.cache], self._is_whole[op.cache]
         seen, group = list(seen_positions(pool, op.kv_heads, self._length)), op.heads // op.kv_heads
         stores = Counter(shard for _, shard, _ in seen[-op.kv_heads :])
-        yield Phase("", self._listed(stores), "shard")
+        yield Phase("", self._listed(stores, bool(op.key)), "shard")
 
         head_bytes = _row_bytes(op.value_width, is_handed)
         workers, blocks = sum(self._threads), ceil_div(group, QUERY_BLOCK)
@@ -135,25 +147,26 @@ class Phases:
             yield Phase("", merges, "all", self._publish(merges, 1, head_bytes))
 
     def _route(self, op: RouteExperts) -> Iterator[Phase]:
-        router, top_k = op.router.weight, op.routing.top_k
-        format = FORMATS[self._planned[router.name].format]
-        slices = footprint.router_slices(router.columns) if format.is_plain else 1
-        again = (len(self._shards) - 1) * router.rows * format.row_bytes(router.columns)
-        staged = self._staging(op.norm, op.up, op.gate, router)
-        tasks = self._chunks(self._each(router.rows), slices)
-        yield Phase("router", tasks, "shard", 0, again + staged)
-        yield Phase("", self._each(0), "shard")
-        yield self._widen(op.up, op.down, top_k, 0)
-        rows = self._rows(op.down)
+        up, down, top_k = op.up.weight, op.down.weight, op.routing.top_k
+        router = None if isinstance(op.router, str) else op.router.weight
+        staged = self._staging(op.norm, *op.stacks[:-1], router)
+        if router:
+            format = FORMATS[self._planned[router.name].format]
+            slices = footprint.router_slices(router.columns) if format.is_plain else 1
+            again = (len(self._shards) - 1) * router.rows * format.row_bytes(router.columns)
+            yield Phase("router", self._chunks(self._each(router.rows), slices), "shard", 0, again)
+        yield Phase("", self._each(0), "shard", 0, staged)
+        yield self._widen(up, down, top_k, 0)
+        rows = self._rows(down)
         by_expert = list(map(footprint.are_scarce, rows, self._threads))
         by_rows, each = self._chunks(rows), self._chunks(rows, top_k)
         tasks = tuple(each[at] if by_expert[at] else by_rows[at] for at in self._shards)
         if any(by_expert):
-            yield self._narrow(op.up, op.down, top_k, tasks, "shard")
+            yield self._narrow(up, down, top_k, tasks, "shard")
             sums = tuple(by_rows[at] * by_expert[at] for at in self._shards)
             yield Phase("", sums, "all")
         else:
-            yield self._narrow(op.up, op.down, top_k, tasks, "all")
+            yield self._narrow(up, down, top_k, tasks, "all")
 
     def _widen(self, up: Weight, down: Weight, experts: int, staged: int) -> Phase:
         rows, is_handed = self._rows(up), self._hands_inner_over(up, down)
@@ -170,7 +183,7 @@ class Phases:
         is_aligned = all(at % INPUT_BLOCK == 0 or at == up.rows for at in bounds)
         return is_aligned and self._is_quantized(down)
 
-    def _hands_over(self, op: Attend, after: Operation | None) -> bool:
+    def _hands_over(self, op: Attend | Recur, after: Operation | None) -> bool:
         return (
             isinstance(after, Project)
             and (after.source, after.norm, op.value_width % INPUT_BLOCK) == (op.target, None, 0)

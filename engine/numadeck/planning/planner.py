@@ -23,6 +23,7 @@ from numadeck.settings import Settings, Store
 
 DEFAULT_CONTEXT = 4096
 MAX_CONTEXT = 1 << 24
+MAX_WHOLE_TEXT = 1 << 14
 
 
 def build_plan(
@@ -53,7 +54,7 @@ def build_plan(
         )
 
     context = _context(program, settings)
-    batch = min(settings.batch, context)
+    batch = min(settings.batch, context) if program.is_causal else context
     cache = plan_cache(work, rules.kv[0], context, batch, threads)
     operations, own = len(program.operations), tuple(range(len(shards)))
     return LoadPlan(
@@ -111,9 +112,11 @@ def _context(program: Program, settings: Settings) -> int:
     if settings.context is None:
         return min(program.max_context, DEFAULT_CONTEXT)
     tables = [op.positions for op in program.prologue if isinstance(op, Embed) and op.positions]
-    limit = tables[0].rows if tables else MAX_CONTEXT
+    limit = tables[0].rows if tables else MAX_CONTEXT if program.is_causal else MAX_WHOLE_TEXT
     if not 1 <= settings.context <= limit:
         why = f": this model has learned {limit:,} positions" if tables else ""
+        if not (tables or program.is_causal):
+            why = ": this model reads a whole text in one step"
         raise SettingsError(
             f"A context of {settings.context:,} tokens cannot be used{why}.",
             f"Choose from 1 to {limit:,}.",

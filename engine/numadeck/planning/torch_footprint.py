@@ -3,8 +3,9 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from numadeck.architectures.operations import Attend, Embed, ProjectHeads
+from numadeck.architectures.operations import Attend, Embed, PagedCache, ProjectHeads
 from numadeck.architectures.program import Program
+from numadeck.architectures.recurrent import Average, Convolve, Recurrent
 from numadeck.architectures.weights import Weight
 from numadeck.formats import FORMATS, row_bytes
 from numadeck.hardware.devices import ResolvedDevice
@@ -16,6 +17,7 @@ from numadeck.settings import Dtype, Format, KvFormat, Settings
 # runs its fastest tiling.
 INT4_ROWS, INT4_COLUMNS = 32, 128
 FOUR_BIT_FORMATS = tuple(name for name, format in FORMATS.items() if format.bits == 4)
+MOST_SCORES = 1 << 24  # That attention to chosen entries works out at a time.
 _PAD = 32
 _SUPER_BLOCK_BYTES = {"q4_k": 148}  # Its 6-bit scales are held as whole bytes.
 
@@ -82,8 +84,8 @@ def storage_of(
     if kernel == "int4" and is_on("pad_4bit"):
         rows, columns = round_up(rows, INT4_ROWS), round_up(columns, INT4_COLUMNS)
     # Rows cannot be looked up in the int4 kernel's private order.
-    suits = rows % INT4_ROWS == 0 and not is_table if kernel == "int4" else format != "q6_k"
-    usable = suits and kernel in packed_kernels(kind, dtype)
+    suits = kernel == "int8" or (rows % INT4_ROWS == 0 and not is_table)
+    usable = suits and format not in ("q6_k", "mxfp4") and kernel in packed_kernels(kind, dtype)
     return Storage(format, rows, columns, kernel=kernel if usable else None)
 
 
@@ -110,11 +112,21 @@ def weight_bytes(
     return weight.count * rows * row
 
 
-def cache_tile_bytes(kv: KvFormat, attend: Attend, dtype: Dtype) -> int:
+def cache_tile_bytes(kv: KvFormat, cache: PagedCache, dtype: Dtype) -> int:
     """One page of one KV head in one layer. 16-bit dtypes do without an fp16 entry's gain."""
     gain = 4 if (kv, dtype) == ("fp16", "fp32") else 0
-    widths = [attend.key_width] + [attend.value_width] * (attend.value is not None)
-    return PAGE * sum(row_bytes(kv, width) + gain for width in widths)
+    widths = filter(None, (cache.key_width, cache.value_width))
+    return PAGE // (cache.stride or 1) * sum(row_bytes(kv, width) + gain for width in widths)
+
+
+def state_values(op: Recurrent) -> int:
+    """What an operation keeps in one slot."""
+    if isinstance(op, Convolve):
+        return op.depth * op.convolution.channels
+    if isinstance(op, Average):
+        return 2 * op.width * (3 if op.overlaps else 1)
+    inputs = sum((each.taps - 1) * each.channels for each in op.convolutions)
+    return inputs + op.heads * op.key_width * op.value_width
 
 
 def scratch_bytes(program: Program, batch: int, context: int, device: ResolvedDevice) -> int:
@@ -123,6 +135,10 @@ def scratch_bytes(program: Program, batch: int, context: int, device: ResolvedDe
     inner = max((weight.rows for weight in matrices if weight.role == "up"), default=0)
     values = batch * (2 * sum(program.buffers.values()) + 4 * inner)
     values += max((_attention_values(op, batch, context) for op in program.attentions), default=0)
+    for cache in (each for each in program.caches if each.stride):
+        entries = context // (cache.stride or 1) * cache.kv_heads
+        recalled = 2 * entries * (cache.key_width + (cache.value_width or 0))
+        values += recalled + 6 * min(MOST_SCORES, 64 * batch * entries)
     largest = max((weight.rows * weight.columns for weight in matrices), default=0)
     unpacked = 3 * 4 * min(2 * largest, unpack_limit(device.kind))
     return values * FORMATS[device.dtype].block_bytes + unpacked

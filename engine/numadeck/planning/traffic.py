@@ -6,8 +6,9 @@ from itertools import pairwise
 
 import msgspec
 
-from numadeck.architectures.operations import Embed, RouteExperts
+from numadeck.architectures.operations import Attend, Embed, PagedCache, RouteExperts
 from numadeck.architectures.program import Program, weights_in
+from numadeck.architectures.sparse import AttendSparse, Choose, Remember
 from numadeck.architectures.weights import Weight
 from numadeck.formats import row_bytes
 from numadeck.planning import footprint
@@ -71,6 +72,8 @@ def _weight_reads(plan: LoadPlan, program: Program) -> Counter[tuple[int, int]]:
     planned = {weight.name: weight for weight in plan.weights}
     homes = [shard.memory_node for shard in plan.shards]
     reads: Counter[tuple[int, int]] = Counter()
+    routed = (op.router for op in program.operations if isinstance(op, RouteExperts))
+    routers = {router.weight for router in routed if not isinstance(router, str)}
     for weight, matrices in _active_weights(program):
         own = planned[weight.name]
         for shard, (start, stop) in enumerate(pairwise(own.row_bounds)):
@@ -79,7 +82,7 @@ def _weight_reads(plan: LoadPlan, program: Program) -> Counter[tuple[int, int]]:
                 continue
             size = matrices * (stop - start) * row_bytes(own.format, weight.columns)
             # Every shard routes for itself.
-            for reader in range(len(homes)) if weight.role == "router" else (shard,):
+            for reader in range(len(homes)) if weight in routers else (shard,):
                 holder = {"first": 0, "split": shard, "mirror": reader}[own.store]
                 reads[reader, homes[holder]] += size
     return reads
@@ -90,7 +93,7 @@ def _active_weights(program: Program) -> Iterator[tuple[Weight, int]]:
     for part in (*program.operations, program.head):
         if isinstance(part, Embed):
             continue  # One row.
-        routed = (part.gate, part.up, part.down) if isinstance(part, RouteExperts) else ()
+        routed = part.stacks if isinstance(part, RouteExperts) else ()
         top_k = part.routing.top_k if isinstance(part, RouteExperts) else 0
         for weight in weights_in(part):
             yield weight, top_k if weight in routed else weight.count
@@ -98,8 +101,31 @@ def _active_weights(program: Program) -> Iterator[tuple[Weight, int]]:
 
 def _cache_reads(plan: LoadPlan, program: Program, length: int) -> Counter[tuple[int, int]]:
     reads: Counter[tuple[int, int]] = Counter()
-    for pool, (kind, layers) in zip(plan.cache.pools, program.caches.items(), strict=True):
-        position = footprint.cache_tile_bytes(plan.cache.format, layers[0]) // PAGE
-        for _, shard, count in seen_positions(pool, kind.kv_heads, length):
-            reads[shard, plan.shards[shard].memory_node] += len(layers) * count * position
+    pools = dict(zip(program.caches, plan.cache.pools, strict=True))
+    for (kind, most), layers in Counter(_readings(program)).items():
+        page = footprint.cache_tile_bytes(plan.cache.format, kind)
+        share = min(1, most / length) if most else 1
+        for _, shard, count in seen_positions(pools[kind], kind.kv_heads, length):
+            reads[shard, plan.shards[shard].memory_node] += (
+                int(layers * count * page * share) // PAGE
+            )
+    threads = tuple(len(shard.cpus) for shard in plan.shards)
+    for shard, size in enumerate(footprint.slot_bytes(program, threads)):
+        reads[shard, plan.shards[shard].memory_node] += size
     return reads
+
+
+def _readings(program: Program) -> Iterator[tuple[PagedCache, int | None]]:
+    """Each time that a cache is read, with the most positions that an indexer lets through."""
+    memories: dict[str, PagedCache] = {}
+    for op in program.operations:
+        if isinstance(op, Attend):
+            yield op.cache, None
+        elif isinstance(op, Remember):
+            memories[op.memory] = op.cache
+        elif isinstance(op, Choose):
+            yield memories[op.memory], None
+        for recall in op.recalls if isinstance(op, AttendSparse) else ():
+            cache = memories[recall.memory]
+            items = program.buffers[recall.chosen] // recall.lists if recall.chosen else 0
+            yield cache, items * recall.group * (cache.stride or 1) or None

@@ -127,6 +127,8 @@ class Batcher:
         """Short prompts go first, but the oldest keeps half of the step."""
         cache = self.seating.cache
         wanted = {r: min(_behind(r), cache.longest_step(sequence_of(r))) for r in readers}
+        if not self.backend.program.is_causal:
+            return _whole_texts(readers, budget)
         oldest = readers[0]
         counts = dict.fromkeys(readers, 0) | {oldest: min(wanted[oldest], -(-budget // 2))}
         budget -= counts[oldest]
@@ -155,6 +157,7 @@ class Batcher:
             rows = request.logit_rows(len(sequence.tokens), len(part.inputs))
             hidden = request.wants_hidden or (drafts_from_hidden and len(rows) > 0)
             spans.append(self.seating.cache.span(sequence, part.inputs, rows, hidden))
+            spans[-1].second_text = request.second_text
         return self.backend.run(spans, stop)
 
     def _absorb(self, part: _Part, output: Output) -> bool:
@@ -213,6 +216,16 @@ class Batcher:
             error = FitError(cause, "Shorten the input, or use a smaller batch.")
         self.seating.leave(request, is_sound=False)
         request.notify(error)
+
+
+def _whole_texts(readers: list[Request[Any]], budget: int) -> list[_Part]:
+    """The oldest always fits, because a step has room for the whole context."""
+    parts = []
+    for request in readers:
+        if len(request.tokens) <= budget:
+            parts.append(_Part(request, request.tokens.copy(), is_prompt=True))
+            budget -= len(request.tokens)
+    return parts
 
 
 def _behind(request: Request[Any]) -> int:

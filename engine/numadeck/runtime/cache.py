@@ -5,12 +5,10 @@ from typing import NamedTuple
 
 from numadeck.architectures.program import RopeTable
 from numadeck.backends.batch import NO_PAGE, NO_SLOT, Span
-from numadeck.planning.cache import pages_for
+from numadeck.planning.cache import SNAPSHOT_EVERY, pages_for
 from numadeck.planning.plan import PAGE, CachePlan
 from numadeck.runtime.pages import PagePool
 from numadeck.runtime.sequences import CachedSequence, Extent, keys_survive
-
-_SNAPSHOT_EVERY = 8 * PAGE  # Tokens of a prompt.
 
 
 class Match(NamedTuple):
@@ -32,6 +30,7 @@ class SequenceCache:
         plan: CachePlan,
         ropes: Sequence[RopeTable],
         copy_page: Callable[[int, int, int], None],
+        reach: int = 0,
     ) -> None:
         self.plan = plan
         self.pools = [PagePool(pool.pages) for pool in plan.pools]
@@ -39,6 +38,7 @@ class SequenceCache:
         self.opened: list[CachedSequence] = []
         self.kept: dict[CachedSequence, None] = {}  # The least recently used first.
         self._ropes = ropes
+        self._reach = reach
         self._copy_page = copy_page
 
     def find(
@@ -121,7 +121,8 @@ class SequenceCache:
         start = len(sequence.tokens)
         pages = [each[: pages_for(start + len(inputs))] for each in sequence.pages]
         slots = sequence.slot, sequence.next_slot
-        return Span(inputs, start, pages, logit_rows, *sequence.extent, hidden, *slots)
+        tokens = sequence.tokens[max(0, start - self._reach) :] + inputs
+        return Span(inputs, start, pages, logit_rows, *sequence.extent, hidden, *slots, tokens)
 
     def advance(self, sequence: CachedSequence, inputs: list[int], accepted: int) -> None:
         """A step has run, and the first `accepted` of its inputs stand."""
@@ -173,7 +174,9 @@ class SequenceCache:
         done, last = len(sequence.tokens), sequence.extent.prompt_length - 1
         if not self.plan.slots or done >= last:
             return self.plan.context + 1
-        return min(last, (done // _SNAPSHOT_EVERY + 1) * _SNAPSHOT_EVERY)
+        if done < sequence.branch_at < last:
+            last = sequence.branch_at
+        return min(last, (done // SNAPSHOT_EVERY + 1) * SNAPSHOT_EVERY)
 
     def _fork(self, match: Match, extent: Extent) -> CachedSequence:
         source, length = match

@@ -42,6 +42,8 @@ class Request(ABC, Generic[Item]):
 
     is_reply = False  # It grows by its own tokens, and what it computed is worth keeping.
     wants_hidden = False
+    branch_at = 0  # Where a later prompt is expected to part from this one.
+    second_text: int | None = None  # Where the second text of a pair begins.
 
     def __init__(self, tokens: Sequence[int]) -> None:
         self.tokens = list(tokens)

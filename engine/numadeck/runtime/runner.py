@@ -3,7 +3,7 @@
 import threading
 import weakref
 from collections.abc import Generator, Iterable, Iterator, Sequence
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -25,6 +25,7 @@ from numadeck.runtime.drafter import Drafter
 from numadeck.runtime.meter import Meter
 from numadeck.runtime.requests import Item, Request
 from numadeck.runtime.scheduler import shared_scheduler
+from numadeck.runtime.sequences import common_prefix
 from numadeck.runtime.streaming import ReplyText
 from numadeck.settings import Task
 from numadeck.settings.sampling import Sampling
@@ -33,12 +34,15 @@ from numadeck.text.model_text import Message, ModelText
 Reply = Generator[Piece, None, None]
 Prompt = str | Sequence[int]
 
+_NEXT_TURN = ({"role": "assistant", "content": "Yes."}, {"role": "user", "content": "And?"})
+
 
 class Opening(NamedTuple):
     """A prompt that has been checked, and that any number of replies can continue."""
 
     tokens: list[int]
     is_chat: bool
+    branch_at: int = 0  # How many of the tokens the next turn's prompt will begin with.
 
 
 class Runner:
@@ -133,7 +137,14 @@ class Runner:
         self.require_task("generate")
         tokens = self.text.encode_chat(messages, monitor=monitor, context=self.context)
         require_room_for_reply(tokens, self.context)
-        return Opening(tokens, is_chat=True)
+        branch_at = 0
+        # A template may drop a reply's reasoning, and the marks that open it, from later turns.
+        # Recurrent state cannot go back there, so it needs a snapshot.
+        if self.preview.review.plan.cache.slots:
+            with suppress(PromptError):
+                later = self.text.encode_chat([*messages, *_NEXT_TURN], monitor=monitor)
+                branch_at = common_prefix(tokens, later, len(tokens))
+        return Opening(tokens, is_chat=True, branch_at=branch_at)
 
     def open_text(self, prompt: Prompt) -> Opening:
         self.require_task("generate")
@@ -156,7 +167,7 @@ class Runner:
             stop_strings=(*sampling.stop, *own_stops, *text.stop_strings),
             alternatives=sampling.logprobs,
         )
-        return Decoding(
+        decoding = Decoding(
             opening.tokens,
             sampling,
             pieces,
@@ -166,6 +177,8 @@ class Runner:
             suppressed=text.suppressed_ids,
             constraint=constraint,
         )
+        decoding.branch_at = opening.branch_at
+        return decoding
 
     def run(
         self, requests: Iterable[Request[Item]], monitor: Monitor

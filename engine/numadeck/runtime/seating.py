@@ -88,6 +88,7 @@ class Seating:
 
     def _seat(self, request: Request[Any], match: Match) -> None:
         request.sequence = self.cache.open(match, request.extent, request.sequence)
+        request.sequence.branch_at = request.branch_at
         if request.started_at is None:
             request.started_at, request.cached_tokens = time.perf_counter(), match.length
             if request.is_reply:

@@ -25,6 +25,7 @@ class CachedSequence:
     tokens: list[int] = field(default_factory=list)  # Those that have been computed.
     slot: int = NO_SLOT  # The recurrent state after `tokens`.
     next_slot: int = NO_SLOT  # Where a step under way writes.
+    branch_at: int = 0  # Where a later prompt is expected to part from this one.
 
     def reusable(self, plan: CachePlan, tokens: list[int], most: int) -> int:
         """How many of the first `most` tokens need not be computed again."""

@@ -10,7 +10,8 @@ from numadeck.runtime.sequences import CachedSequence, Extent
 
 
 def cache_for(backend: Backend) -> SequenceCache:
-    return SequenceCache(backend.plan.cache, backend.program.ropes, backend.copy_page)
+    program = backend.program
+    return SequenceCache(backend.plan.cache, program.ropes, backend.copy_page, program.reach)
 
 
 class Stepper:

@@ -89,12 +89,12 @@ def source_logits(
     """What the source weights predict after every token of one window but the last."""
     source = _source_loader(inspection, settings)
     embedding, layers, ending = cut_sections(inspection.mapped.program)
-    states: States = [window[:-1]]
+    states = States([window[:-1]])
     for done, section in enumerate((embedding, *layers)):
         monitor.progress("Reading the source weights", done, len(layers) + 1, "steps")
         states = source.advance(section, states, monitor)
     with source.load(ending, states, monitor) as backend:
-        return _logits(backend, np.asarray(states[0], np.float32), monitor)
+        return _logits(backend, states.hidden[0], monitor)
 
 
 def _source_loader(inspection: Inspection, settings: Settings) -> SectionLoader:
@@ -123,24 +123,26 @@ def _compare(
     embedding, layers, ending = cut_sections(inspection.mapped.program)
 
     monitor.progress(_STAGE, 0, len(layers), "steps")
-    exact, states = (each.advance(embedding, windows, monitor) for each in (source, planned))
+    exact, states = (
+        each.advance(embedding, States(windows), monitor) for each in (source, planned)
+    )
     weight_errors = _weight_errors(prober, embedding, {}, monitor)
-    layer_errors = []
+    layer_errors: list[float] = []
     for done, layer in enumerate(layers, 1):
         exact, energy = source.observe(layer, exact, monitor)
         states = planned.advance(layer, states, monitor)
-        layer_errors.append(math.sqrt(squared_drift(states, exact)))
+        layer_errors += [math.sqrt(states.drift_from(exact, layer))] * len(layer.layers)
         weight_errors |= _weight_errors(prober, layer, energy, monitor)
         monitor.progress(_STAGE, done, len(layers), "steps")
-    _, energy = source.observe(ending, exact[:1], monitor)
+    _, energy = source.observe(ending, States(windows[:1], exact.hidden[:1]), monitor)
     weight_errors |= _weight_errors(prober, ending, energy, monitor)
 
     found, total = Divergence(), sum(len(window) - 1 for window in windows)
     with (
-        source.load(ending, windows, monitor) as left,
-        planned.load(ending, windows, monitor) as right,
+        source.load(ending, exact, monitor) as left,
+        planned.load(ending, exact, monitor) as right,
     ):
-        for window, exact_state, state in zip(windows, exact, states, strict=True):
+        for window, exact_state, state in zip(windows, exact.hidden, states.hidden, strict=True):
             for start in range(0, len(window) - 1, CHUNK):
                 rows = slice(start, min(start + CHUNK, len(window) - 1))
                 found.add(
@@ -179,9 +181,11 @@ def _weight_errors(
     )
     if not samples:
         return {}
-    loose = replace(section, prologue=(), layers=(), epilogue=(), head=None, loose_weights=samples)
+    loose = replace(
+        section, prologue=(), layers=(), epilogue=(), head=None, lookups=(), loose_weights=samples
+    )
     random, errors = np.random.default_rng(0), {}
-    with prober.load(loose, [np.zeros(_PROBES, np.int32)], monitor) as backend:
+    with prober.load(loose, States([np.zeros(_PROBES, np.int32)]), monitor) as backend:
         for each in samples:
             inputs = random.standard_normal((_PROBES, each.columns), np.float32)
             inputs *= np.sqrt(energy.get(each.name, np.float32(1)))

@@ -45,6 +45,11 @@ NUMADECK_INLINE void store_int8(void* to, Ints values) {
   store(to, _mm512_maskz_cvtepi32_epi8(kAll, raw(values)));
 }
 
+NUMADECK_INLINE Words look_up(const uint8_t (&table)[16], Words indices) {
+  const __m512i repeated = _mm512_maskz_broadcast_i32x4(kAll, load<__m128i>(table));
+  return bits_as<Words>(_mm512_shuffle_epi8(repeated, raw(indices)));
+}
+
 struct Int8Dot : WideSums {
   NUMADECK_INLINE static Ints add(Ints sums, Words weights, Ints inputs) {
     return bits_as<Ints>(_mm512_dpbusd_epi32(raw(sums), raw(weights), raw(inputs)));

@@ -51,6 +51,13 @@ NUMADECK_INLINE void store_fp16(void* to, Floats values) {
   store_each<uint16_t>(to, half | ((bits_as<Ints>(values) >> 16) & 0x8000));
 }
 
+NUMADECK_INLINE Words look_up(const uint8_t (&table)[16], Words indices) {
+  uint8_t bytes[sizeof indices];
+  store(bytes, indices);
+  for (uint8_t& byte : bytes) byte = table[byte];
+  return load<Words>(bytes);
+}
+
 struct Int8Dot : WideSums {
   static Ints add(Ints sums, Words weights, Ints inputs) {
     for (int lane = 0; lane < kLanes; ++lane) {

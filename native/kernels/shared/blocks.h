@@ -15,7 +15,7 @@ template <Format kFormat>
 struct BlockBase {
   static constexpr BlockLayout kLayout = block_layout(kFormat);
   static constexpr int kSubBlocks = kLayout.values / kBlock;
-  static constexpr int kPanelBytes = kLanes * (2 * kLayout.halves + 4 * kLayout.words);
+  static constexpr int kPanelBytes = kLanes * panel_row_bytes(kFormat, 1);
   static constexpr int kParts = 1;  // Runs of columns with a scale of their own.
   static constexpr int kZero = 0;
   static constexpr bool kHasOffset = false;
@@ -32,7 +32,8 @@ struct BlockBase {
   }
   NUMADECK_INLINE Floats half(int i) const { return load_fp16(data + 2 * kLanes * i); }
   NUMADECK_INLINE Words stored(size_t first, int later = 0) const {
-    const uint8_t* words = data + 2 * kLanes * kLayout.halves + first * sizeof(Words);
+    const uint8_t* words =
+        data + kLanes * (kLayout.leading_bytes + 2 * kLayout.halves) + first * sizeof(Words);
     return load<Words>(words + later * sizeof(Words));
   }
   NUMADECK_INLINE Floats scale(int) const { return half(0); }
@@ -127,6 +128,36 @@ struct Block<Format::q6_k> : BlockBase<Format::q6_k> {
   }
 };
 
+// How the levels of a table, which lie within ±12, are multiplied.
+#ifndef NUMADECK_HAS_SHORT_SUMS
+struct TableDot : Int8Dot {
+  static constexpr int kZero = kUnsignedInt8 ? 128 : 0;
+  NUMADECK_INLINE static int32_t start(const ActivationBlock& input) {
+    return kUnsignedInt8 ? input.minus_128_sum : 0;
+  }
+};
+#endif
+
+// Twice each 4-bit float, and so half of the block's power of two.
+template <>
+struct Block<Format::mxfp4> : NibbleBlock<Format::mxfp4> {
+  using Dot = TableDot;
+  static constexpr int kZero = Dot::kZero;
+  static constexpr uint8_t level(int value) { return static_cast<uint8_t>(kZero + value); }
+  NUMADECK_INLINE Words word(int k) const {
+    static constexpr uint8_t kLevels[16] = {
+        level(0), level(1),  level(2),  level(3),  level(4),  level(6),  level(8),  level(12),
+        level(0), level(-1), level(-2), level(-3), level(-4), level(-6), level(-8), level(-12)};
+    return look_up(kLevels, NibbleBlock::word(k));
+  }
+  NUMADECK_INLINE Floats scale(int) const {
+    return bits_as<Floats>(bits_as<Words>(load_int8(data)) << 24 >> 1) * 0.5f;
+  }
+  NUMADECK_INLINE static int32_t start(const ActivationBlock& input, int) {
+    return Dot::start(input);
+  }
+};
+
 template <Format kFormat>
 void decode_lane(const uint8_t* panel, const float* scales, int lane, int columns, float* values) {
   if constexpr (!is_quantized(kFormat)) {
@@ -135,7 +166,7 @@ void decode_lane(const uint8_t* panel, const float* scales, int lane, int column
     }
   } else {
     using B = Block<kFormat>;
-    constexpr bool kSigned = B::kLayout.words == 8 && !kUnsignedInt8;
+    constexpr bool kSigned = B::kZero == 0 && !B::kHasOffset;
     for (int first = 0; first < columns; first += 4) {
       B block;
       block.point_at(panel, scales, first / B::kLayout.values, first / kBlock % B::kSubBlocks);

@@ -18,10 +18,10 @@ constexpr size_t scale_at(int width, int block, int position) {
          2 * (block * kCacheTile + position);
 }
 
-// Value i goes to element i * step of `elements`; `scales` is where the first block's scale goes.
+// Value i goes to element i * step of `elements`, and block b's scale to scales[b * scale_step].
 // Returns the gain that was divided out.
 float store_strided(Format format, const float* values, int count, uint8_t* elements,
-                    uint8_t* scales, size_t step) {
+                    uint8_t* scales, size_t step, size_t scale_step = kCacheTile) {
   float gain = 1;
   if (format != Format::fp32) {
     const float largest = largest_magnitude(values, count);
@@ -46,11 +46,32 @@ float store_strided(Format format, const float* values, int count, uint8_t* elem
       int8_t levels[kBlock];
       const float scale = largest_magnitude(block, kBlock) / 127.0f;
       round_to_int8(block, reciprocal(scale), levels);
-      store(scales + 2 * (first / kBlock) * kCacheTile, to_fp16(scale));
+      store(scales + 2 * (first / kBlock) * scale_step, to_fp16(scale));
       scatter(levels);
     }
   }
   return gain;
+}
+
+void store_entry(Format format, const float* values, int count, uint8_t* entry) {
+  uint8_t* scales = entry + row_blocks(Format::q8_0, count) * kBlock;
+  const float gain = store_strided(format, values, count, entry, scales, 1, 1);
+  store(entry + entry_bytes(format, count) - sizeof gain, gain);
+}
+
+void load_entry(Format format, const uint8_t* entry, int count, float* values) {
+  const uint8_t* scales = entry + row_blocks(Format::q8_0, count) * kBlock;
+  const float gain = load<float>(entry + entry_bytes(format, count) - sizeof gain);
+  for (int i = 0; i < count; i += kLanes) {
+    Floats x;
+    if (format == Format::q8_0) {
+      uint16_t halves[kLanes] = {load<uint16_t>(scales + 2 * (i / kBlock))};
+      x = to_floats(load_int8(entry + i)) * load_fp16(halves)[0];
+    } else {
+      x = format == Format::fp16 ? load_fp16(entry + 2 * i) : load(entry + 4 * i);
+    }
+    store_some(values + i, x * gain, count - i);
+  }
 }
 
 void store_position(const TileLayout& layout, uint8_t* tile, int position, const float* key,

@@ -32,6 +32,9 @@ void quantize_input(const float* values, int count, ActivationBlock* blocks) {
     blocks->scale = largest * (1.0f / 127);
     blocks->minus_8_sum = -8 * sum;
     blocks->minus_128_sum = -128 * sum;
+#ifdef NUMADECK_HAS_SHORT_SUMS
+    blocks->short_starts = TableDot::starts_of(blocks->values);
+#endif
     blocks->minus_32_first_half = -32 * static_cast<int16_t>((both - sum) >> 16);
   }
 }
@@ -74,7 +77,8 @@ void normalize(const float* values, RowScale scale, const float* weight, const f
   for (int i = 0; i < count; i += kLanes) {
     const int left = count - i;
     const Floats x = load_some(values + i, left) - scale.mean;
-    Floats y = x * scale.inverse_size * load_some(weight + i, left);
+    Floats y = x * scale.inverse_size;
+    if (weight) y *= load_some(weight + i, left);
     if (bias) y += load_some(bias + i, left);
     store_some(out + i, y, left);
   }
@@ -89,9 +93,31 @@ NUMADECK_INLINE Floats activated(Activation activation, Floats x) {
     case Activation::gelu_tanh:  // 1 + tanh(u) = 2 / (1 + exp(-2u))
       return x / (1.0f + exponential(-1.59576912f * x * (1.0f + 0.044715f * x * x)));
     case Activation::relu:
+      return x < 0.0f ? Floats{} : x;
+    case Activation::relu2:
+      return x < 0.0f ? Floats{} : x * x;
+    case Activation::sigmoid:
+      return 1.0f / (1.0f + exponential(-x));
+    case Activation::softplus:
+      return softplus(x);
+    case Activation::tanh:
+      return 2.0f / (1.0f + exponential(-2.0f * x)) - 1.0f;
+    case Activation::exponential:
+      return exponential(x);
+    case Activation::identity:
       break;
   }
-  return x < 0.0f ? Floats{} : x;
+  return x;
+}
+
+void clamp(const Clamp& clamp, float* gate, float* up, int count) {
+  const Floats limit = splat(clamp.limit);
+  for (int i = 0; i < count; i += kLanes) {
+    const int left = count - i;
+    const Floats clipped = larger(-limit, smaller(limit, load_some(up + i, left)));
+    store_some(gate + i, smaller(limit, load_some(gate + i, left)) * clamp.sharpness, left);
+    store_some(up + i, (clipped + clamp.offset) * (1 / clamp.sharpness), left);
+  }
 }
 
 void activate(Activation activation, const float* values, const float* factors, int count,

@@ -32,6 +32,15 @@ NUMADECK_INLINE Floats error_function(Floats x) {
   return with_sign_of(x, magnitude(1.0f - series * t * exponential(-x * x)));
 }
 
+// log(1 + e) is twice the inverse tanh of e / (2 + e), which is at most a third.
+NUMADECK_INLINE Floats softplus(Floats x) {
+  const Floats e = exponential(-magnitude(x)), z = e / (2.0f + e);
+  Floats series = splat(1.0f / 15);
+  NUMADECK_UNROLL
+  for (int n = 13; n > 0; n -= 2) series = multiply_add(series, z * z, splat(1.0f / n));
+  return (x < 0.0f ? Floats{} : x) + 2.0f * z * series;
+}
+
 NUMADECK_INLINE Floats rounded_to_bf16(Floats x) {
   const Words bits = bits_as<Words>(x);
   return bits_as<Floats>((bits + 0x7fff + ((bits >> 16) & 1)) & 0xffff0000);

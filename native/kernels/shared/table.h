@@ -2,6 +2,7 @@
 //
 //   multiply_add, load_fp16, store_fp16, load_uint16, load_int8, store_int8
 //   NibbleDot, SixBitDot, Int8Dot   sums of four byte products a lane, by the weights' range
+//   look_up                         each byte's entry in a table of 16
 //   kUnsignedInt8                   whether Int8Dot wants its weights plus 128
 //   kQuantizedPanels, kQuantizedTokens, kFloatTokens, kFloatSums   tile sizes for its registers
 //   kPrefetchStreams                how many places in memory decoding fetches from at once
@@ -11,6 +12,7 @@
 #include "kernels/shared/elementwise.h"
 #include "kernels/shared/encode.h"
 #include "kernels/shared/matmul.h"
+#include "kernels/shared/recurrence.h"
 
 namespace numadeck {
 namespace {
@@ -27,9 +29,14 @@ constexpr Kernels kTable{
     .measure_row = measure_row,
     .normalize = normalize,
     .activate = activate,
+    .clamp = clamp,
     .scale_add = scale_add,
     .dot = dot,
     .rotate = rotate,
+    .convolve = convolve,
+    .update_state = update_state,
+    .store_entry = store_entry,
+    .load_entry = load_entry,
     .store_position = store_position,
     .attend_tile = attend_tile,
     .merge_partial = merge_partial,

@@ -24,7 +24,7 @@ def baichuan(config: Config) -> DecoderSpec:
     is_first_7b = "BaiChuanForCausalLM" in (config.optional(list[str], "architectures") or [])
     if is_first_7b or spec.hidden_size == _HIDDEN_SIZE_WITH_ROPE:
         return spec
-    alibi = Alibi(alibi_slopes(spec.layers[0].attention.heads))
+    alibi = Alibi(alibi_slopes(spec.attentions[0].heads))
     context = config.optional_size("model_max_length") or spec.max_context
     return replace(spec, max_context=context).with_attention(rope=None, alibi=alibi)
 

@@ -52,16 +52,17 @@ def bloom(config: Config) -> DecoderSpec:
         AttentionSpec(heads, heads, hidden // heads, alibi=alibi, qkv_bias=True, output_bias=True),
         FeedForwardSpec(4 * hidden, "gelu_tanh", gated=False, bias=True),
     )
+    norm = NormSpec(config.number("layer_norm_epsilon"), centered=True)
     adds_to_norm = config.flag("apply_residual_connection_post_layernorm")
     return DecoderSpec(
         hidden_size=hidden,
         vocabulary=config.size("vocab_size"),
         max_context=config.size("seq_length"),
-        norm=NormSpec(config.number("layer_norm_epsilon"), centered=True),
+        norm=norm,
         layers=(layer,) * config.size("num_hidden_layers", "n_layer"),
         names=bloom_names(qkv_groups=heads),
         wiring="normed_residual" if adds_to_norm else "sequential",
-        embedding_norm=True,
+        embedding_norm=norm,
         tied_head=config.flag("tie_word_embeddings"),
     )
 

@@ -5,12 +5,12 @@ from typing import Any
 
 from numadeck.architectures.config import Config
 from numadeck.architectures.families.llama import NAMES, head_width, llama, sliding_layers
-from numadeck.architectures.family import Family
+from numadeck.architectures.family import Family, Wrapper
 from numadeck.architectures.rope import Rope
 from numadeck.architectures.rope_config import build_rope, rope_settings
 from numadeck.architectures.spec import DecoderSpec
 
-_NAMES = NAMES.renamed(
+SANDWICH_NAMES = NAMES.renamed(
     attention_output_norm="post_attention_layernorm",
     feed_forward_norm="pre_feedforward_layernorm",
     feed_forward_output_norm="post_feedforward_layernorm",
@@ -32,6 +32,13 @@ def _ropes(config: Config) -> tuple[Rope, Rope]:
         return build_rope(rope_settings(own), head_width(config))
 
     return rope(full), rope(local)
+
+
+def gemma_window(config: Config) -> int | None:
+    """In both directions, the stated window covers the two sides together."""
+    window = config.optional_size("sliding_window")
+    is_halved = config.values.get("use_bidirectional_attention") in (True, "all")
+    return window // 2 + 1 if window and is_halved else window
 
 
 def gemma3(config: Config) -> DecoderSpec:
@@ -61,10 +68,10 @@ def gemma3(config: Config) -> DecoderSpec:
         head_norms=True, scale=config.number("query_pre_attn_scalar") ** -0.5
     )
     return replace(
-        spec.with_attention(windowed, rope=local, window=config.optional_size("sliding_window")),
+        spec.with_attention(windowed, rope=local, window=gemma_window(config)),
         max_context=config.size("max_position_embeddings"),
         norm=replace(spec.norm, stored_minus_one=True),
-        names=_NAMES,
+        names=SANDWICH_NAMES,
         wiring="sandwich",
         embedding_scale=spec.hidden_size**0.5,
         logit_softcap=config.optional_number("final_logit_softcapping"),
@@ -72,5 +79,10 @@ def gemma3(config: Config) -> DecoderSpec:
 
 
 FAMILY = Family(
-    "Gemma3", "gemma3_text", ("Gemma3ForCausalLM",), gemma3, other_stems=("Gemma3Text",)
+    "Gemma3",
+    "gemma3_text",
+    ("Gemma3ForCausalLM",),
+    gemma3,
+    other_stems=("Gemma3Text",),
+    wrappers=(Wrapper("Gemma3", "gemma3", is_tied=True),),
 )

@@ -2,11 +2,16 @@
 
 from collections.abc import Iterable
 
-from numadeck.architectures.config import Config, invalid_config, unsupported
-from numadeck.architectures.family import TRANSPOSED, Family
+from numadeck.architectures.config import Config
+from numadeck.architectures.family import TRANSPOSED, Family, Wrapper
 from numadeck.architectures.names import GATE_UP, QKV, ExpertNames, Packed, PackedMap, TensorNames
 from numadeck.architectures.rope import Rope
-from numadeck.architectures.rope_config import build_rope, rope_settings, scaled_context
+from numadeck.architectures.rope_config import (
+    build_rope,
+    partial_rope,
+    rope_settings,
+    scaled_context,
+)
 from numadeck.architectures.spec import (
     AttentionSpec,
     DecoderSpec,
@@ -33,16 +38,16 @@ NAMES = TensorNames(
         "gate": "mlp.gate_proj",
         "up": "mlp.up_proj",
         "down": "mlp.down_proj",
+        "router": "mlp.gate",
     },
     packed=PackedMap(
         Packed("self_attn.qkv_proj", QKV, is_usual=False),
         Packed("mlp.gate_up_proj", GATE_UP, is_usual=False),
     ),
-    routers=("mlp.gate.weight",),
     experts=(
-        ExpertNames(*(f"mlp.experts.{{}}.{part}_proj.weight" for part in ("gate", "up", "down"))),
-        ExpertNames(*(f"mlp.experts.{part}_proj" for part in ("gate_up", "gate_up", "down"))),
-        ExpertNames(*(f"mlp.experts.{part}_proj" for part in ("gate", "up", "down"))),
+        ExpertNames.spelled("mlp.experts.{}.*_proj.weight"),
+        ExpertNames.spelled("mlp.experts.*_proj", "gate_up", "gate_up", "down"),
+        ExpertNames.spelled("mlp.experts.*_proj"),
     ),
 )
 
@@ -68,6 +73,7 @@ def head_width(config: Config) -> int:
 
 def llama(config: Config, rope: Rope | None = None) -> DecoderSpec:
     """A family that reads its rope settings differently passes its own `rope`."""
+    config.refuse("per_layer_config", "settings that differ by layer")
     config = with_llama_defaults(config)
     heads, settings = config.size("num_attention_heads"), rope_settings(config)
     attention = AttentionSpec(
@@ -94,16 +100,40 @@ def llama(config: Config, rope: Rope | None = None) -> DecoderSpec:
     )
 
 
-def sliding_layers(config: Config, otherwise: Iterable[int]) -> Iterable[int]:
+def llama_with_partial_rope(config: Config) -> DecoderSpec:
+    config = with_llama_defaults(config)
+    return llama(config, partial_rope(rope_settings(config), head_width(config)))
+
+
+def layers_of(config: Config, key: str, wanted: str, *others: str) -> list[int] | None:
+    """The layers of one type, if the config lists their types under `key`."""
+    count = with_llama_defaults(config).size("num_hidden_layers")
+    kinds = config.kinds(key, count, wanted, *others)
+    return None if kinds is None else [at for at, kind in enumerate(kinds) if kind == wanted]
+
+
+def sliding_layers(config: Config, otherwise: Iterable[int]) -> list[int]:
     """The layers that `layer_types` gives a window, if the config has that key."""
-    kinds = config.optional(list[str], "layer_types")
-    if kinds is None:
-        return otherwise
-    if unknown := set(kinds) - {"full_attention", "sliding_attention"}:
-        raise unsupported(f"layers of type {', '.join(sorted(unknown))}")
-    if len(kinds) != with_llama_defaults(config).size("num_hidden_layers"):
-        raise invalid_config("layer_types does not have one entry for each layer")
-    return [index for index, kind in enumerate(kinds) if kind == "sliding_attention"]
+    stated = layers_of(config, "layer_types", "sliding_attention", "full_attention")
+    return list(otherwise) if stated is None else stated
 
 
-FAMILY = Family("Llama", "llama", ("LlamaForCausalLM",), llama, TRANSPOSED, other_stems=("LLaMA",))
+def sparse_layers(config: Config, dense: int) -> list[int]:
+    """Those with experts: as `mlp_layer_types` says, or else all after the first `dense`."""
+    stated = layers_of(config, "mlp_layer_types", "sparse", "dense")
+    return list(range(dense, config.size("num_hidden_layers"))) if stated is None else stated
+
+
+FAMILY = Family(
+    "Llama",
+    "llama",
+    ("LlamaForCausalLM",),
+    llama,
+    TRANSPOSED,
+    other_stems=("LLaMA",),
+    wrappers=(
+        Wrapper("Idefics3", "idefics3"),
+        Wrapper("SmolVLM", "smolvlm"),
+        Wrapper("Llava", "llava"),
+    ),
+)

@@ -2,7 +2,7 @@
 
 from numadeck.architectures.config import Config
 from numadeck.architectures.families.llama import llama, sliding_layers
-from numadeck.architectures.family import Family
+from numadeck.architectures.family import Family, Wrapper
 from numadeck.architectures.spec import DecoderSpec
 
 
@@ -18,4 +18,10 @@ def mistral(config: Config) -> DecoderSpec:
     return spec.with_attention(layers, window=config.optional_size("sliding_window"))
 
 
-FAMILY = Family("Mistral", "mistral", ("MistralForCausalLM",), mistral)
+FAMILY = Family(
+    "Mistral",
+    "mistral",
+    ("MistralForCausalLM",),
+    mistral,
+    wrappers=(Wrapper("Mistral3", "mistral3", is_tied=True),),
+)

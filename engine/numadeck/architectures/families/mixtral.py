@@ -10,11 +10,10 @@ from numadeck.architectures.names import ExpertNames
 from numadeck.architectures.operations import Routing
 from numadeck.architectures.spec import DecoderSpec, ExpertsSpec
 
-_NAMES = replace(
-    NAMES,
-    routers=("block_sparse_moe.gate.weight", *NAMES.routers),
+MIXTRAL_NAMES = replace(
+    NAMES.renamed(router="block_sparse_moe.gate|mlp.gate"),
     experts=(
-        ExpertNames(*(f"block_sparse_moe.experts.{{}}.w{number}.weight" for number in (1, 3, 2))),
+        ExpertNames.spelled("block_sparse_moe.experts.{}.w*.weight", "1", "3", "2"),
         *NAMES.experts,
     ),
 )
@@ -35,7 +34,7 @@ def mixtral(config: Config) -> DecoderSpec:
         intermediate_size=14336, rms_norm_eps=1e-5, rope_theta=1e6, sliding_window=None
     )
     spec = mistral(config.with_values(layer_types=None))  # Its window covers every layer.
-    return replace(spec, names=_NAMES).with_experts(mixtral_experts(config))
+    return replace(spec, names=MIXTRAL_NAMES).with_experts(mixtral_experts(config))
 
 
 FAMILY = Family("Mixtral", "mixtral", ("MixtralForCausalLM",), mixtral, TRANSPOSED)

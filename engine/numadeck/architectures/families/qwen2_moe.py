@@ -7,9 +7,10 @@ from numadeck.architectures.families.llama import NAMES, llama, sliding_layers, 
 from numadeck.architectures.families.qwen2 import qwen_window
 from numadeck.architectures.family import TRANSPOSED, Family
 from numadeck.architectures.operations import Routing
+from numadeck.architectures.rope import Rope
 from numadeck.architectures.spec import DecoderSpec, ExpertsSpec
 
-_NAMES = NAMES.renamed(
+QWEN_MOE_NAMES = NAMES.renamed(
     shared_gate="mlp.shared_expert.gate_proj",
     shared_up="mlp.shared_expert.up_proj",
     shared_down="mlp.shared_expert.down_proj",
@@ -17,7 +18,9 @@ _NAMES = NAMES.renamed(
 )
 
 
-def qwen_with_experts(config: Config, shared_width: int | None = None) -> DecoderSpec:
+def qwen_with_experts(
+    config: Config, shared_width: int | None = None, rope: Rope | None = None
+) -> DecoderSpec:
     config = with_llama_defaults(
         config.with_defaults(
             vocab_size=151936,
@@ -27,7 +30,7 @@ def qwen_with_experts(config: Config, shared_width: int | None = None) -> Decode
             decoder_sparse_step=1,
         )
     )
-    spec = replace(llama(config), names=_NAMES)
+    spec = replace(llama(config, rope), names=QWEN_MOE_NAMES)
     count = config.optional_size("num_experts", "num_local_experts")
     if count is None:
         return spec

@@ -7,11 +7,12 @@ import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from typing import cast
 
 import numpy as np
 
 from numadeck import _native
-from numadeck.arrays import Bytes, Floats
+from numadeck.arrays import Bytes, Floats, TokenIds
 from numadeck.backends.backend import Backend, LoadRequest
 from numadeck.backends.batch import Batch
 from numadeck.backends.native.loading import LoadedWeight, WeightLoader
@@ -79,7 +80,14 @@ class NativeBackend(Backend):
         pools = [(pool.pages, pool.owners) for pool in cache.pools]
         with _reserving("the KV cache and the activations"):
             return _native.Decoder(
-                weights, self.program, by_name, plan.batch, cache.format, cache.context, pools
+                weights,
+                self.program,
+                by_name,
+                plan.batch,
+                cache.format,
+                cache.context,
+                pools,
+                cache.slots,
             )
 
     def replan(self, plan: LoadPlan) -> bool:
@@ -125,9 +133,9 @@ class NativeBackend(Backend):
     def _run(self, batch: Batch, monitor: Monitor | None) -> None:
         has_tokens = self.program.vocabulary is not None
         if not self._loaded.decoder.step(
-            [(len(span.inputs), span.position, span.pages) for span in batch.spans],
-            batch.inputs if has_tokens else None,
-            None if has_tokens else batch.inputs,
+            [(len(s.inputs), s.position, s.pages, s.read_slot, s.write_slot) for s in batch.spans],
+            cast(TokenIds, batch.inputs) if has_tokens else None,
+            batch.given,
             batch.rope_angles,
             batch.logit_rows,
             batch.logits,

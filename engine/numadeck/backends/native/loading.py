@@ -6,7 +6,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from numadeck import _native
-from numadeck.architectures.reading import read_weight, stored_runs
+from numadeck.architectures.reading import read_blocks, read_weight, stored_runs
 from numadeck.architectures.weights import Source, Weight
 from numadeck.backends.backend import LoadRequest
 from numadeck.checkpoints.checkpoint import FileSpan
@@ -66,7 +66,11 @@ class WeightLoader:
         is_plain = encoding in PLAIN_FORMATS
         keeps_blocks = source.is_as_stored and encoding == plan.format and not is_plain
         span = self._checkpoint.file_span(source.tensor)
-        if span and (keeps_blocks or (source.is_as_stored and is_plain)):
+        if (
+            span
+            and not source.is_scattered
+            and (keeps_blocks or (source.is_as_stored and is_plain))
+        ):
             yield self._fill_from_file(matrix, weight, item, span)
             return
 
@@ -77,10 +81,7 @@ class WeightLoader:
         for start in range(0, weight.rows, step):
             stop = min(start + step, weight.rows)
             if keeps_blocks:
-                runs = stored_runs(source, start, stop)
-                rows = np.vstack(
-                    [self._checkpoint.read_blocks(source.tensor, *run) for run in runs]
-                )
+                rows = read_blocks(self._checkpoint, source, start, stop)
             else:
                 rows = read_weight(self._checkpoint, weight, item, start, stop).view(np.uint8)
             yield self._weights.load_memory(

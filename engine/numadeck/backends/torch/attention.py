@@ -3,6 +3,7 @@
 import sys
 
 from torch import Tensor
+from torch.nn.functional import pad
 
 from numadeck.architectures.operations import Attend
 from numadeck.backends.torch.cache import CacheFormat
@@ -39,15 +40,19 @@ class Attention:
     """One layer: stores what `PrepareHeads` made of every row, then attends for each span."""
 
     def __init__(self, op: Attend, pool: int, format: CacheFormat, loader: Loader) -> None:
-        self.inputs, self.outputs = (QUERIES, *format.names), (op.target,)
-        self.view = View(pool, op.kv_heads, op.key_width, op.window, op.alibi)
+        self.is_borrowing = op.key is None
+        self.inputs = (QUERIES,) if self.is_borrowing else (QUERIES, *format.names)
+        self.outputs = (op.target,)
+        self.view = View(pool, op.kv_heads, op.key_width, op.window, op.alibi, op.is_causal)
         self.format = format
         self.planes: list[Tensor] = []
         self.gather = Stage([Gather(format)], {_KEYS, _VALUES})
         self._op = op
         self._attend = fused_attention if FUSED_ATTENTION in loader.fast_paths else plain_attention
-        has_one_width = op.value is None or op.value_width == op.key_width
-        self._reads_pieces = has_one_width and PIECEWISE_ATTENTION in loader.fast_paths
+        self._sinks = loader.vector(op.sinks).view(op.kv_heads, -1) if op.sinks else None
+        has_one_width = op.cache.value_width in (None, op.key_width)
+        is_plain = has_one_width and op.sinks is None
+        self._reads_pieces = is_plain and PIECEWISE_ATTENTION in loader.fast_paths
 
     @property
     def most_runs(self) -> int:
@@ -57,7 +62,7 @@ class Attention:
         return sys.maxsize if self._reads_pieces else 1
 
     def run(self, values: Values, feed: Feed) -> None:
-        for plane, name in zip(self.planes, self.format.names, strict=True):
+        for plane, name in zip(self.planes, self.inputs[1:], strict=False):
             plane.index_copy_(2, feed.slots, values[name])
         op, queries = self._op, values[QUERIES]
         if len(feed.readings) == 1:
@@ -77,17 +82,20 @@ class Attention:
         else:
             decode = self.format.decode
             pieces = [decode([plane.narrow(2, *run) for plane in self.planes]) for run in source]
+        mask = reading.mask
+        if self._sinks is not None:
+            queries, pieces[0], mask = _with_sinks(self._sinks / op.scale, queries, pieces[0], mask)
         if len(pieces) > 1:
             result = piecewise_attention(queries, pieces, op.scale)
         elif reading.is_decoding:
             # A group's heads go in as rows, so that their keys and values are read once.
-            result = self._attend(queries, *pieces[0], reading.mask, op.scale)
+            result = self._attend(queries, *pieces[0], mask, op.scale)
         else:
             group = queries.shape[2]
             keys, cached = (each.transpose(0, 1).expand(-1, group, -1, -1) for each in pieces[0])
-            result = self._attend(queries.permute(1, 2, 0, 3), keys, cached, reading.mask, op.scale)
+            result = self._attend(queries.permute(1, 2, 0, 3), keys, cached, mask, op.scale)
             result = result.permute(2, 0, 1, 3)
-        return result if op.value else result[..., : op.value_width]
+        return result[..., : op.value_width]
 
     def _gathered(self, chosen: Tensor) -> tuple[Tensor, Tensor]:
         values = dict(zip(self.format.names, self.planes, strict=True))
@@ -95,3 +103,15 @@ class Attention:
         # A lone entry would need a compiled graph of its own, as sizes of 1 are special.
         self.gather.run(values, eager=chosen.numel() == 1)
         return values[_KEYS].view(*chosen.shape, -1), values[_VALUES].view(*chosen.shape, -1)
+
+
+def _with_sinks(
+    scores: Tensor, queries: Tensor, entries: tuple[Tensor, Tensor], mask: Tensor | None
+) -> tuple[Tensor, tuple[Tensor, Tensor], Tensor | None]:
+    """Fused kernels know no sinks. So heads get wider, and one more key reads a query's sink from
+    there. Eight more values keep the width aligned."""
+    queries = pad(queries, (0, 8))
+    queries[..., -1] = scores
+    keys, values = (pad(each, (0, 8, 0, 1)) for each in entries)
+    keys[..., -1, -1] = 1
+    return queries, (keys, values), None if mask is None else pad(mask, (0, 1))

@@ -23,7 +23,6 @@ from numadeck.hardware.device_memory import set_memory_fraction
 from numadeck.hardware.probe import torch_module
 from numadeck.hardware.target import LACKS, target
 from numadeck.monitor import Monitor
-from numadeck.planning.plan import PAGE
 from numadeck.settings import CompileMode
 
 _WARM_UP_STEPS = (7, 3, 1)  # Rows: many, few enough for the int8 matmul, and one.
@@ -77,7 +76,8 @@ class TorchBackend(Backend):
         if source not in pages or target not in pages:
             raise ValueError(f"cannot copy page {source} to {target} in a pool of {len(pages)}")
         for plane in self.model.planes(pool):
-            plane.narrow(2, target * PAGE, PAGE).copy_(plane.narrow(2, source * PAGE, PAGE))
+            by_page = torch.unflatten(plane, 2, (len(pages), -1))
+            by_page[:, :, target] = by_page[:, :, source]
 
     @torch.inference_mode()
     def multiply(self, weight: str, inputs: Floats) -> Floats:
@@ -146,7 +146,7 @@ class TorchBackend(Backend):
                 self._compiler = Script(model.stages)
             else:
                 self._compiler = Inductor(model.stages + model.gathers, self._kind)
-                if graphs.graphs_available(self._device) and all(s.is_static for s in model.stages):
+                if graphs.graphs_available(self._device) and model.is_replayable:
                     self._graphs = graphs.DecodeGraphs(model, self.plan)
             with self._compiler.warming_up():
                 self._warm_up(monitor)
@@ -163,9 +163,11 @@ class TorchBackend(Backend):
             monitor.progress("Compiling", done, len(_WARM_UP_STEPS), "steps")
             count = min(wanted, self.plan.batch, self.plan.cache.context - sequence.length)
             if count:
-                states = np.ones((count, self.program.hidden_size), np.float32)
+                states = np.ones((count, self.program.width(self.program.inputs)), np.float32)
                 inputs = [0] * count if self.program.vocabulary else states
-                sequence.forward(inputs, logits_at=(), monitor=monitor)
+                sequence.forward(inputs, logits_at=(), monitor=monitor, tokens=[0] * count)
+            if not self.program.is_causal:
+                sequence.rollback(0)
         monitor.progress("Compiling", len(_WARM_UP_STEPS), len(_WARM_UP_STEPS), "steps")
 
     def _hidden_states(
@@ -207,7 +209,7 @@ class TorchBackend(Backend):
             batch.hidden[:] = _to_host(hidden)
         if self.program.head and self.model.head and len(batch.logit_rows):
             rows = torch.tensor(batch.logit_rows, dtype=torch.int64, device=self._device)
-            logits = _to_host(self.model.head(hidden[rows])[0])
+            logits = _to_host(self.model.head(hidden[rows, : self.program.hidden_size])[0])
             np.multiply(logits, np.float32(self.program.head.scale), out=batch.logits)
 
     def _fall_back(self, error: Exception, warn: Callable[[str], None]) -> None:

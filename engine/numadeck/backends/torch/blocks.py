@@ -30,6 +30,8 @@ def split_planes(blocks: Bytes, format: Format) -> Planes:
 
     if format == "q8_0":
         return raw[..., 2:].view(torch.int8), half(0)
+    if format == "mxfp4":
+        return raw[..., 1:], raw[..., :1]
     if format == "q4_0":
         return raw[..., 2:], half(0)
     if format == "q4_1":
@@ -63,6 +65,8 @@ def quantize(values: Floats, format: Format, importance: Floats | None) -> Plane
 
 def unpack_groups(planes: Planes, format: Format) -> Groups:
     codes, scale = planes[0], planes[1].float()
+    if format == "mxfp4":
+        return Groups(_doubled_floats(_nibbles(codes)), powers_of_two(planes[1]) / 2)
     if format in ("q8_0", "q8align"):
         return Groups(codes, scale)
     if format == "q4_0":
@@ -89,6 +93,17 @@ def dequantize(planes: Planes, format: Format, dtype: torch.dtype) -> Tensor:
     if offsets is not None:
         values = values.add_(offsets)
     return values.flatten(1).to(dtype)
+
+
+def powers_of_two(exponents: Tensor) -> Tensor:
+    return (exponents.float() - 127).exp2()
+
+
+def _doubled_floats(codes: Tensor) -> Tensor:
+    """Twice the 4-bit floats 0, ½, 1, 1½, 2, 3, 4 and 6, with a sign in the top bit."""
+    sizes = (codes & 7).to(torch.int8)
+    sizes = sizes + (sizes - 4).clamp_min(0) + 2 * (sizes - 6).clamp_min(0)
+    return torch.where(codes > 7, -sizes, sizes)
 
 
 def _nibbles(packed: Tensor) -> Tensor:

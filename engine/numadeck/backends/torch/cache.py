@@ -60,7 +60,7 @@ class CacheFormat:
     """The fields of a kind of cache: those of its keys, then those of its values, if any."""
 
     def __init__(self, kind: PagedCache, format: KvFormat, dtype: torch.dtype) -> None:
-        self._heads = kind.kv_heads
+        self._heads, self._page = kind.kv_heads, PAGE // (kind.stride or 1)
         self._keys = EntryFormat(format, kind.key_width, dtype)
         self._values = EntryFormat(format, kind.value_width, dtype) if kind.value_width else None
         self._fields = self._keys.fields + (self._values.fields if self._values else [])
@@ -70,7 +70,7 @@ class CacheFormat:
     def allocate(self, pages: int, device: torch.device) -> list[Tensor]:
         """Planes of [1, kv heads, slots, field width]. Only written slots are ever read."""
         return [
-            torch.empty(1, self._heads, pages * PAGE, width, dtype=dtype, device=device)
+            torch.empty(1, self._heads, pages * self._page, width, dtype=dtype, device=device)
             for width, dtype in self._fields
         ]
 

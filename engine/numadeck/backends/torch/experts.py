@@ -1,5 +1,7 @@
 """Routed experts. Only the chosen ones are computed, each once for all of its tokens."""
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 
@@ -8,25 +10,32 @@ from numadeck.backends.torch.layers import Projection
 from numadeck.backends.torch.loading import Loader
 from numadeck.backends.torch.operations import Network, NormedOperation, Values
 
+_SCORINGS: dict[spec.Scoring, Callable[[Tensor], Tensor]] = {
+    "softmax": lambda logits: logits.softmax(1),
+    "sigmoid": torch.sigmoid,
+    "sqrtsoftplus": lambda logits: torch.nn.functional.softplus(logits).sqrt(),
+}
+
 
 class RouteExperts(NormedOperation):
     is_static = False
 
     def __init__(self, op: spec.RouteExperts, loader: Loader) -> None:
-        super().__init__(op, (op.target,), loader)
-        self._router = Projection([op.router], loader)
-        self._routing = op.routing
-        bias = op.routing.selection_bias
-        self._selection_bias = loader.vector(bias) if bias else None
-        gate, up, down = spec.Linear(op.gate), spec.Linear(op.up), spec.Linear(op.down)
-        self._experts = [
-            Network(gate, up, down, op.activation, loader, item) for item in range(op.up.count)
-        ]
+        routing = self._routing = op.routing
+        named = tuple(each for each in (op.router, routing.chosen) if isinstance(each, str))
+        super().__init__(op, (op.target,), loader, named)
+        self._router = op.router if isinstance(op.router, str) else Projection([op.router], loader)
+        self._selection_bias, self._expert_scales = (
+            loader.vector(each) if each else None
+            for each in (routing.selection_bias, routing.expert_scales)
+        )
+        self._experts = [Network(op, loader, item) for item in range(op.count)]
 
     def __call__(self, values: Values) -> None:
-        inputs = self._input(values)
+        inputs, router = self._input(values), self._router
         # Router logits rounded to 16 bits would tie, and send tokens to other experts.
-        chosen, weights = self._route(self._router(inputs.float())[0])
+        logits = values[router].float() if isinstance(router, str) else router(inputs.float())[0]
+        chosen, weights = self._route(logits, values)
         if len(inputs) == 1:
             outputs = torch.cat([self._experts[index](inputs) for index in chosen[0].tolist()])
         else:
@@ -34,9 +43,11 @@ class RouteExperts(NormedOperation):
         weighted = outputs.view(*chosen.shape, -1) * weights.unsqueeze(2)
         self._store(values, self.writes[0], weighted.sum(1).to(inputs.dtype))
 
-    def _route(self, logits: Tensor) -> tuple[Tensor, Tensor]:
+    def _route(self, logits: Tensor, values: Values) -> tuple[Tensor, Tensor]:
         routing = self._routing
-        scores = logits.softmax(1) if routing.scoring == "softmax" else logits.sigmoid()
+        if routing.softcap:
+            logits = (logits / routing.softcap).tanh() * routing.softcap
+        scores = _SCORINGS[routing.scoring](logits)
         ranks = scores if self._selection_bias is None else scores + self._selection_bias
         if routing.groups > 1:
             groups = torch.unflatten(ranks, 1, (routing.groups, -1))
@@ -44,10 +55,12 @@ class RouteExperts(NormedOperation):
             best = merit.topk(routing.top_groups).indices
             exclusion = torch.full_like(merit, -torch.inf).scatter(1, best, 0.0)
             ranks = (groups + exclusion.unsqueeze(2)).flatten(1)
-        chosen = ranks.topk(routing.top_k).indices
+        chosen = values[routing.chosen].long() if routing.chosen else ranks.topk(routing.top_k)[1]
         weights = scores.gather(1, chosen)
         if routing.renormalize:
             weights = weights / (weights.sum(1, keepdim=True) + 1e-20)
+        if self._expert_scales is not None:
+            weights = weights * self._expert_scales[chosen]
         return chosen, weights
 
     def _run_grouped(self, inputs: Tensor, chosen: Tensor) -> Tensor:

@@ -31,6 +31,7 @@ class View(NamedTuple):
     key_width: int
     window: int | None
     alibi: Alibi | None
+    is_causal: bool = True
 
 
 @dataclass(frozen=True, slots=True)
@@ -173,7 +174,11 @@ class FeedBuilder:
         firsts = self._tensor(np.array([sight.first for sight in sights]))
         keys = firsts[:, None] + torch.arange(length, device=self._device)
         age = queries[:, None] - keys
-        unseen = (age < 0) | (age >= view.window) if view.window else age < 0
+        unseen = (
+            age < 0 if view.is_causal or is_decoding else torch.zeros_like(age, dtype=torch.bool)
+        )
+        if view.window:
+            unseen = unseen | (age.abs() >= view.window)
         if view.alibi is None:
             mask = torch.where(unseen, -torch.inf, 0.0).to(self._dtype)
             return mask[:, None, None] if is_decoding else mask

@@ -53,6 +53,7 @@ class DecodeGraphs:
             batch,
             spans=[batch.spans[row] for row in rows],
             inputs=batch.inputs[rows],
+            given=None if batch.given is None else batch.given[rows],
             rope_angles=[angles[rows] for angles in batch.rope_angles],
         )
         length = round_up(max(span.position for span in batch.spans) + 1, _LENGTH_STEP)

@@ -26,7 +26,7 @@ class Rope(NamedTuple):
     head_width: int
 
     def tables(self, angles: list[Floats], device: torch.device, dtype: torch.dtype) -> Values:
-        tables = _rope_tables(self.rotation, self.head_width, angles[self.rotation.table])
+        tables = rope_tables(self.rotation, self.head_width, angles[self.rotation.table])
         pairs = zip((*_QUERY_ROPE, *_KEY_ROPE), tables, strict=True)
         return {name: torch.from_numpy(table).to(device, dtype) for name, table in pairs}
 
@@ -38,15 +38,16 @@ class PrepareHeads(Operation):
     """
 
     def __init__(self, op: Attend, format: CacheFormat, loader: Loader) -> None:
-        buffers = (op.query, op.key, op.value) if op.value else (op.query, op.key)
+        buffers = tuple(name for name in (op.query, op.key, op.value) if name)
         tables = (*_QUERY_ROPE, *_KEY_ROPE) if op.rotation else ()
-        super().__init__((*buffers, *tables), (QUERIES, *format.names))
+        super().__init__((*buffers, *tables), (QUERIES, *(format.names if op.key else ())))
         self.rope = Rope(op.rotation, op.key_width) if op.rotation else None
         self._format = format
         self._heads, self._kv_heads = op.heads, op.kv_heads
         self._key_width, self._value_width = op.key_width, op.cache.value_width
         self._query_norm = optional_norm(op.query_norm, loader)
         self._key_norm = optional_norm(op.key_norm, loader)
+        self._value_norm = optional_norm(op.value_norm, loader)
         self._partners: Tensor | None = None
         if op.rotation:
             partners = rope_partners(op.rotation, op.key_width)
@@ -56,25 +57,34 @@ class PrepareHeads(Operation):
         kv_heads, width = self._kv_heads, self._key_width
         queries = values[self.reads[0]].view(-1, kv_heads, self._heads // kv_heads, width)
         values[QUERIES] = self._prepare(queries, self._query_norm, values, _QUERY_ROPE)
+        if len(self.writes) == 1:
+            return
         keys = values[self.reads[1]].view(-1, kv_heads, 1, width)
         keys = self._prepare(keys, self._key_norm, values, _KEY_ROPE)
         cached = None
         if self._value_width:
             cached = values[self.reads[2]].view(-1, kv_heads, 1, self._value_width)
+            cached = normed_heads(cached, self._value_norm)
         for name, field in zip(self._format.names, self._format.encode(keys, cached), strict=True):
             values[name] = field.transpose(0, 2)  # As the planes are.
 
     def _prepare(
         self, heads: Tensor, norm: Normalizer | None, values: Values, rope: tuple[str, str]
     ) -> Tensor:
-        if norm is not None and norm.width == self._key_width:
-            heads = norm(heads)
-        elif norm is not None:
-            heads = torch.cat((norm(heads[..., : norm.width]), heads[..., norm.width :]), 3)
+        heads = normed_heads(heads, norm)
         if self._partners is None:
             return heads
         partners = heads.gather(3, self._partners.expand_as(heads))
         return (heads * values[rope[0]]).addcmul_(partners, values[rope[1]])
+
+
+def normed_heads(heads: Tensor, norm: Normalizer | None) -> Tensor:
+    """A narrower norm covers the first values of each head."""
+    if norm is None:
+        return heads
+    if norm.width == heads.shape[-1]:
+        return norm(heads)
+    return torch.cat((norm(heads[..., : norm.width]), heads[..., norm.width :]), -1)
 
 
 @memoized
@@ -93,7 +103,7 @@ def _pair_slices(rotation: Rotation) -> tuple[slice, slice]:
     return slice(start, (start + stop) // 2), slice((start + stop) // 2, stop)
 
 
-def _rope_tables(rotation: Rotation, head_width: int, angles: Floats) -> tuple[Floats, ...]:
+def rope_tables(rotation: Rotation, head_width: int, angles: Floats) -> tuple[Floats, ...]:
     """Factors on each value of a head and on its partner, for queries and then for keys."""
     half, (left, right) = rotation.width // 2, _pair_slices(rotation)
     angles = angles[:, None, None, :]

@@ -15,20 +15,37 @@ def _gelu_tanh(values: Tensor) -> Tensor:
     return functional.gelu(values, approximate="tanh")
 
 
+def _relu2(values: Tensor) -> Tensor:
+    return values.relu().square()
+
+
+def _identity(values: Tensor) -> Tensor:
+    return values
+
+
 ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
     "silu": functional.silu,
     "gelu": functional.gelu,
     "gelu_tanh": _gelu_tanh,
     "relu": torch.relu,
+    "relu2": _relu2,
+    "sigmoid": torch.sigmoid,
+    "softplus": functional.softplus,
+    "tanh": torch.tanh,
+    "identity": _identity,
 }
 
 
 class Normalizer:
-    """A norm over the last axis, always worked out in fp32."""
+    """A norm over the last axis or over its groups, always worked out in fp32."""
 
     def __init__(self, norm: Norm, loader: Loader) -> None:
-        self.width = norm.weight.columns
-        self._weight = loader.vector(norm.weight)
+        self.width = norm.width
+        ones = torch.ones(norm.width, device=loader.device)
+        self._weight = loader.vector(norm.weight) if norm.weight else ones
+        self._by_group: Tensor | None = None
+        if len(self._weight) > norm.width:
+            self._weight, self._by_group = ones, self._weight
         self._bias = loader.vector(norm.bias) if norm.bias else None
         self._epsilon = norm.epsilon
         self._centered = norm.centered
@@ -37,6 +54,9 @@ class Normalizer:
     def __call__(self, values: Tensor) -> Tensor:
         if values.dtype != torch.float32:
             return self(values.float()).to(values.dtype)
+        if values.shape[-1] > self.width:
+            values = self(torch.unflatten(values, -1, (-1, self.width))).flatten(-2)
+            return values if self._by_group is None else values * self._by_group
         if self._centered:
             return torch.layer_norm(values, (self.width,), self._weight, self._bias, self._epsilon)
         values = self._rms_norm(values, self._weight, self._epsilon)
@@ -77,7 +97,8 @@ class _Product:
             self._bias = torch.zeros(sum(stored), dtype=loader.dtype, device=loader.device)
             for linear, piece in zip(linears, self._bias.split_with_sizes(stored), strict=True):
                 if linear.bias:
-                    piece[: linear.weight.rows] = loader.vector(linear.bias)
+                    rows = linear.weight.rows
+                    piece[:rows] = loader.vector(linear.bias)[item * rows : (item + 1) * rows]
 
     def __call__(self, inputs: Tensor) -> Sequence[Tensor]:
         outputs = self._matrix.multiply(inputs)

@@ -7,11 +7,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from numadeck.architectures.reading import read_weight, stored_runs
+from numadeck.architectures.reading import read_blocks, read_weight
 from numadeck.architectures.weights import Weight
 from numadeck.arrays import Floats
 from numadeck.backends.backend import LoadRequest
-from numadeck.backends.torch.blocks import Planes, quantize, split_planes
+from numadeck.backends.torch.blocks import Planes, powers_of_two, quantize, split_planes
 from numadeck.backends.torch.fast_paths import (
     FUSED_ATTENTION,
     FUSED_NORM,
@@ -47,6 +47,7 @@ class Loader:
         plan, program = request.plan, request.program
         self.device = torch.device(plan.device)
         self.dtype = torch_dtype(plan.dtype)
+        self.buffers = program.buffers
         self._request = request
         self._monitor = monitor
         self._plans = {weight.name: weight for weight in plan.weights}
@@ -134,6 +135,8 @@ class Loader:
             for plane, field in zip(planes, chunk, strict=True):
                 if field.is_floating_point():
                     _check_range(field, part, stored.format)
+                if stored.format == "mxfp4" and field.shape[2] == 1:
+                    _check_range(powers_of_two(field), part, stored.format)
                 plane[row : row + len(field), : field.shape[1]] = field.to(self.device)
         columns = parts[0][0].columns
         if stored.kernel is None or KERNEL_NAMES[stored.kernel] not in self.fast_paths:
@@ -189,10 +192,8 @@ class Loader:
     def _blocks(self, part: Part, start: int, stop: int, format: Format) -> Planes:
         weight, item = part
         if self._keeps_blocks(part):
-            source, checkpoint = weight.sources[item], self._request.checkpoint
-            runs = stored_runs(source, start, stop)
-            pieces = [checkpoint.read_blocks(source.tensor, *run) for run in runs]
-            return split_planes(np.concatenate(pieces), format)
+            blocks = read_blocks(self._request.checkpoint, weight.sources[item], start, stop)
+            return split_planes(np.require(blocks, requirements="W"), format)
         importance = self._request.importance.get(weight.name)
         try:
             return quantize(self._values(part, start, stop), format, importance)

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from numadeck.architectures.operations import HIDDEN, Linear
+from numadeck.architectures.operations import Linear, RouteExperts
 from numadeck.backends.backend import LoadRequest
 from numadeck.backends.batch import Batch
 from numadeck.backends.torch.assembly import load_parts
@@ -18,6 +18,8 @@ from numadeck.backends.torch.layers import Projection
 from numadeck.backends.torch.loading import Loader
 from numadeck.backends.torch.matrices import Matrix
 from numadeck.backends.torch.operations import POSITIONS, TOKENS, Values
+from numadeck.backends.torch.spanwise import Spanwise
+from numadeck.backends.torch.sparse import Remember
 from numadeck.backends.torch.stages import Stage
 from numadeck.monitor import Monitor
 
@@ -29,6 +31,7 @@ class Inputs:
     values: Values
     ropes: dict[Rope, Values]
     feeds: dict[View, Feed]
+    batch: Batch
 
     def tensors(self) -> list[Tensor]:
         named = [each for group in (self.values, *self.ropes.values()) for each in group.values()]
@@ -44,6 +47,13 @@ class Network:
         self._parts = load_parts(program, loader, self._cache.format)
         self.stages = [part for part in self._parts if isinstance(part, Stage)]
         self.attentions = [part for part in self._parts if isinstance(part, Attention)]
+        self._spanwise = [part for part in self._parts if isinstance(part, Spanwise)]
+        # Whether a decoding step runs the same kernels on the same memory, whatever its sequences.
+        self.is_replayable = not self._spanwise and all(stage.is_static for stage in self.stages)
+        self._given = {name: program.buffers[name] for name in program.given}
+        self._outputs = program.outputs
+        routed = (op for op in program.operations if isinstance(op, RouteExperts))
+        self._indices = {op.routing.chosen for op in routed}
         # Stages within attention, which gain only from a compiler that fuses operations.
         self.gathers = [each.gather for each in self.attentions if each.format.needs_decoding]
         self.head = Projection([program.head.linear], loader) if program.head else None
@@ -64,13 +74,20 @@ class Network:
         self._views = {attention.view: attention for attention in self.attentions}
 
     def allocate_pools(self) -> None:
+        latest: dict[int, list[Tensor]] = {}
         for attention in self.attentions:
-            pages = self._cache.pools[attention.view.pool].pages
-            attention.planes = attention.format.allocate(pages, self.device)
+            if not attention.is_borrowing:
+                pages = self._cache.pools[attention.view.pool].pages
+                latest[attention.view.pool] = attention.format.allocate(pages, self.device)
+            attention.planes = latest[attention.view.pool]
+        for part in self._spanwise:
+            part.allocate(self._cache, self.device)
 
     def planes(self, pool: int) -> list[Tensor]:
         """All that a pool holds, each shaped [1, kv heads, slots, field width]."""
-        return [plane for a in self.attentions if a.view.pool == pool for plane in a.planes]
+        found = [a.planes for a in self.attentions if a.view.pool == pool and not a.is_borrowing]
+        found += [m.planes for m in self._spanwise if isinstance(m, Remember) and m.pool == pool]
+        return [plane for planes in found for plane in planes]
 
     def multiply(self, weight: str, inputs: Tensor) -> Tensor:
         matrix, rows = self._rows[weight]
@@ -80,11 +97,13 @@ class Network:
         """With `fixed_length`, the shapes depend only on it and the number of one-token spans."""
         ranges = [np.arange(s.position, s.position + len(s.inputs)) for s in batch.spans]
         values = {POSITIONS: torch.from_numpy(np.concatenate(ranges)).to(self.device)}
-        given = torch.tensor(batch.inputs)
-        if given.is_floating_point():
-            values[HIDDEN] = given.to(self.device, self.dtype)
-        else:
-            values[TOKENS] = given.to(self.device, torch.int64)
+        if batch.inputs.ndim == 1:
+            values[TOKENS] = torch.tensor(batch.inputs).to(self.device, torch.int64)
+        if batch.given is not None:
+            columns = torch.tensor(batch.given).split_with_sizes(list(self._given.values()), 1)
+            for name, given in zip(self._given, columns, strict=True):
+                dtype = torch.int64 if name in self._indices else self.dtype
+                values[name] = given.contiguous().to(self.device, dtype)
         ropes = {r: r.tables(batch.rope_angles, self.device, self.dtype) for r in self._ropes}
         feeds = {}
         for view, attention in self._views.items():
@@ -93,7 +112,7 @@ class Network:
                 feeds[view] = builder.fixed(fixed_length)
             else:
                 feeds[view] = builder.fitted(attention.most_runs)
-        return Inputs(values, ropes, feeds)
+        return Inputs(values, ropes, feeds, batch)
 
     def run(self, inputs: Inputs, check: Callable[[], None]) -> Tensor:
         """Extend the caches and return the final hidden states. `check` may end that early."""
@@ -102,8 +121,10 @@ class Network:
             check()
             if isinstance(part, Attention):
                 part.run(values, inputs.feeds[part.view])
-                continue
-            if part.rope:
-                values.update(inputs.ropes[part.rope])
-            part.run(values)
-        return values[HIDDEN]
+            elif isinstance(part, Spanwise):
+                part.run(values, inputs.batch.spans, inputs.batch.rope_angles)
+            else:
+                values.update(inputs.ropes[part.rope] if part.rope else {})
+                part.run(values)
+        outputs = [values[name] for name in self._outputs]
+        return outputs[0] if len(outputs) == 1 else torch.cat(outputs, 1)

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from numadeck.architectures import operations as spec
+from numadeck.architectures.weights import Weight
 from numadeck.backends.torch.layers import ACTIVATIONS, Normalizer, Projection, optional_norm
 from numadeck.backends.torch.loading import Loader
 
@@ -64,6 +65,36 @@ class Normalize(Operation):
         self._store(values, self.writes[0], self._norm(values[self.reads[0]]))
 
 
+class Multiply(Operation):
+    def __init__(self, op: spec.Multiply, loader: Loader) -> None:
+        sources = tuple(each for each in (op.values, op.gate) if isinstance(each, str))
+        super().__init__(sources, (op.target,), op.scale, op.accumulate)
+        self._values, self._width = op.values, loader.buffers[op.target]
+        self._gate = loader.vector(op.gate)[None] if isinstance(op.gate, Weight) else op.gate
+        self._activation = ACTIVATIONS[op.activation]
+
+    def __call__(self, values: Values) -> None:
+        gate = values[self._gate] if isinstance(self._gate, str) else self._gate
+        gate = None if gate is None else self._activation(gate)
+        if self._values is None:
+            assert gate is not None
+            product = gate
+        else:
+            product = values[self._values]
+            width = max(self._width, 0 if gate is None else gate.shape[1])
+            product = (
+                product.repeat(1, width // product.shape[1])
+                if width > product.shape[1]
+                else product
+            )
+            if gate is not None:
+                parts = torch.unflatten(product, 1, (gate.shape[1], -1))
+                product = (parts * gate.unsqueeze(2)).flatten(1).to(product.dtype)
+        if product.shape[1] > self._width:
+            product = torch.unflatten(product, 1, (-1, self._width)).sum(1)
+        self._store(values, self.writes[0], product)
+
+
 class NormedOperation(Operation):
     """An operation on one buffer, which it may normalise first."""
 
@@ -72,8 +103,9 @@ class NormedOperation(Operation):
         op: spec.Project | spec.FeedForward | spec.RouteExperts,
         targets: tuple[str, ...],
         loader: Loader,
+        also_read: tuple[str, ...] = (),
     ) -> None:
-        super().__init__((op.source,), targets, op.scale, op.accumulate)
+        super().__init__((op.source, *also_read), targets, op.scale, op.accumulate)
         self._norm = optional_norm(op.norm, loader)
 
     def _input(self, values: Values) -> Tensor:
@@ -113,28 +145,28 @@ class Network:
     """A feed-forward network: a dense one, or one expert of a stack."""
 
     def __init__(
-        self,
-        gate: spec.Linear | None,
-        up: spec.Linear,
-        down: spec.Linear,
-        activation: spec.Activation,
-        loader: Loader,
-        item: int = 0,
+        self, op: spec.FeedForward | spec.RouteExperts, loader: Loader, item: int = 0
     ) -> None:
-        self._widen = Projection([gate, up] if gate else [up], loader, item)
-        self._narrow = Projection([down], loader, item)
-        self._activation = ACTIVATIONS[activation]
+        self._widen = Projection([op.gate, op.up] if op.gate else [op.up], loader, item)
+        self._narrow = Projection([op.down], loader, item)
+        self._activation = ACTIVATIONS[op.activation]
+        self._clamp = op.clamp
 
     def __call__(self, inputs: Tensor) -> Tensor:
         wide = self._widen(inputs)
-        inner = self._activation(wide[0])
-        return self._narrow(inner * wide[1] if len(wide) == 2 else inner)[0]
+        if len(wide) == 1:
+            return self._narrow(self._activation(wide[0]))[0]
+        gate, up = wide
+        if clamp := self._clamp:
+            gate = gate.clamp(max=clamp.limit) * clamp.sharpness
+            up = (up.clamp(-clamp.limit, clamp.limit) + clamp.offset) / clamp.sharpness
+        return self._narrow(self._activation(gate) * up)[0]
 
 
 class FeedForward(NormedOperation):
     def __init__(self, op: spec.FeedForward, loader: Loader) -> None:
         super().__init__(op, (op.target,), loader)
-        self._network = Network(op.gate, op.up, op.down, op.activation, loader)
+        self._network = Network(op, loader)
         self._output_gate = loader.vector(op.output_gate)[:, None] if op.output_gate else None
 
     def __call__(self, values: Values) -> None:

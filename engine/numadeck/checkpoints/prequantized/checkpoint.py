@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from numadeck.arrays import Bytes, Floats
-from numadeck.checkpoints.checkpoint import Checkpoint, FileSpan, TensorInfo
+from numadeck.checkpoints.checkpoint import Checkpoint, FileSpan, RowTaker, TensorInfo
 from numadeck.checkpoints.prequantized.layers import GptqLayer
 from numadeck.checkpoints.prequantized.methods import find_layers
 from numadeck.checkpoints.stored.checkpoint import StoredCheckpoint
@@ -63,6 +63,12 @@ class PrequantizedCheckpoint(Checkpoint):
         if self.tensors[name].encoding not in {"q4_0", "q4_1"}:
             return super().read_blocks(name, start, stop)
         return self._layers[name].read_blocks(start, stop)
+
+    def map_rows(self, name: str) -> RowTaker:
+        return super().map_rows(name) if name in self._layers else self._stored.map_rows(name)
+
+    def read_integers(self, name: str) -> tuple[int, ...]:
+        return self._stored.read_integers(name)
 
     def file_span(self, name: str) -> FileSpan | None:
         return None if name in self._layers else self._stored.file_span(name)

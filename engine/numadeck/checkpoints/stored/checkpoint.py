@@ -10,13 +10,13 @@ from numpy.typing import NDArray
 
 from numadeck import limits
 from numadeck.arrays import Floats
-from numadeck.checkpoints.checkpoint import Checkpoint, FileSpan
+from numadeck.checkpoints.checkpoint import Checkpoint, FileSpan, RowTaker
 from numadeck.checkpoints.files import ModelFiles
 from numadeck.checkpoints.stored.config import Config
 from numadeck.checkpoints.stored.layout import WeightFiles
 from numadeck.checkpoints.stored.safetensors import read_safetensors
 from numadeck.checkpoints.stored.sentence_modules import read_recipe
-from numadeck.checkpoints.stored.tensors import StoredTensor, to_floats
+from numadeck.checkpoints.stored.tensors import ELEMENT_TYPES, StoredTensor, matrix_shape, to_floats
 from numadeck.checkpoints.text.file_names import fetch_text_files
 from numadeck.errors import CheckpointError
 from numadeck.formats import PLAIN_FORMATS
@@ -77,6 +77,18 @@ class StoredCheckpoint(Checkpoint):
 
     def read_rows(self, name: str, start: int, stop: int) -> Floats:
         return to_floats(self.read_elements(name, start, stop), self.tensors[name].encoding)
+
+    def map_rows(self, name: str) -> RowTaker:
+        tensor = self._stored[name]
+        if tensor.strides is not None or tensor.held is not None:
+            return super().map_rows(name)
+        encoding, (rows, columns) = tensor.info.encoding, matrix_shape(tensor.info.shape)
+        data = self._files.map_array(tensor.file, tensor.offset, tensor.info.stored_bytes)
+        elements = data.view(ELEMENT_TYPES[encoding]).reshape(rows, columns)
+        return lambda chosen: to_floats(elements[chosen], encoding)
+
+    def read_integers(self, name: str) -> tuple[int, ...]:
+        return tuple(map(int, self.read_elements(name, 0, 1)[0]))
 
     def file_span(self, name: str) -> FileSpan | None:
         tensor = self._stored[name]

@@ -27,6 +27,8 @@ def read_config(files: ModelFiles, weights_file: str) -> Config:
         )
     values, used = files.read_object("config.json"), ["config.json"]
     quantization = values.pop("quantization_config", None) or values.pop("compression_config", {})
+    if not quantization and isinstance(text := values.get("text_config"), dict):
+        quantization = text.pop("quantization_config", {})
     if not isinstance(quantization or {}, dict):
         raise CheckpointError(
             f"The quantization_config in {files.label('config.json')} is no object.", limits.DAMAGED

@@ -19,6 +19,11 @@ _USUAL = (
     "medusa_lm_head.safetensors",
     "medusa_lm_head.pt",
 )
+# The tensors of a multimodal model that only images, video or sound pass through.
+OTHER_SENSES = re.compile(
+    r"(model\.)?(visual|(vision|audio)_\w+|embed_(vision|audio)|multi_modal_projector|mm_projector"
+    r"|connector|image_newline|patch_merge_mlp|perception_emb_norm)(\.|$)"
+)
 _SUFFIXES = (".safetensors", ".bin", ".pt", ".pth")
 _NOT_WEIGHTS = re.compile(r"\.|adapter_|training_args|optimizer|scheduler|scaler|rng_state")
 _SHARD = re.compile(r"(?P<stem>.*)-(?P<number>\d{5})-of-(?P<count>\d{5,6})(?P<suffix>\.\w+)")
@@ -124,4 +129,6 @@ def _read_index(files: ModelFiles, index: str) -> WeightFiles:
             )
     plain = {name: PurePosixPath(name).as_posix() for name in names}
     owners = {tensor: plain[name] for tensor, name in owners.items()}
-    return WeightFiles(sorted(set(plain.values())), (index,), owners)
+    # A file that holds nothing but a vision tower is neither needed nor downloaded.
+    needed = {name for tensor, name in owners.items() if not OTHER_SENSES.match(tensor)}
+    return WeightFiles(sorted(needed or set(owners.values())), (index,), owners)

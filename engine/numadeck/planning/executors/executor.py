@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from typing import ClassVar
 
-from numadeck.architectures.operations import Attend
+from numadeck.architectures.operations import PagedCache
 from numadeck.architectures.program import Program
 from numadeck.architectures.weights import Weight
 from numadeck.formats import Format, KvFormat
@@ -45,8 +45,12 @@ class Executor(ABC):
         """On each shard, given how many of the rows each computes."""
 
     @abstractmethod
-    def page_bytes(self, work: Assignment, attend: Attend, format: KvFormat) -> int:
+    def page_bytes(self, work: Assignment, cache: PagedCache, format: KvFormat) -> int:
         """One page of one KV head in one layer."""
+
+    @abstractmethod
+    def slot_bytes(self, work: Assignment, threads: tuple[int, ...]) -> tuple[int, ...]:
+        """One copy of the recurrent state, on each shard."""
 
     @abstractmethod
     def scratch_bytes(

@@ -1,6 +1,6 @@
 """The native backend's costs."""
 
-from numadeck.architectures.operations import Attend
+from numadeck.architectures.operations import PagedCache
 from numadeck.architectures.weights import Weight
 from numadeck.formats import Format, KvFormat
 from numadeck.hardware.abilities import NATIVE
@@ -31,8 +31,11 @@ class NativeExecutor(Executor):
             weight.count * footprint.matrix_bytes(format, own, weight.columns) for own in rows
         )
 
-    def page_bytes(self, work: Assignment, attend: Attend, format: KvFormat) -> int:
-        return footprint.cache_tile_bytes(format, attend)
+    def page_bytes(self, work: Assignment, cache: PagedCache, format: KvFormat) -> int:
+        return footprint.cache_tile_bytes(format, cache)
+
+    def slot_bytes(self, work: Assignment, threads: tuple[int, ...]) -> tuple[int, ...]:
+        return footprint.slot_bytes(work.program, threads)
 
     def scratch_bytes(
         self, work: Assignment, batch: int, cache: CachePlan, threads: tuple[int, ...]

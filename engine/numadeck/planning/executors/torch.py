@@ -1,6 +1,6 @@
 """The torch backend's costs."""
 
-from numadeck.architectures.operations import Attend
+from numadeck.architectures.operations import PagedCache
 from numadeck.architectures.weights import Weight
 from numadeck.formats import Format, KvFormat
 from numadeck.hardware.abilities import TORCH
@@ -32,8 +32,11 @@ class TorchExecutor(Executor):
             torch_footprint.weight_bytes(weight, format, work.program, work.settings, work.device),
         )
 
-    def page_bytes(self, work: Assignment, attend: Attend, format: KvFormat) -> int:
-        return torch_footprint.cache_tile_bytes(format, attend, work.device.dtype)
+    def page_bytes(self, work: Assignment, cache: PagedCache, format: KvFormat) -> int:
+        return torch_footprint.cache_tile_bytes(format, cache, work.device.dtype)
+
+    def slot_bytes(self, work: Assignment, threads: tuple[int, ...]) -> tuple[int, ...]:
+        return (4 * sum(map(torch_footprint.state_values, work.program.recurrences)),)
 
     def scratch_bytes(
         self, work: Assignment, batch: int, cache: CachePlan, threads: tuple[int, ...]

@@ -96,6 +96,7 @@ class SpeculatorSource(HeadSource):
             state = _rms_norm(
                 state + np.float32(network.embedding_scale) * embedded, stage.norm.epsilon
             )
+            assert stage.norm.weight is not None
             state = _gelu(self._plus(state * self._vectors[stage.norm.weight], stage.norm.bias))
             logits = self._backend.multiply(stage.output.name, state)[0]
             token = int(logits.argmax())

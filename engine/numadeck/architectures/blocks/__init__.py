@@ -1,0 +1,1 @@
+"""Each kind of branch in a layer, lowered to operations."""

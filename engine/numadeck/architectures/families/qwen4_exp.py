@@ -1,0 +1,140 @@
+"""Qwen3.8-Flash-Next: Qwen3.5 with four streams, an indexer, and a table of n-grams."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import replace
+from itertools import accumulate, count, islice
+
+from numadeck.architectures.config import Config, invalid_config
+from numadeck.architectures.families.qwen3_5 import qwen3_5_moe
+from numadeck.architectures.family import Family, Wrapper
+from numadeck.architectures.lookups import Ngrams
+from numadeck.architectures.names import Packed
+from numadeck.architectures.spec import (
+    DecoderSpec,
+    IndexerSpec,
+    NgramSpec,
+    PoolingSpec,
+    StreamsSpec,
+)
+from numadeck.checkpoints.text.options import as_list
+
+_MODULES = {
+    **{
+        f"{branch}:stream_{part}": f"{module}.{name}"
+        for branch, module in (
+            ("attention", "attn_hyper_connection"),
+            ("feed_forward", "mlp_hyper_connection"),
+            ("final", "hyper_connection_mixer"),
+        )
+        for part, name in (
+            ("norm", "hc_norm"),
+            ("narrowing", "input_mix_weight_down"),
+            ("widening", "input_mix_weight_up"),
+            ("openings", "block_inject_weight"),
+        )
+    },
+    "index_query_norm": "self_attn.indexer.q_layernorm",
+    "index_key_norm": "self_attn.indexer.k_layernorm",
+    "ngram_table": "ple.ple_embedding.ngram_embedding",
+    "ngram_multipliers": "ple.ple_embedding.layer_multipliers",
+    "ngram_sizes": "ple.ple_embedding.ngram_heads_vocab_sizes",
+    "ngram_offsets": "ple.ple_embedding.ngram_heads_offsets",
+    "ngram_key": "ple.key_proj",
+    "ngram_value": "ple.value_proj",
+    "ngram_key_norm": "ple.norm_key",
+    "ngram_query_norm": "ple.norm_query",
+    "ngram_taps_norm": "ple.norm_conv",
+    "ngram_taps": "ple.conv1d",
+}
+_WORD = (1 << 64) - 1
+
+
+def pooled_count(config: Config, key: str, pooling: PoolingSpec) -> int:
+    count, rest = divmod(config.size(key), pooling.size)
+    if rest:
+        raise invalid_config(f"{key} is no multiple of {pooling.size}")
+    return count
+
+
+def _multipliers(config: Config, index: int) -> Iterator[int]:
+    """Odd numbers from the splitmix64 generator, small enough that no product overflows."""
+    state = config.required(int, "seed") + 10007 * index
+    bound = max(1, ((1 << 63) - 1) // config.size("vocab_size") // 2)
+    for _ in range(config.size("ngram_size")):
+        value = (state := state + 0x9E3779B97F4A7C15) + 0x9E3779B97F4A7C15 & _WORD
+        value = (value ^ value >> 30) * 0xBF58476D1CE4E5B9 & _WORD
+        value = (value ^ value >> 27) * 0x94D049BB133111EB & _WORD
+        yield 2 * ((value ^ value >> 31) % bound) + 1
+
+
+def _ngrams(config: Config, index: int) -> NgramSpec:
+    """For the `index`th layer that has a table. Each head takes the next prime as its size."""
+    heads = (config.size("ngram_size") - 1) * config.size("heads_per_ngram")
+    width = config.optional_size("ple_embed_dim") or config.size("hidden_size")
+    ends = as_list(config.values.get("eos_token_id"))
+    if not heads or width % heads or not ends:
+        raise invalid_config("the n-grams need an eos_token_id, and heads that divide their width")
+    numbers = count(max(2, config.size("ngram_vocab_size_base")))
+    primes = (n for n in numbers if all(n % d for d in range(2, math.isqrt(n) + 1)))
+    sizes = tuple(islice(primes, index * heads, (index + 1) * heads))
+    *offsets, total = accumulate(sizes, initial=0)
+    boundary = Config({"eos_token_id": ends[0]}).required(int, "eos_token_id")
+    hashing = Ngrams(tuple(_multipliers(config, index)), sizes, tuple(offsets), boundary)
+    rows = total + -total % config.size("make_ngram_vocab_size_divisible_by")
+    return NgramSpec(hashing, rows, width, config.size("ple_conv_kernel_size"))
+
+
+def qwen4_exp(config: Config) -> DecoderSpec:
+    config = config.with_defaults(
+        vocab_size=248320,
+        hidden_size=2048,
+        hidden_act="silu",
+        num_experts=512,
+        num_experts_per_tok=10,
+        partial_rotary_factor=1.0,
+        hc_count=4,
+        hc_lowrank=320,
+        ple_conv_kernel_size=4,
+        ngram_size=3,
+        heads_per_ngram=8,
+        ngram_vocab_size_base=20_000_000,
+        make_ngram_vocab_size_divisible_by=128,
+        seed=1234,
+    )
+    gate = "output_gate_type" if config.values.get("output_gate_type") else "hidden_act"
+    spec = qwen3_5_moe(config, config.activation(gate))
+    pooling = PoolingSpec(config.size("indexer_compress_ratio"), is_learned=False)
+    indexer = IndexerSpec(
+        config.size("indexer_n_heads"),
+        config.size("indexer_head_dim"),
+        pooled_count(config, "indexer_budget", pooling),
+        spec.norm,
+        norms_queries=True,
+        pooling=pooling,
+        adds_tail=True,
+    )
+    tabled = sorted(set(config.optional(list[int], "ple_layer_ids") or ()))  # Counted from 1.
+    if tabled and not 1 <= tabled[0] <= tabled[-1] <= len(spec.layers):
+        raise invalid_config("ple_layer_ids names a layer that there is not")
+    spec = spec.with_attention(indexer=indexer)
+    for index, number in enumerate(tabled):
+        spec = spec.with_layers([number - 1], ngrams=_ngrams(config, index))
+    packed = Packed("self_attn.indexer.index_qk_proj", ("index_query", "index_key"))
+    return replace(
+        spec,
+        names=spec.names.renamed(**_MODULES).packing(packed),
+        streams=StreamsSpec(config.size("hc_count"), config.size("hc_lowrank")),
+        final_norm=False,
+        prediction=None,
+    )
+
+
+FAMILY = Family(
+    "Qwen4Exp",
+    "qwen4_exp_text",
+    ("Qwen4ExpForCausalLM",),
+    qwen4_exp,
+    other_stems=("Qwen4ExpText",),
+    wrappers=(Wrapper("Qwen4Exp", "qwen4_exp"),),
+)
