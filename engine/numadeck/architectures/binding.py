@@ -138,10 +138,7 @@ class Binder:
         if packed is None:
             spellings = self.names.modules[part].split("|")
             return next(filter(self._is_stored, spellings), spellings[0]), rows[part], None
-        shares = [rows[name] // packed.groups for name in packed.parts]
-        index, total = packed.parts.index(part), sum(shares) * packed.groups
-        starts = range(sum(shares[:index]), total, sum(shares))
-        return packed.module, total, tuple((start, start + shares[index]) for start in starts)
+        return packed.module, sum(rows[name] for name in packed.parts), packed.runs(part, rows)
 
     def _stack(
         self, names: ExpertNames, role: Role, shape: tuple[int, int, int], has_bias: bool
@@ -184,8 +181,11 @@ class Binder:
 
     def _packing(self, part: str, rows: Mapping[str, int]) -> Packed | None:
         fitting = [each for each in self.names.packed.holding(part) if set(each.parts) <= set(rows)]
-        if stored := next((each for each in fitting if self._is_stored(each.module)), None):
-            return stored
+        for each in fitting:
+            # Some files keep a gate's rows in the module that otherwise has only the up rows.
+            is_own = each.module == self.names.modules.get(each.parts[-1])
+            if self._is_stored(each.module) and not (is_own and self.has(each.parts[0])):
+                return each
         usual = next((each for each in fitting if each.is_usual), None)
         return None if usual is None or any(map(self.has, usual.parts)) else usual
 

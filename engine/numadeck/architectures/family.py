@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from numadeck.architectures.config import Config
 from numadeck.architectures.draft_heads.medusa import Medusa
 from numadeck.architectures.draft_heads.mlp_speculator import Speculator
+from numadeck.architectures.gguf.form import Gguf
 from numadeck.architectures.ledger import Ledger
 from numadeck.architectures.spec import DecoderSpec
 from numadeck.settings import Task, WeightLayout
@@ -35,6 +36,7 @@ class Family:
     other_types: tuple[str, ...] = ()  # Besides `model_type`.
     task: Task = "generate"
     wrappers: tuple[Wrapper, ...] = ()
+    gguf: tuple[Gguf, ...] = ()
 
 
 @dataclass(frozen=True)

@@ -1,26 +1,31 @@
 """Maps a checkpoint's config and headers to a program, before any weight is read."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 from msgspec import structs
 
 from numadeck.architectures.config import Config, unsupported
+from numadeck.architectures.family import Family
+from numadeck.architectures.gguf.file import GgufFile
+from numadeck.architectures.gguf.keys import check_keys
 from numadeck.architectures.ledger import Ledger
 from numadeck.architectures.lowering import lower
 from numadeck.architectures.nesting import nested, text_config
 from numadeck.architectures.operations import RouteExperts
 from numadeck.architectures.program import Program
-from numadeck.architectures.registry import Resolution, resolve
+from numadeck.architectures.registry import Resolution, resolve, resolve_gguf
 from numadeck.architectures.rope_config import hides_rope_base
 from numadeck.architectures.spec import DecoderSpec
 from numadeck.architectures.summary import ModelSummary, TensorRow
 from numadeck.architectures.tasks import configured_labels, numbered_labels
 from numadeck.architectures.weights import Weight
 from numadeck.checkpoints.checkpoint import Checkpoint, TensorInfo
+from numadeck.checkpoints.gguf.checkpoint import GgufCheckpoint
+from numadeck.checkpoints.gguf.header import Strings
 from numadeck.errors import UnsupportedModelError
 from numadeck.monitor import Monitor
 from numadeck.settings import Auto, Task
@@ -32,6 +37,8 @@ class MappedModel:
     program: Program
     summary: ModelSummary
     stored: Mapping[str, TensorInfo]
+    config: Mapping[str, Any]  # The decoder's, in transformers' spelling.
+    family: Family
 
     @property
     def task(self) -> Task:
@@ -67,7 +74,11 @@ def map_checkpoint(
     ledger = Ledger(checkpoint.tensors, checkpoint.ignorable)
     for warning in checkpoint.warnings:
         ledger.warn(warning)
-    mapped = _map(Config(checkpoint.config, {"_name_or_path": checkpoint.name}), task, ledger)
+    if isinstance(checkpoint, GgufCheckpoint):
+        described = _describe_gguf(checkpoint, ledger)
+    else:
+        described = _describe(Config(checkpoint.config, {"_name_or_path": checkpoint.name}), ledger)
+    mapped = _map(described, task, ledger)
     ledger.settle(checkpoint.name, mapped.summary.family, monitor or Monitor())
     return mapped
 
@@ -77,18 +88,23 @@ def implied_tensors(
 ) -> dict[str, tuple[int, ...]]:
     """The names and shapes that a checkpoint of this config usually stores."""
     ledger = Ledger(None)
-    _map(Config(config), task, ledger)
+    _map(_describe(Config(config), ledger), task, ledger)
     return ledger.needed
 
 
-def _map(config: Config, asked: Task | Auto, ledger: Ledger) -> MappedModel:
-    resolution = resolve(config)
-    named = config.optional(list[str], "architectures")
+class _Described(NamedTuple):
+    resolution: Resolution
+    spec: DecoderSpec
+    config: Config  # The decoder's.
+    labels: Callable[[], tuple[str, ...] | None]
+
+
+def _describe(outer: Config, ledger: Ledger) -> _Described:
+    resolution = resolve(outer)
+    named = outer.optional(list[str], "architectures")
     if named and resolution.architecture not in named:
         ledger.warn(f"{named[0]} is unknown; its model_type runs it as {resolution.family.name}.")
-    outer = config
-    if resolution.wrapper:
-        config = text_config(outer, resolution.wrapper, ledger)
+    config = text_config(outer, resolution.wrapper, ledger) if resolution.wrapper else outer
     if (code := _own_code(outer)) and not resolution.family.ships_code:
         ledger.warn(
             f"The checkpoint brings its own code ({code:.80}), which is never run; "
@@ -99,21 +115,38 @@ def _map(config: Config, asked: Task | Auto, ledger: Ledger) -> MappedModel:
             "rope_scaling replaces rope_parameters, so the rope_theta in there is ignored; "
             "move the scaling into rope_parameters."
         )
-    task = resolution.task if asked == "auto" else asked
     spec = resolution.family.describe(config)
-    if resolution.wrapper:
-        spec = nested(spec, ledger)
+    spec = nested(spec, ledger) if resolution.wrapper else spec
+    return _Described(resolution, spec, config, lambda: configured_labels(outer))
+
+
+def _describe_gguf(checkpoint: GgufCheckpoint, ledger: Ledger) -> _Described:
+    file = GgufFile(checkpoint)
+    resolution, form = resolve_gguf(file)
+    config = Config(form.read_config(file))
+    spec = form.adapted(resolution.family.describe(config), file)
+    for warning in check_keys(file, spec):
+        ledger.warn(warning)
+    ledger.skipped |= file.used_tensors
+    stated = file.value(".classifier.output_labels")
+    labels = tuple(stated) if isinstance(stated, Strings) else None
+    return _Described(resolution, spec, config, lambda: labels)
+
+
+def _map(described: _Described, asked: Task | Auto, ledger: Ledger) -> MappedModel:
+    resolution, spec, config, read_labels = described
+    task = resolution.task if asked == "auto" else asked
     if not _is_causal(config):
         spec = spec.with_attention(is_causal=False)
     _check_direction(spec, task)
     has_labels = task in ("classify", "reward")
-    labels = configured_labels(outer) if has_labels else None
+    labels = read_labels() if has_labels else None
     program = lower(spec, task, len(labels) if labels else None, ledger)
     program = replace(program, layout=resolution.family.layout)
     if has_labels and program.head:
         labels = labels or numbered_labels(program.head.linear.weight.rows)
     summary = _summarize(resolution, task, spec, program, labels or ())
-    return MappedModel(spec, program, summary, ledger.stored)
+    return MappedModel(spec, program, summary, ledger.stored, config.values, resolution.family)
 
 
 def _is_causal(config: Config) -> bool:

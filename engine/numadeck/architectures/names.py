@@ -21,6 +21,17 @@ class Packed:
     parts: tuple[str, ...]
     groups: int = 1  # The parts take turns this many times, each with an equal share.
     is_usual: bool = True  # Whether the family's own checkpoints are stored this way.
+    turns: int = 0  # If so, only the first two parts take turns, this many times.
+
+    def runs(self, part: str, rows: Mapping[str, int]) -> tuple[tuple[int, int], ...]:
+        """Where a part's rows lie."""
+        index = self.parts.index(part)
+        parts, groups = self.parts, self.groups
+        if self.turns and index < 2:
+            parts, groups = parts[:2], self.turns
+        shares = [rows[name] // groups for name in parts]
+        starts = range(sum(shares[:index]), sum(shares) * groups, sum(shares))
+        return tuple((start, start + shares[index]) for start in starts)
 
 
 class PackedMap:

@@ -50,7 +50,10 @@ from numadeck.architectures.families import (
     smollm3,
 )
 from numadeck.architectures.family import DraftFamily, Family, Wrapper
+from numadeck.architectures.gguf.file import GgufFile
+from numadeck.architectures.gguf.form import Gguf
 from numadeck.architectures.tasks import TASK_SUFFIXES, task_named_by
+from numadeck.checkpoints.gguf.checkpoint import RANKING
 from numadeck.errors import UnsupportedModelError
 from numadeck.settings import Task
 
@@ -149,6 +152,29 @@ def unknown_architecture(subject: str, name: str, known: Iterable[str]) -> Unsup
     )
 
 
+def gguf_forms(architecture: str) -> list[tuple[Family, Gguf]]:
+    """Those that ask for more than the name come last."""
+    forms = [(family, form) for family in FAMILIES for form in family.gguf]
+    found = [each for each in forms if each[1].architecture == architecture]
+    if not found:
+        known = (form.architecture for _, form in forms)
+        subject = f"A GGUF of the {architecture:.80} architecture"
+        raise unknown_architecture(subject, architecture, known)
+    return sorted(found, key=lambda each: each[1].matches is not None)
+
+
+def resolve_gguf(file: GgufFile) -> tuple[Resolution, Gguf]:
+    forms = gguf_forms(file.metadata.architecture)
+    family, form = next(
+        each for each in forms[::-1] if not each[1].matches or each[1].matches(file)
+    )
+    pooling = file.get(".pooling_type", int)
+    if not pooling:
+        return Resolution(family, family.architectures[0], family.task), form
+    ending = "ForSequenceClassification" if pooling == RANKING else "Model"
+    return Resolution(family, family.name + ending, TASK_SUFFIXES[ending]), form
+
+
 def resolve(config: Config) -> Resolution:
     """The first supported entry of `architectures`, else the family of `model_type`."""
     names = config.optional(list[str], "architectures") or []
@@ -179,7 +205,8 @@ def resolve(config: Config) -> Resolution:
 
 def _resolve_wrapper(config: Config, names: list[str], model_type: str | None) -> Resolution | None:
     text = config.optional(dict[str, Any], "text_config")
-    for wrapper, usual in _WRAPPERS if text is not None else ():
+    by_name = sorted(_WRAPPERS, key=lambda each: each[0].stem + _WRAPPED not in names)
+    for wrapper, usual in by_name if text is not None else ():
         own = [wrapper.stem + suffix for suffix in (_WRAPPED, *TASK_SUFFIXES)]
         name = next((name for name in names if name in own), None)
         if name or wrapper.model_type == model_type:

@@ -20,7 +20,7 @@ TASK_SUFFIXES: dict[str, Task] = {
     "ForRewardModel": "reward",
     "Model": "embed",
 }
-SCORE_MODULES = ("score", "classifier", "classifier_head", "v_head.summary")
+SCORE_MODULES = ("score", "classifier", "classifier_head", "v_head.summary", "cls")
 # Qwen2's reward models score with two layers and a ReLU between them.
 _DEEP_INPUT, _DEEP_OUTPUT = "score.0", "score.2"
 # An encoder's have a tanh between them. By the name of the second, that of the first.

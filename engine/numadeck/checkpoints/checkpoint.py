@@ -44,7 +44,7 @@ class Checkpoint(ABC):
     """
 
     name: str  # For display: the hub id, or the folder or file name.
-    config: Mapping[str, Any]  # In transformers' spelling.
+    config: Mapping[str, Any]  # In transformers' spelling. A GGUF file has none.
     tensors: Mapping[str, TensorInfo]
     # Tensors that a quantizer writes whether or not the model has them. Harmless when unused.
     ignorable: frozenset[str] = frozenset()

@@ -5,10 +5,11 @@ from typing import Any
 
 from numadeck.architectures import rope_config
 from numadeck.architectures.config import Config
+from numadeck.architectures.families.granite import GRANITE_KEYS
+from numadeck.architectures.gguf.config import YARN_OPTIONS
 from numadeck.architectures.rope import DynamicRope
-from numadeck.architectures.spec import DecoderSpec, ExpertsSpec
-from numadeck.checkpoints.gguf.config import GRANITE_SCALES, YARN_OPTIONS, renormalizes
-from numadeck.checkpoints.gguf.keys import POOLING_TYPES
+from numadeck.architectures.spec import AttentionSpec, DecoderSpec, ExpertsSpec, FeedForwardSpec
+from numadeck.checkpoints.gguf.checkpoint import POOLING_TYPES
 from numadeck.errors import UnsupportedModelError
 from numadeck.loading.embedding import choose_recipe
 from numadeck.loading.inspection import Inspection
@@ -26,10 +27,10 @@ class Description:
 
 
 def describe(inspection: Inspection, preview: Preview) -> Description:
-    spec, config = inspection.mapped.spec, inspection.checkpoint.config
+    spec, config = inspection.mapped.spec, inspection.mapped.config
     description = Description(ARCHITECTURES[preview.summary.family])
     _check_layers(spec, description.architecture)
-    attention, feed_forward = spec.layers[0].attention, spec.layers[0].feed_forward
+    attention, feed_forward = _first_layer(spec)
     description.metadata = {
         "general.name": preview.name.rpartition("/")[2].removesuffix(".gguf"),
         ".vocab_size": spec.vocabulary,
@@ -57,11 +58,18 @@ def describe(inspection: Inspection, preview: Preview) -> Description:
             "residual_multiplier": spec.residual_scale,
             "logits_scaling": 1 / spec.logit_scale,
         }
-        description.metadata |= {name: float(scales[key]) for key, name in GRANITE_SCALES.items()}
+        description.metadata |= {name: float(scales[key]) for key, name in GRANITE_KEYS.items()}
     _describe_pooling(description, inspection, preview)
     _describe_rope(description, spec, Config(config))
     _describe_window(description, spec)
     return description
+
+
+def _first_layer(spec: DecoderSpec) -> tuple[AttentionSpec, FeedForwardSpec | ExpertsSpec]:
+    """In the families that can be exported, every layer has both."""
+    feed_forward = spec.layers[0].feed_forward
+    assert feed_forward is not None
+    return spec.attentions[0], feed_forward
 
 
 def _cannot_run(what: str) -> UnsupportedModelError:
@@ -72,7 +80,9 @@ def _cannot_run(what: str) -> UnsupportedModelError:
 
 
 def _check_layers(spec: DecoderSpec, architecture: str) -> None:
-    attention, feed_forward = spec.layers[0].attention, spec.layers[0].feed_forward
+    attention, feed_forward = _first_layer(spec)
+    if not attention.is_causal:
+        raise _cannot_run("bidirectional attention")
     has_experts = all(isinstance(layer.feed_forward, ExpertsSpec) for layer in spec.layers)
     if architecture.endswith("moe") and not has_experts:
         raise _cannot_run("layers that have no experts")
@@ -87,7 +97,7 @@ def _check_layers(spec: DecoderSpec, architecture: str) -> None:
     if architecture.startswith("qwen2") and not is_square:
         raise _cannot_run("heads that do not add up to the hidden size")
     if isinstance(feed_forward, ExpertsSpec):
-        if feed_forward.routing.renormalize != renormalizes(architecture):
+        if feed_forward.routing.renormalize == (architecture == "qwen2moe"):
             raise _cannot_run(f"norm_topk_prob set to {feed_forward.routing.renormalize}")
         if architecture == "qwen2moe" and not feed_forward.shared_width:
             raise _cannot_run("no shared expert")
@@ -117,7 +127,7 @@ def _describe_pooling(description: Description, inspection: Inspection, preview:
 
 
 def _describe_rope(description: Description, spec: DecoderSpec, config: Config) -> None:
-    rope, metadata = spec.layers[0].attention.rope, description.metadata
+    rope, metadata = spec.attentions[0].rope, description.metadata
     assert rope is not None
     settings = rope_config.rope_settings(
         config.with_defaults(max_position_embeddings=spec.max_context)
@@ -158,7 +168,7 @@ def _describe_yarn(description: Description, settings: Config, magnitude: float)
 
 
 def _describe_window(description: Description, spec: DecoderSpec) -> None:
-    windows = {layer.attention.window for layer in spec.layers}
+    windows = {attention.window for attention in spec.attentions}
     window = min((each for each in windows if each), default=None)
     if window is None or window >= spec.max_context:
         return

@@ -7,12 +7,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from numadeck.architectures.families.llama import NAMES
-from numadeck.architectures.reading import read_weight
-from numadeck.architectures.weights import Weight
+from numadeck.architectures.gguf.names import GGUF_NAMES
+from numadeck.architectures.reading import read_weight, stored_places
+from numadeck.architectures.registry import gguf_forms
+from numadeck.architectures.weights import Source, Weight
 from numadeck.arrays import Bytes, Floats
 from numadeck.backends.native.backend import NativeBackend
-from numadeck.checkpoints.gguf import views
 from numadeck.checkpoints.gguf.types import TensorType, type_named
 from numadeck.errors import NumericError
 from numadeck.formats import FORMATS, Format
@@ -46,25 +46,25 @@ class Tensor:
 
 def plan_tensors(inspection: Inspection, plan: LoadPlan, architecture: str) -> list[Tensor]:
     spec, weights = inspection.mapped.spec, inspection.mapped.program.weights
-    modules = {**spec.names.modules, **NAMES.modules, "router": "mlp.gate"}
-    head_size = spec.layers[0].attention.head_width
+    modules = {part: name.split("|")[0] for part, name in GGUF_NAMES.modules.items()}
+    head_size = spec.attentions[0].head_width
     named: list[tuple[str, Weight, Format]] = []
     for weight, planned in zip(weights, plan.weights, strict=True):
         part = weight.name.removeprefix(f"layers.{weight.layer}.")
         suffix = "bias" if part.endswith(".bias") else "weight"
         part = part.removesuffix(".bias")
         if weight is weights[0]:  # The embedding, which is called "head" when it is tied.
-            stem = views.stored_name(NAMES.base + modules["embedding"])
+            stem = modules["embedding"]
         elif weight.layer is None:
-            stem = views.stored_name(NAMES.head if part == "head" else NAMES.base + modules[part])
+            stem = GGUF_NAMES.head if part == "head" else modules[part]
         else:
-            stem = f"blk.{weight.layer}.{views.stored_name(modules[part.split('.')[-1]])}"
+            stem = f"blk.{weight.layer}.{modules[part.split('.')[-1]]}"
         stack = "_exps" if part.startswith("experts.") else ""
         named.append((f"{stem}{stack}.{suffix}", weight, planned.format))
     if architecture == "qwen2moe" and all(name != "output.weight" for name, _, _ in named):
         named.append(("output.weight", *named[0][1:]))  # llama.cpp cannot tie this family's head.
 
-    tensors = []
+    tensors, interleaves = [], gguf_forms(architecture)[0][1].habits.interleaves_heads
     for name, weight, loaded_as in named:
         items = range(weight.count)
         is_reordered = any(_order(inspection, weight, loaded_as, at) is not None for at in items)
@@ -72,7 +72,7 @@ def plan_tensors(inspection: Inspection, plan: LoadPlan, architecture: str) -> l
         kind = type_named(loaded_as if is_kept else "q8_0")
         if weight.columns % kind.block_values:
             kind = type_named("fp16")
-        is_interleaved = views.is_interleaved(name.split(".")[-2], architecture)
+        is_interleaved = interleaves and weight.name.split(".")[2:3] in (["query"], ["key"])
         tensors.append(
             Tensor(name, weight, loaded_as, kind, is_reordered, head_size * is_interleaved)
         )
@@ -125,7 +125,7 @@ def _order(
 
 
 def _interleaved(rows: Bytes, head: int) -> Bytes:
-    return rows[np.argsort(views.stored_places(0, len(rows), head))] if head else rows
+    return rows[np.argsort(stored_places(Source("", interleaved_head=head), 0, len(rows)))]
 
 
 def _converted(tensor: Tensor, rows: Bytes, order: list[int] | None) -> Bytes:

@@ -31,6 +31,7 @@ class Calibration:
 
     def __init__(self, inspection: Inspection, settings: Settings, monitor: Monitor) -> None:
         self._checkpoint = inspection.checkpoint
+        self._config = inspection.mapped.config
         self._program = inspection.mapped.program
         # As good as the source for this purpose, and several times as fast.
         self._loader = SectionLoader.on_cpu(self._checkpoint, settings, "q8align")
@@ -90,7 +91,7 @@ class Calibration:
     def _fingerprint(self) -> str:
         """Follows the content, so that a moved model is known and a fine-tuned one is not."""
         digest = hashlib.sha256(self._text.encode())
-        digest.update(msgspec.json.encode(self._checkpoint.config, enc_hook=str, order="sorted"))
+        digest.update(msgspec.json.encode(self._config, enc_hook=str, order="sorted"))
         for weight in self._program.weights:
             self._monitor.check()
             digest.update(f"{weight.name}{weight.shape}".encode())

@@ -50,7 +50,7 @@ def embed_inputs(runner: Runner, inputs: Sequence[EmbeddingInput], monitor: Moni
 def classify(runner: Runner, prompt: Prompt, monitor: Monitor) -> tuple[LabelScore, ...]:
     """Every label, in the model's order."""
     runner.require_task("classify")
-    tokens, config = runner.encode(prompt), runner.inspection.checkpoint.config
+    tokens, config = runner.encode(prompt), runner.inspection.mapped.config
     # As in transformers, the head is read at the last token that is not padding.
     padding = config.get("pad_token_id")
     last = max((at for at, token in enumerate(tokens) if token != padding), default=0)

@@ -90,6 +90,8 @@ def choose(
     )
     choice = replace(choice, target=scope.buffer("chosen", choice.target_width))
     if indexer.is_borrowed:
+        ledger, unused = scope.binder.ledger, f"{scope.binder.prefix}indexer."
+        ledger.skipped.update(name for name in ledger.stored if name.startswith(unused))
         return [], choice.target
     if indexer.norms_queries:
         norm = scope.binder.norm("index_query_norm", indexer.width, indexer.key_norm)

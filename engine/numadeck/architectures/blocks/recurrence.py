@@ -38,7 +38,7 @@ def convolutions(
         own = runs and tuple((first * taps, last * taps) for first, last in runs)
         source = Source(binder.ledger.need(name, shape), own, transform="transpose")
         offsets = None
-        if bias:
+        if f"{binder.prefix}{module}.bias" in binder.ledger.stored if binder.names.gguf else bias:
             tensor = binder.ledger.need(f"{binder.prefix}{module}.bias", (stored,))
             offsets = binder.weight(f"{part}.bias", "bias", (count,), Source(tensor, runs))
         weight = binder.weight(part, "bias", (taps * count,), source)

@@ -55,10 +55,11 @@ def _read_through_gates(scope: Scope, count: int, rank: int, branch: str) -> lis
     normed, gates = scope.buffer("normed_streams", width), scope.buffer("stream_gates", width)
     norm = binder.norm(f"{branch}:stream_norm", scope.hidden, scope.spec.norm, count)
     narrow = scope.buffer("stream_latent", rank)
-    outputs = [(narrow, binder.linear(f"{branch}:stream_narrowing", rank, width))]
+    targets, rows = [narrow], {f"{branch}:stream_narrowing": rank}
     if branch != FINAL:
-        openings = binder.linear(f"{branch}:stream_openings", count, width)
-        outputs.append((scope.buffer("openings", count), openings))
+        targets.append(scope.buffer("openings", count))
+        rows[f"{branch}:stream_openings"] = count
+    outputs = zip(targets, binder.linears(rows, width).values(), strict=True)
     return [
         Normalize(STREAMS, normed, norm),
         Project(normed, tuple(outputs), scale=1 / count),

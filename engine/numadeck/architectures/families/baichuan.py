@@ -6,6 +6,8 @@ from numadeck.architectures.alibi import alibi_slopes
 from numadeck.architectures.config import Config
 from numadeck.architectures.families.llama import llama
 from numadeck.architectures.family import TRANSPOSED, Family
+from numadeck.architectures.gguf.file import GgufFile, Values
+from numadeck.architectures.gguf.form import INTERLEAVED, Gguf
 from numadeck.architectures.names import QKV, Packed, PackedMap
 from numadeck.architectures.operations import Alibi
 from numadeck.architectures.spec import DecoderSpec
@@ -29,6 +31,10 @@ def baichuan(config: Config) -> DecoderSpec:
     return replace(spec, max_context=context).with_attention(rope=None, alibi=alibi)
 
 
+def _from_gguf(file: GgufFile, config: Values) -> Values:
+    return {"model_max_length": config["max_position_embeddings"]}
+
+
 FAMILY = Family(
     "Baichuan",
     "baichuan",
@@ -36,4 +42,5 @@ FAMILY = Family(
     baichuan,
     TRANSPOSED,
     ships_code=True,
+    gguf=(Gguf("baichuan", _from_gguf, habits=INTERLEAVED),),
 )

@@ -1,9 +1,12 @@
 """BERT and XLM-RoBERTa: encoders, which read a whole text at once and norm after each branch."""
 
+import math
 from dataclasses import replace
 
 from numadeck.architectures.config import Config, invalid_config, unsupported
 from numadeck.architectures.family import Family
+from numadeck.architectures.gguf.file import GgufFile, Values
+from numadeck.architectures.gguf.form import Gguf
 from numadeck.architectures.names import QKV, TensorNames
 from numadeck.architectures.spec import (
     AttentionSpec,
@@ -86,8 +89,28 @@ def xlm_roberta(config: Config) -> DecoderSpec:
     return replace(spec, first_position=first, max_context=spec.max_context - first, names=names)
 
 
+def _from_gguf(file: GgufFile, config: Values) -> Values:
+    """XLM-RoBERTa comes as a BERT, without the rows before its first position."""
+    kinds = file.tensors.get("token_types.weight")
+    return {
+        "max_position_embeddings": file.rows("position_embd.weight"),
+        "type_vocab_size": math.prod(kinds.shape[:-1]) if kinds else None,
+    }
+
+
+_GGUF_MODULES = {
+    "attention_output_norm": "attn_output_norm",
+    "feed_forward_output_norm": "layer_output_norm",
+}
+
+
 FAMILY = Family(
-    "Bert", "bert", ("BertModel", "BertForMaskedLM", "BertForPreTraining"), bert, task="embed"
+    "Bert",
+    "bert",
+    ("BertModel", "BertForMaskedLM", "BertForPreTraining"),
+    bert,
+    task="embed",
+    gguf=(Gguf("bert", _from_gguf, modules=_GGUF_MODULES),),
 )
 XLM_ROBERTA = Family(
     "XLMRoberta",

@@ -3,6 +3,7 @@
 from numadeck.architectures.alibi import alibi_slopes
 from numadeck.architectures.config import Config
 from numadeck.architectures.family import TRANSPOSED_LAYERS, Family
+from numadeck.architectures.gguf.form import Gguf
 from numadeck.architectures.names import QKV, Packed, PackedMap, TensorNames
 from numadeck.architectures.operations import Alibi
 from numadeck.architectures.spec import (
@@ -67,4 +68,11 @@ def bloom(config: Config) -> DecoderSpec:
     )
 
 
-FAMILY = Family("Bloom", "bloom", ("BloomForCausalLM",), bloom, TRANSPOSED_LAYERS)
+FAMILY = Family(
+    "Bloom",
+    "bloom",
+    ("BloomForCausalLM",),
+    bloom,
+    TRANSPOSED_LAYERS,
+    gguf=(Gguf("bloom", keys={"seq_length": ".context_length"}),),
+)

@@ -4,6 +4,8 @@ from dataclasses import replace
 
 from numadeck.architectures.config import Config, unsupported
 from numadeck.architectures.family import TRANSPOSED, Family
+from numadeck.architectures.gguf.file import GgufFile, Values
+from numadeck.architectures.gguf.form import Gguf
 from numadeck.architectures.names import GATE_UP, QKV, Packed, PackedMap, TensorNames
 from numadeck.architectures.rope import Rope
 from numadeck.architectures.spec import (
@@ -87,6 +89,19 @@ def chatglm(config: Config) -> DecoderSpec:
     )
 
 
+def _from_gguf(file: GgufFile, config: Values) -> Values:
+    return {
+        "num_layers": config["num_hidden_layers"],
+        "padded_vocab_size": config["vocab_size"],
+        "ffn_hidden_size": config.get("intermediate_size"),
+        "kv_channels": config["head_dim"],
+        "multi_query_attention": True,
+        "multi_query_group_num": config["num_key_value_heads"],
+        "seq_length": config["max_position_embeddings"],
+        "rope_ratio": config["rope_parameters"]["rope_theta"] / 10_000,
+    }
+
+
 FAMILY = Family(
     "ChatGLM",
     "chatglm",
@@ -94,4 +109,5 @@ FAMILY = Family(
     chatglm,
     TRANSPOSED,
     ships_code=True,
+    gguf=(Gguf("chatglm", _from_gguf),),
 )

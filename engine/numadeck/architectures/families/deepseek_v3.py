@@ -9,6 +9,8 @@ from numadeck.architectures.families.llama import (
     sparse_layers,
 )
 from numadeck.architectures.family import TRANSPOSED, Family, Wrapper
+from numadeck.architectures.gguf.file import GgufFile, Values
+from numadeck.architectures.gguf.form import Gguf
 from numadeck.architectures.operations import Routing, Scoring
 from numadeck.architectures.rope_config import (
     build_rope,
@@ -128,6 +130,27 @@ def deepseek_v3(config: Config) -> DecoderSpec:
     return with_trailing_prediction(spec, config)
 
 
+def latent_from_gguf(file: GgufFile, config: Values) -> Values:
+    """Older files state the heads' own widths, and newer ones the latent's beside them."""
+    rotated, rope = file.get(".rope.dimension_count", int) or 0, config["rope_parameters"]
+    width = file.get(".attention.key_length_mla", int) or config["head_dim"]
+    if tenth := file.get(".rope.scaling.yarn_log_multiplier", float):
+        rope = rope | dict.fromkeys(("mscale", "mscale_all_dim"), 10 * tenth)
+    return {
+        "num_key_value_heads": config["num_attention_heads"],
+        "q_lora_rank": file.get(".attention.q_lora_rank", int),
+        "kv_lora_rank": file.require(".attention.kv_lora_rank", int),
+        "qk_rope_head_dim": rotated,
+        "qk_nope_head_dim": width - rotated,
+        "v_head_dim": file.get(".attention.value_length_mla", int)
+        or file.require(".attention.value_length", int),
+        "rope_parameters": rope,
+        "norm_topk_prob": config.get("norm_topk_prob", False),
+        # DeepSeek-V2 has the same architecture here, but no bias on its router.
+        "scoring_func": "sigmoid" if file.has("exp_probs_b.bias") else "softmax",
+    }
+
+
 FAMILY = Family(
     "DeepseekV3",
     "deepseek_v3",
@@ -137,4 +160,5 @@ FAMILY = Family(
     ships_code=True,
     other_types=("kimi_k2",),
     wrappers=(Wrapper("KimiK25", "kimi_k25"), Wrapper("Kimi_K25", "kimi_k25")),
+    gguf=(Gguf("deepseek2", latent_from_gguf),),
 )

@@ -12,6 +12,9 @@ from numadeck.architectures.families.llama import (
     layers_of,
 )
 from numadeck.architectures.family import Family
+from numadeck.architectures.gguf.config import INDEXER_KEYS
+from numadeck.architectures.gguf.file import GgufFile, Values
+from numadeck.architectures.gguf.form import Gguf
 from numadeck.architectures.names import ExpertNames, TensorNames
 from numadeck.architectures.operations import Clamp
 from numadeck.architectures.rope import Rope
@@ -205,4 +208,41 @@ def deepseek_v4(config: Config) -> DecoderSpec:
     return spec.with_experts(replace(experts, is_chosen_by_token=True), hashed)
 
 
-FAMILY = Family("DeepseekV4", "deepseek_v4", ("DeepseekV4ForCausalLM",), deepseek_v4)
+def _from_gguf(file: GgufFile, config: Values) -> Values:
+    return {
+        "rope_theta": config["rope_parameters"]["rope_theta"],
+        "mlp_layer_types": None,
+        "compress_ratios": file.each(".attention.compress_ratios"),
+    }
+
+
+STREAM_KEYS = {
+    "hc_mult": ".hyper_connection.count",
+    "hc_sinkhorn_iters": ".hyper_connection.sinkhorn_iterations",
+    "hc_eps": ".hyper_connection.epsilon",
+    "swiglu_limit": ".swiglu_clamp_exp",
+    "shared_swiglu_limit": ".swiglu_clamp_shexp",  # Converters write the same twice.
+}
+_GGUF_KEYS = (
+    INDEXER_KEYS
+    | STREAM_KEYS
+    | {
+        "index_topk": ".attention.indexer.top_k",
+        "qk_rope_head_dim": ".rope.dimension_count",
+        "q_lora_rank": ".attention.q_lora_rank",
+        "o_groups": ".attention.output_group_count",
+        "o_lora_rank": ".attention.output_lora_rank",
+        "sliding_window": ".attention.sliding_window",
+        "compress_rope_theta": ".attention.compress_rope_freq_base",
+        "num_hash_layers": ".hash_layer_count",
+    }
+)
+
+
+FAMILY = Family(
+    "DeepseekV4",
+    "deepseek_v4",
+    ("DeepseekV4ForCausalLM",),
+    deepseek_v4,
+    gguf=(Gguf("deepseek4", _from_gguf, _GGUF_KEYS),),
+)

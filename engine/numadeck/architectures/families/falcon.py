@@ -6,6 +6,8 @@ from numadeck.architectures.alibi import alibi_slopes
 from numadeck.architectures.config import Config
 from numadeck.architectures.families.bloom import bloom_names
 from numadeck.architectures.family import TRANSPOSED_LAYERS, Family
+from numadeck.architectures.gguf.file import GgufFile, Values
+from numadeck.architectures.gguf.form import Gguf
 from numadeck.architectures.operations import Alibi
 from numadeck.architectures.rope_config import build_rope, rope_settings, scaled_context
 from numadeck.architectures.spec import (
@@ -82,6 +84,24 @@ def falcon(config: Config) -> DecoderSpec:
     )
 
 
+def _from_gguf(file: GgufFile, config: Values) -> Values:
+    return {
+        "new_decoder_architecture": True,
+        "num_kv_heads": config["num_key_value_heads"],
+        "num_ln_in_parallel_attn": 1 + file.has("attn_norm_2"),
+        "ffn_hidden_size": config.get("intermediate_size"),
+    }
+
+
+_GGUF_NORMS = {"attention_norm": "attn_norm_2|attn_norm", "feed_forward_norm": "attn_norm"}
+
+
 FAMILY = Family(
-    "Falcon", "falcon", ("FalconForCausalLM",), falcon, TRANSPOSED_LAYERS, ships_code=True
+    "Falcon",
+    "falcon",
+    ("FalconForCausalLM",),
+    falcon,
+    TRANSPOSED_LAYERS,
+    ships_code=True,
+    gguf=(Gguf("falcon", _from_gguf, modules=_GGUF_NORMS),),
 )

@@ -6,6 +6,9 @@ from typing import Any
 from numadeck.architectures.config import Config
 from numadeck.architectures.families.llama import NAMES, head_width, llama, sliding_layers
 from numadeck.architectures.family import Family, Wrapper
+from numadeck.architectures.gguf.config import window
+from numadeck.architectures.gguf.file import GgufFile, Values
+from numadeck.architectures.gguf.form import Gguf
 from numadeck.architectures.rope import Rope
 from numadeck.architectures.rope_config import build_rope, rope_settings
 from numadeck.architectures.spec import DecoderSpec
@@ -78,6 +81,24 @@ def gemma3(config: Config) -> DecoderSpec:
     )
 
 
+def gemma_from_gguf(file: GgufFile, config: Values) -> Values:
+    local = {"rope_theta": file.get(".rope.freq_base_swa", float) or 1e4}
+    return window(file, 6) | {
+        "rope_parameters": {
+            "full_attention": config["rope_parameters"],
+            "sliding_attention": local,
+        },
+        "final_logit_softcapping": file.get(".final_logit_softcapping", float),
+    }
+
+
+def _from_gguf(file: GgufFile, config: Values) -> Values:
+    """No key has the scale of the scores. Only the 27B model's is not its heads' width."""
+    is_27b = len(file.layers) == 62
+    width = config["hidden_size"] / config["num_attention_heads"] if is_27b else config["head_dim"]
+    return gemma_from_gguf(file, config) | {"query_pre_attn_scalar": width}
+
+
 FAMILY = Family(
     "Gemma3",
     "gemma3_text",
@@ -85,4 +106,5 @@ FAMILY = Family(
     gemma3,
     other_stems=("Gemma3Text",),
     wrappers=(Wrapper("Gemma3", "gemma3", is_tied=True),),
+    gguf=(Gguf("gemma3", _from_gguf),),
 )

@@ -6,14 +6,17 @@ from dataclasses import replace
 from typing import Any
 
 from numadeck.architectures.config import Config, invalid_config, unsupported
-from numadeck.architectures.families.gemma3 import SANDWICH_NAMES, gemma_window
+from numadeck.architectures.families.gemma3 import SANDWICH_NAMES, gemma_from_gguf, gemma_window
 from numadeck.architectures.families.llama import (
     sliding_layers,
 )
 from numadeck.architectures.family import Family, Wrapper
+from numadeck.architectures.gguf.file import GgufFile, Values
+from numadeck.architectures.gguf.form import Gguf
 from numadeck.architectures.names import ExpertNames
 from numadeck.architectures.operations import Routing
 from numadeck.architectures.rope_config import (
+    STORED_FACTORS,
     build_rope,
     layer_rope_settings,
 )
@@ -155,6 +158,50 @@ def gemma4_unified(config: Config) -> DecoderSpec:
     return gemma4(config.with_values(hidden_size_per_layer_input=0, enable_moe_block=False))
 
 
+def _from_gguf(file: GgufFile, config: Values) -> Values:
+    own = gemma_from_gguf(file, config)
+    own["rope_parameters"]["full_attention"] |= {STORED_FACTORS: config.get(STORED_FACTORS)}
+    full = [at for at, kind in enumerate(own["layer_types"]) if kind == "full_attention"]
+    kv_heads = file.each(".attention.head_count_kv") or file.each(".attention.head_count")
+    local = file.require(".attention.key_length_swa", int)
+    file.get(".rope.dimension_count_swa", int)  # The converter repeats that width.
+    return own | {
+        STORED_FACTORS: None,
+        "head_dim": local,
+        "per_layer_config": {
+            str(at): {
+                "head_dim": config["head_dim"] if at in full else local,
+                "num_key_value_heads": count,
+            }
+            for at, count in enumerate(kv_heads)
+        },
+        "attention_k_eq_v": bool(full)
+        and not any(file.has(each, full[0]) for each in ("attn_v", "attn_qkv")),
+        "num_kv_shared_layers": file.get(".attention.shared_kv_layers", int),
+        "use_double_wide_mlp": len(set(file.each(".feed_forward_length"))) > 1,
+        "hidden_size_per_layer_input": file.get(".embedding_length_per_layer_input", int),
+        "vocab_size_per_layer_input": config["vocab_size"],
+        "enable_moe_block": "num_experts" in config,
+        "top_k_experts": config.get("num_experts_per_tok"),
+    }
+
+
+_GGUF_MODULES = {
+    "layer_scale": "layer_output_scale.weight",
+    "router_scale": "ffn_gate_inp.scale",
+    "expert_scales": "ffn_down_exps.scale",
+    "dense_output_norm": "post_ffw_norm_1",
+    "experts_norm": "pre_ffw_norm_2",
+    "experts_output_norm": "post_ffw_norm_2",
+    "layer_inputs": "per_layer_token_embd",
+    "layer_input": "per_layer_model_proj",
+    "layer_input_norm": "per_layer_proj_norm",
+    "layer_input_gate": "inp_gate",
+    "layer_input_output": "proj",
+    "layer_input_output_norm": "post_norm",
+}
+
+
 FAMILY = Family(
     "Gemma4",
     "gemma4_text",
@@ -162,6 +209,7 @@ FAMILY = Family(
     gemma4,
     other_stems=("Gemma4Text",),
     wrappers=(Wrapper("Gemma4", "gemma4", is_tied=True),),
+    gguf=(Gguf("gemma4", _from_gguf, modules=_GGUF_MODULES),),
 )
 UNIFIED = Family(
     "Gemma4Unified",

@@ -8,6 +8,7 @@ from numadeck.architectures.families.llama import (
     llama_with_partial_rope,
 )
 from numadeck.architectures.family import Family
+from numadeck.architectures.gguf.form import Gguf
 from numadeck.architectures.names import GATE_UP, Packed
 from numadeck.architectures.spec import (
     DecoderSpec,
@@ -34,4 +35,4 @@ def glm4(config: Config) -> DecoderSpec:
     return replace(spec, names=_NAMES, wiring="sandwich")
 
 
-FAMILY = Family("Glm4", "glm4", ("Glm4ForCausalLM",), glm4)
+FAMILY = Family("Glm4", "glm4", ("Glm4ForCausalLM",), glm4, gguf=(Gguf("glm4"),))

@@ -13,6 +13,7 @@ from numadeck.architectures.families.llama import (
     sparse_layers,
 )
 from numadeck.architectures.family import Family
+from numadeck.architectures.gguf.form import Gguf
 from numadeck.architectures.spec import (
     DecoderSpec,
 )
@@ -40,4 +41,10 @@ def glm4_moe(config: Config) -> DecoderSpec:
     return with_trailing_prediction(spec, config)
 
 
-FAMILY = Family("Glm4Moe", "glm4_moe", ("Glm4MoeForCausalLM",), glm4_moe)
+FAMILY = Family(
+    "Glm4Moe",
+    "glm4_moe",
+    ("Glm4MoeForCausalLM",),
+    glm4_moe,
+    gguf=(Gguf("glm4moe", lambda file, config: {"use_qk_norm": file.has("attn_q_norm")}),),
+)

@@ -5,12 +5,16 @@ from dataclasses import replace
 from numadeck.architectures.config import Config, invalid_config
 from numadeck.architectures.families.deepseek_v3 import (
     latent_decoder,
+    latent_from_gguf,
     with_trailing_prediction,
 )
 from numadeck.architectures.families.llama import (
     layers_of,
 )
 from numadeck.architectures.family import Family
+from numadeck.architectures.gguf.config import INDEXER_KEYS
+from numadeck.architectures.gguf.file import GgufFile, Values
+from numadeck.architectures.gguf.form import Gguf
 from numadeck.architectures.spec import (
     DecoderSpec,
     IndexerSpec,
@@ -91,4 +95,25 @@ def glm5(config: Config) -> DecoderSpec:
     return with_indexer(spec, config, glm_indexer(config))
 
 
-FAMILY = Family("GlmMoeDsa", "glm_moe_dsa", ("GlmMoeDsaForCausalLM",), glm5)
+def indexed_from_gguf(file: GgufFile, config: Values) -> Values:
+    """Early files of GLM-5.2 do not say which layers choose, and hold indexers for all."""
+    stated = file.each(".attention.indexer.types")
+    is_early = not stated and file.metadata.architecture == "glm-dsa"
+    every = 4 if is_early and config["max_position_embeddings"] >= 1 << 20 else 1
+    return latent_from_gguf(file, config) | {
+        "indexer_types": ["full" if each else "shared" for each in stated] or None,
+        "index_topk_freq": every,
+        "index_skip_topk_offset": 3,
+    }
+
+
+GLM_INDEXER_KEYS = INDEXER_KEYS | {"index_topk": ".attention.indexer.top_k"}
+
+
+FAMILY = Family(
+    "GlmMoeDsa",
+    "glm_moe_dsa",
+    ("GlmMoeDsaForCausalLM",),
+    glm5,
+    gguf=(Gguf("glm-dsa", indexed_from_gguf, GLM_INDEXER_KEYS),),
+)

@@ -8,18 +8,27 @@ from numadeck.architectures.config import Config
 from numadeck.architectures.families.deepseek_v3 import (
     latent_decoder,
 )
-from numadeck.architectures.families.deepseek_v4 import STREAM_MODULES, balanced_streams
+from numadeck.architectures.families.deepseek_v4 import (
+    STREAM_KEYS,
+    STREAM_MODULES,
+    balanced_streams,
+)
 from numadeck.architectures.families.glm5 import (
+    GLM_INDEXER_KEYS,
     INDEXER_MODULES,
     glm_indexer,
+    indexed_from_gguf,
     with_glm5_defaults,
     with_indexer,
 )
 from numadeck.architectures.families.qwen3_next import recurrent_layers
 from numadeck.architectures.families.qwen4_exp import pooled_count
 from numadeck.architectures.family import Family, Wrapper
+from numadeck.architectures.gguf.file import GgufFile, Values
+from numadeck.architectures.gguf.form import Gguf
 from numadeck.architectures.names import (
     QKV,
+    STATE_QKV,
     TAPS,
     Packed,
 )
@@ -108,6 +117,39 @@ def glm5_next(config: Config) -> DecoderSpec:
     return with_indexer(spec, config, indexer)
 
 
+def _from_gguf(file: GgufFile, config: Values) -> Values:
+    return indexed_from_gguf(file, config) | {
+        "layer_types": file.kinds("ssm_a", "linear_attention", "indexed_attention"),
+        "linear_num_heads": config["num_attention_heads"],
+        "linear_lower_bound": file.value(".kda.gate_lower_bound"),
+    }
+
+
+_GGUF_KEYS = (
+    GLM_INDEXER_KEYS
+    | STREAM_KEYS
+    | {
+        "linear_conv_kernel_dim": ".ssm.conv_kernel",
+        "linear_head_dim": ".kda.head_dim",
+        "index_kpool": ".attention.indexer.kpool",
+        "index_kpool_always_select_tail": ".attention.indexer.kpool_select_tail",
+    }
+)
+_GGUF_MODULES = {
+    **{f"state_{part}": f"attn_{part[0]}" for part in QKV},
+    **{f"{part}_taps": f"ssm_conv1d_{part[0]}" for part in QKV},
+    "state_step_latent": "ssm_f_a",
+    "state_step": "ssm_f_b",
+    "state_gate_latent": "ssm_g_a",
+    "state_gate": "ssm_g_b",
+    "state_output": "attn_output",
+}
+
+
+def _packed(spec: DecoderSpec, file: GgufFile) -> DecoderSpec:
+    return replace(spec, names=spec.names.packing(Packed("attn_qkv", STATE_QKV, is_usual=False)))
+
+
 FAMILY = Family(
     "Glm5Next",
     "glm5_next_text",
@@ -115,4 +157,10 @@ FAMILY = Family(
     glm5_next,
     other_stems=("Glm5NextText",),
     wrappers=(Wrapper("Glm5Next", "glm5_next"),),
+    gguf=(
+        *(
+            Gguf(name, _from_gguf, _GGUF_KEYS, modules=_GGUF_MODULES, adapt=_packed)
+            for name in ("glm5-next", "glm5next")
+        ),
+    ),
 )

@@ -4,6 +4,7 @@ from dataclasses import replace
 
 from numadeck.architectures.config import Config
 from numadeck.architectures.family import Family
+from numadeck.architectures.gguf.form import Gguf
 from numadeck.architectures.names import QKV, Packed, PackedMap, TensorNames
 from numadeck.architectures.spec import (
     AttentionSpec,
@@ -70,4 +71,10 @@ def gpt2(config: Config) -> DecoderSpec:
     )
 
 
-FAMILY = Family("GPT2", "gpt2", ("GPT2LMHeadModel",), gpt2)
+FAMILY = Family(
+    "GPT2",
+    "gpt2",
+    ("GPT2LMHeadModel",),
+    gpt2,
+    gguf=(Gguf("gpt2", keys={"n_inner": ".feed_forward_length"}),),
+)

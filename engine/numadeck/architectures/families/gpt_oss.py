@@ -10,6 +10,9 @@ from numadeck.architectures.families.llama import (
 )
 from numadeck.architectures.families.mixtral import mixtral_experts
 from numadeck.architectures.family import Family
+from numadeck.architectures.gguf.config import window
+from numadeck.architectures.gguf.file import GgufFile, Values
+from numadeck.architectures.gguf.form import Gguf
 from numadeck.architectures.names import ExpertNames
 from numadeck.architectures.operations import Clamp
 from numadeck.architectures.spec import (
@@ -61,4 +64,13 @@ def gpt_oss(config: Config) -> DecoderSpec:
     return replace(spec, names=_NAMES)
 
 
-FAMILY = Family("GptOss", "gpt_oss", ("GptOssForCausalLM",), gpt_oss)
+def _from_gguf(file: GgufFile, config: Values) -> Values:
+    return window(file, 2) | {
+        "intermediate_size": config.get("moe_intermediate_size"),
+        "rope_parameters": {"truncate": False} | config["rope_parameters"],
+    }
+
+
+FAMILY = Family(
+    "GptOss", "gpt_oss", ("GptOssForCausalLM",), gpt_oss, gguf=(Gguf("gpt-oss", _from_gguf),)
+)

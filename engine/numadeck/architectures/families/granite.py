@@ -7,6 +7,7 @@ from numadeck.architectures.families.llama import (
     llama,
 )
 from numadeck.architectures.family import Family
+from numadeck.architectures.gguf.form import INTERLEAVED, Gguf
 from numadeck.architectures.spec import (
     DecoderSpec,
 )
@@ -24,4 +25,18 @@ def granite(config: Config) -> DecoderSpec:
     )
 
 
-FAMILY = Family("Granite", "granite", ("GraniteForCausalLM",), granite)
+GRANITE_KEYS = {
+    "attention_multiplier": ".attention.scale",
+    "embedding_multiplier": ".embedding_scale",
+    "residual_multiplier": ".residual_scale",
+    "logits_scaling": ".logit_scale",
+}
+
+
+FAMILY = Family(
+    "Granite",
+    "granite",
+    ("GraniteForCausalLM",),
+    granite,
+    gguf=(Gguf("granite", keys=GRANITE_KEYS, habits=INTERLEAVED),),
+)

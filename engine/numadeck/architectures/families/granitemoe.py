@@ -3,12 +3,13 @@
 from dataclasses import replace
 
 from numadeck.architectures.config import Config
-from numadeck.architectures.families.granite import granite
+from numadeck.architectures.families.granite import GRANITE_KEYS, granite
 from numadeck.architectures.families.llama import (
     NAMES,
 )
 from numadeck.architectures.families.mixtral import mixtral_experts
 from numadeck.architectures.family import Family
+from numadeck.architectures.gguf.form import INTERLEAVED, Gguf
 from numadeck.architectures.names import ExpertNames
 from numadeck.architectures.spec import (
     DecoderSpec,
@@ -29,4 +30,10 @@ def granitemoe(config: Config) -> DecoderSpec:
     return replace(granite(config).with_experts(mixtral_experts(config)), names=_NAMES)
 
 
-FAMILY = Family("GraniteMoe", "granitemoe", ("GraniteMoeForCausalLM",), granitemoe)
+FAMILY = Family(
+    "GraniteMoe",
+    "granitemoe",
+    ("GraniteMoeForCausalLM",),
+    granitemoe,
+    gguf=(Gguf("granitemoe", keys=GRANITE_KEYS, habits=INTERLEAVED),),
+)

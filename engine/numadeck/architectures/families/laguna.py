@@ -11,6 +11,9 @@ from numadeck.architectures.families.llama import (
     sparse_layers,
 )
 from numadeck.architectures.family import Family
+from numadeck.architectures.gguf.config import rotary_share, window
+from numadeck.architectures.gguf.file import GgufFile, Values
+from numadeck.architectures.gguf.form import Gguf
 from numadeck.architectures.names import GATE_UP
 from numadeck.architectures.operations import Routing
 from numadeck.architectures.rope_config import (
@@ -82,4 +85,31 @@ def laguna(config: Config) -> DecoderSpec:
     return replace(spec.with_experts(_experts(config), sparse_layers(config, 1)), names=_NAMES)
 
 
-FAMILY = Family("Laguna", "laguna", ("LagunaForCausalLM",), laguna, ships_code=True)
+def _from_gguf(file: GgufFile, config: Values) -> Values:
+    heads, gate = file.each(".attention.head_count"), file.shape("attn_gate")
+    local = {
+        "rope_theta": file.get(".rope.freq_base_swa", float)
+        or config["rope_parameters"]["rope_theta"],
+        "partial_rotary_factor": rotary_share(
+            file.get(".rope.dimension_count_swa", int), config["head_dim"]
+        ),
+    }
+    return window(file, 4, starts_full=True) | {
+        "rope_parameters": {
+            "full_attention": config["rope_parameters"],
+            "sliding_attention": local,
+        },
+        "num_attention_heads_per_layer": heads,
+        "gating": "per-head" if gate and gate[0] in heads else "per-element",
+        "moe_routed_scaling_factor": config.get("routed_scaling_factor"),
+    }
+
+
+FAMILY = Family(
+    "Laguna",
+    "laguna",
+    ("LagunaForCausalLM",),
+    laguna,
+    ships_code=True,
+    gguf=(Gguf("laguna", _from_gguf),),
+)

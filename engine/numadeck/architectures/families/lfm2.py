@@ -9,6 +9,8 @@ from numadeck.architectures.families.llama import (
     llama,
 )
 from numadeck.architectures.family import Family, Wrapper
+from numadeck.architectures.gguf.file import GgufFile, Values
+from numadeck.architectures.gguf.form import Gguf
 from numadeck.architectures.names import (
     SHORT_CONVOLUTION,
     ExpertNames,
@@ -114,11 +116,31 @@ def lfm2_moe(config: Config) -> DecoderSpec:
     return spec.with_experts(experts, range(dense, len(spec.layers)))
 
 
+def _from_gguf(file: GgufFile, config: Values) -> Values:
+    return {
+        "layer_types": file.kinds("shortconv.conv", "conv", "full_attention"),
+        "conv_L_cache": file.require(".shortconv.l_cache", int),
+        "block_auto_adjust_ff_dim": False,
+        "num_dense_layers": len(config.get("mlp_only_layers", ())),
+        "use_expert_bias": file.has("exp_probs_b.bias"),
+    }
+
+
+_GGUF_MODULES = {"final_norm": "token_embd_norm|output_norm"}
+
+
 FAMILY = Family(
     "Lfm2",
     "lfm2",
     ("Lfm2ForCausalLM",),
     lfm2,
     wrappers=(Wrapper("Lfm2Vl", "lfm2_vl", is_tied=True),),
+    gguf=(Gguf("lfm2", _from_gguf, modules=_GGUF_MODULES),),
 )
-EXPERTS = Family("Lfm2Moe", "lfm2_moe", ("Lfm2MoeForCausalLM",), lfm2_moe)
+EXPERTS = Family(
+    "Lfm2Moe",
+    "lfm2_moe",
+    ("Lfm2MoeForCausalLM",),
+    lfm2_moe,
+    gguf=(Gguf("lfm2moe", _from_gguf, modules=_GGUF_MODULES),),
+)

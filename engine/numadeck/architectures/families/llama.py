@@ -4,6 +4,7 @@ from collections.abc import Iterable
 
 from numadeck.architectures.config import Config
 from numadeck.architectures.family import TRANSPOSED, Family, Wrapper
+from numadeck.architectures.gguf.form import INTERLEAVED, Gguf
 from numadeck.architectures.names import GATE_UP, QKV, ExpertNames, Packed, PackedMap, TensorNames
 from numadeck.architectures.rope import Rope
 from numadeck.architectures.rope_config import (
@@ -136,4 +137,5 @@ FAMILY = Family(
         Wrapper("SmolVLM", "smolvlm"),
         Wrapper("Llava", "llava"),
     ),
+    gguf=(Gguf("llama", habits=INTERLEAVED),),
 )

@@ -9,6 +9,8 @@ from numadeck.architectures.families.llama import (
 )
 from numadeck.architectures.families.mixtral import MIXTRAL_NAMES, mixtral_experts
 from numadeck.architectures.family import Family
+from numadeck.architectures.gguf.file import GgufFile, Values
+from numadeck.architectures.gguf.form import Gguf
 from numadeck.architectures.spec import (
     DecoderSpec,
     ExpertsSpec,
@@ -50,4 +52,15 @@ def minimax_m2(config: Config) -> DecoderSpec:
     return replace(spec.with_experts(minimax_experts(config)), names=MINIMAX_NAMES)
 
 
-FAMILY = Family("MiniMaxM2", "minimax_m2", ("MiniMaxM2ForCausalLM",), minimax_m2, ships_code=True)
+def _from_gguf(file: GgufFile, config: Values) -> Values:
+    return {"intermediate_size": config.get("moe_intermediate_size")}
+
+
+FAMILY = Family(
+    "MiniMaxM2",
+    "minimax_m2",
+    ("MiniMaxM2ForCausalLM",),
+    minimax_m2,
+    ships_code=True,
+    gguf=(Gguf("minimax-m2", _from_gguf),),
+)

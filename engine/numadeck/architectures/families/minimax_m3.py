@@ -15,6 +15,9 @@ from numadeck.architectures.families.minimax_m2 import (
     with_minimax_defaults,
 )
 from numadeck.architectures.family import Family, Wrapper
+from numadeck.architectures.gguf.config import INDEXER_KEYS
+from numadeck.architectures.gguf.file import GgufFile, Values
+from numadeck.architectures.gguf.form import Gguf
 from numadeck.architectures.names import GATE_UP, Packed
 from numadeck.architectures.spec import (
     DecoderSpec,
@@ -100,6 +103,23 @@ def minimax_m3(config: Config) -> DecoderSpec:
     return replace(spec, norm=norm, names=_NAMES)
 
 
+def _from_gguf(file: GgufFile, config: Values) -> Values:
+    file.each(".attention.indexer.types")  # The tensors show the same.
+    return {
+        "dense_intermediate_size": config.get("intermediate_size"),
+        "intermediate_size": config.get("moe_intermediate_size"),
+        "shared_intermediate_size": config.get("shared_expert_intermediate_size"),
+        "layer_types": file.kinds("indexer.q_proj", "indexed_attention", "full_attention"),
+    }
+
+
+_GGUF_KEYS = INDEXER_KEYS | {
+    "index_topk_blocks": ".attention.indexer.top_k",
+    "index_block_size": ".attention.indexer.block_size",
+    "index_local_blocks": ".attention.indexer.local_blocks",
+}
+
+
 FAMILY = Family(
     "MiniMaxM3",
     "minimax_m3_vl_text",
@@ -108,4 +128,5 @@ FAMILY = Family(
     other_stems=("MiniMaxM3VLText",),
     ships_code=True,
     wrappers=(Wrapper("MiniMaxM3Sparse", "minimax_m3_vl"),),
+    gguf=(Gguf("minimax-m3", _from_gguf, _GGUF_KEYS),),
 )

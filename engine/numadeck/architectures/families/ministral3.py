@@ -9,6 +9,9 @@ from numadeck.architectures.families.llama import (
 )
 from numadeck.architectures.families.mistral import mistral
 from numadeck.architectures.family import Family
+from numadeck.architectures.gguf.config import window
+from numadeck.architectures.gguf.file import GgufFile, Values
+from numadeck.architectures.gguf.form import INTERLEAVED, Gguf
 from numadeck.architectures.rope_config import (
     build_rope,
     rope_settings,
@@ -42,4 +45,20 @@ def ministral3(config: Config) -> DecoderSpec:
     return mistral(config.with_values(layer_types=None)).with_attention(rope=rope)
 
 
-FAMILY = Family("Ministral3", "ministral3", ("Ministral3ForCausalLM",), ministral3)
+def _from_gguf(file: GgufFile, config: Values) -> Values:
+    own = file.copied(
+        {
+            "mscale_all_dim": ".rope.scaling.yarn_log_multiplier",
+            "llama_4_scaling_beta": ".attention.temperature_scale",
+        }
+    )
+    return window(file) | {"rope_parameters": config["rope_parameters"] | {"mscale": 1.0} | own}
+
+
+FAMILY = Family(
+    "Ministral3",
+    "ministral3",
+    ("Ministral3ForCausalLM",),
+    ministral3,
+    gguf=(Gguf("mistral3", _from_gguf, habits=INTERLEAVED),),
+)

@@ -4,8 +4,9 @@ from dataclasses import replace
 
 from numadeck.architectures.config import Config
 from numadeck.architectures.families.llama import NAMES, with_llama_defaults
-from numadeck.architectures.families.mistral import mistral
+from numadeck.architectures.families.mistral import gguf_window, mistral
 from numadeck.architectures.family import TRANSPOSED, Family
+from numadeck.architectures.gguf.form import INTERLEAVED, Gguf
 from numadeck.architectures.names import ExpertNames
 from numadeck.architectures.operations import Routing
 from numadeck.architectures.spec import DecoderSpec, ExpertsSpec
@@ -37,4 +38,18 @@ def mixtral(config: Config) -> DecoderSpec:
     return replace(spec, names=MIXTRAL_NAMES).with_experts(mixtral_experts(config))
 
 
-FAMILY = Family("Mixtral", "mixtral", ("MixtralForCausalLM",), mixtral, TRANSPOSED)
+FAMILY = Family(
+    "Mixtral",
+    "mixtral",
+    ("MixtralForCausalLM",),
+    mixtral,
+    TRANSPOSED,
+    gguf=(
+        Gguf(
+            "llama",
+            gguf_window,
+            habits=INTERLEAVED,
+            matches=lambda file: file.get(".expert_count", int),
+        ),
+    ),
+)

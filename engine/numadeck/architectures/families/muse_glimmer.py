@@ -10,6 +10,9 @@ from numadeck.architectures.families.llama import (
     sliding_layers,
 )
 from numadeck.architectures.family import Family, Wrapper
+from numadeck.architectures.gguf.config import window
+from numadeck.architectures.gguf.file import GgufFile, Values
+from numadeck.architectures.gguf.form import INTERLEAVED, Gguf
 from numadeck.architectures.spec import (
     DecoderSpec,
     GateSpec,
@@ -61,6 +64,23 @@ def muse_glimmer(config: Config) -> DecoderSpec:
     )
 
 
+def _from_gguf(file: GgufFile, config: Values) -> Values:
+    own = window(file, 4)
+    turns = [float(kind == "sliding_attention") for kind in own["layer_types"]]
+    return own | {"layer_rope_theta": turns, "qk_scale_factor": 1.0}
+
+
+def _with_weighted_heads(spec: DecoderSpec, file: GgufFile) -> DecoderSpec:
+    """The converter writes the queries' factor as the weight of their norm."""
+    return spec.with_attention(head_norm=None)
+
+
+_GGUF_KEYS = {
+    "final_logit_softcapping": ".final_logit_softcapping",
+    "output_multiplier": ".logit_scale",
+}
+
+
 FAMILY = Family(
     "MuseGlimmer",
     "muse_glimmer_text",
@@ -68,4 +88,5 @@ FAMILY = Family(
     muse_glimmer,
     other_stems=("MuseGlimmerText",),
     wrappers=(Wrapper("MuseGlimmer", "muse_glimmer"),),
+    gguf=(Gguf("muse-glimmer", _from_gguf, _GGUF_KEYS, INTERLEAVED, adapt=_with_weighted_heads),),
 )

@@ -12,6 +12,8 @@ from numadeck.architectures.families.llama import (
     head_width,
 )
 from numadeck.architectures.family import Family
+from numadeck.architectures.gguf.file import GgufFile, Values
+from numadeck.architectures.gguf.form import Gguf
 from numadeck.architectures.names import (
     MAMBA,
     MAMBA_TAPS,
@@ -165,4 +167,51 @@ def nemotron_h(config: Config) -> DecoderSpec:
     )
 
 
-FAMILY = Family("NemotronH", "nemotron_h", ("NemotronHForCausalLM",), nemotron_h, ships_code=True)
+def _from_gguf(file: GgufFile, config: Values) -> Values:
+    marks = {"ssm_a": "M", "attn_output": "*", "ffn_gate_inp": "E"}
+    pattern = (
+        next((marks[stem] for stem in marks if file.has(stem, at)), "-") for at in file.layers
+    )
+    heads, dense = file.require(".ssm.time_step_rank", int), file.shape("ffn_down")
+    return {
+        "hybrid_override_pattern": "".join(pattern),
+        "intermediate_size": dense and dense[-1],
+        "mamba_num_heads": heads,
+        "mamba_head_dim": file.require(".ssm.inner_size", int) // heads,
+        "moe_shared_expert_intermediate_size": config.get("shared_expert_intermediate_size"),
+    }
+
+
+def _packed(spec: DecoderSpec, file: GgufFile) -> DecoderSpec:
+    """The two layers that guess a further token are stored as one."""
+    names = spec.names.packing(Packed("ssm_in", MAMBA), Packed("ssm_conv1d", MAMBA_TAPS))
+    if prediction := spec.prediction:
+        attending, routing = prediction.layers
+        prediction = replace(
+            prediction, layers=(replace(attending, feed_forward=routing.feed_forward),)
+        )
+    return replace(spec, names=names, prediction=prediction)
+
+
+_GGUF_KEYS = {
+    "conv_kernel": ".ssm.conv_kernel",
+    "ssm_state_size": ".ssm.state_size",
+    "n_groups": ".ssm.group_count",
+    "moe_latent_size": ".moe_latent_size",
+}
+_GGUF_MODULES = {"feed_forward_norm": "post_attention_norm|attn_norm"}
+
+
+FAMILY = Family(
+    "NemotronH",
+    "nemotron_h",
+    ("NemotronHForCausalLM",),
+    nemotron_h,
+    ships_code=True,
+    gguf=(
+        *(
+            Gguf(name, _from_gguf, _GGUF_KEYS, modules=_GGUF_MODULES, adapt=_packed)
+            for name in ("nemotron_h", "nemotron_h_moe")
+        ),
+    ),
+)

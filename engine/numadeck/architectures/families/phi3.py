@@ -5,6 +5,9 @@ from dataclasses import replace
 from numadeck.architectures.config import Config
 from numadeck.architectures.families.llama import head_width, llama, with_llama_defaults
 from numadeck.architectures.family import Family
+from numadeck.architectures.gguf.config import window
+from numadeck.architectures.gguf.file import GgufFile, Values
+from numadeck.architectures.gguf.form import Gguf
 from numadeck.architectures.names import GATE_UP, QKV, Packed, PackedMap
 from numadeck.architectures.rope_config import build_rope, rope_kind, rope_settings
 from numadeck.architectures.spec import DecoderSpec
@@ -32,4 +35,19 @@ def phi3(config: Config) -> DecoderSpec:
     return spec.with_attention(window=config.optional_size("sliding_window"))
 
 
-FAMILY = Family("Phi3", "phi3", ("Phi3ForCausalLM",), phi3, ships_code=True)
+def _from_gguf(file: GgufFile, config: Values) -> Values:
+    rope = config["rope_parameters"]
+    if short := file.factors("rope_factors_short.weight"):
+        rope = rope | {
+            "rope_type": "longrope",
+            "short_factor": short,
+            "long_factor": file.factors("rope_factors_long.weight"),
+            "attention_factor": file.get(".rope.scaling.attn_factor", float),
+        }
+    trained = rope.get("original_max_position_embeddings")
+    return window(file) | {"rope_parameters": rope, "original_max_position_embeddings": trained}
+
+
+FAMILY = Family(
+    "Phi3", "phi3", ("Phi3ForCausalLM",), phi3, ships_code=True, gguf=(Gguf("phi3", _from_gguf),)
+)

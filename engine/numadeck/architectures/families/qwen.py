@@ -2,6 +2,8 @@
 
 from numadeck.architectures.config import Config
 from numadeck.architectures.family import TRANSPOSED, Family
+from numadeck.architectures.gguf.file import GgufFile, Values
+from numadeck.architectures.gguf.form import Gguf
 from numadeck.architectures.names import QKV, Packed, PackedMap, TensorNames
 from numadeck.architectures.rope import PromptScaledRope
 from numadeck.architectures.spec import (
@@ -76,4 +78,20 @@ def qwen(config: Config) -> DecoderSpec:
     )
 
 
-FAMILY = Family("QWen", "qwen", ("QWenLMHeadModel",), qwen, TRANSPOSED, ships_code=True)
+def _from_gguf(file: GgufFile, config: Values) -> Values:
+    """The file does not state the trained length, past which rope would adapt."""
+    return {
+        "rotary_emb_base": config["rope_parameters"]["rope_theta"],
+        "seq_length": config["max_position_embeddings"],
+    }
+
+
+FAMILY = Family(
+    "QWen",
+    "qwen",
+    ("QWenLMHeadModel",),
+    qwen,
+    TRANSPOSED,
+    ships_code=True,
+    gguf=(Gguf("qwen", _from_gguf),),
+)

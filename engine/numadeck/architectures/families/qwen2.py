@@ -2,7 +2,9 @@
 
 from numadeck.architectures.config import Config
 from numadeck.architectures.families.llama import llama, sliding_layers
+from numadeck.architectures.families.mistral import gguf_window
 from numadeck.architectures.family import TRANSPOSED, Family
+from numadeck.architectures.gguf.form import Gguf
 from numadeck.architectures.spec import DecoderSpec
 
 
@@ -24,4 +26,6 @@ def qwen2(config: Config) -> DecoderSpec:
     return spec.with_attention(sliding_layers(config, later), window=qwen_window(config))
 
 
-FAMILY = Family("Qwen2", "qwen2", ("Qwen2ForCausalLM",), qwen2, TRANSPOSED)
+FAMILY = Family(
+    "Qwen2", "qwen2", ("Qwen2ForCausalLM",), qwen2, TRANSPOSED, gguf=(Gguf("qwen2", gguf_window),)
+)

@@ -4,8 +4,10 @@ from dataclasses import replace
 
 from numadeck.architectures.config import Config
 from numadeck.architectures.families.llama import NAMES, llama, sliding_layers, with_llama_defaults
+from numadeck.architectures.families.mistral import gguf_window
 from numadeck.architectures.families.qwen2 import qwen_window
 from numadeck.architectures.family import TRANSPOSED, Family
+from numadeck.architectures.gguf.form import Gguf
 from numadeck.architectures.operations import Routing
 from numadeck.architectures.rope import Rope
 from numadeck.architectures.spec import DecoderSpec, ExpertsSpec
@@ -66,4 +68,11 @@ def qwen2_moe(config: Config) -> DecoderSpec:
     return spec.with_attention(sliding_layers(config, alternate), window=qwen_window(config))
 
 
-FAMILY = Family("Qwen2Moe", "qwen2_moe", ("Qwen2MoeForCausalLM",), qwen2_moe, TRANSPOSED)
+FAMILY = Family(
+    "Qwen2Moe",
+    "qwen2_moe",
+    ("Qwen2MoeForCausalLM",),
+    qwen2_moe,
+    TRANSPOSED,
+    gguf=(Gguf("qwen2moe", gguf_window),),
+)

@@ -1,9 +1,14 @@
 """Qwen3.5 to 3.8, dense or with experts: Qwen3-Next, packed another way."""
 
 from numadeck.architectures.config import Config
-from numadeck.architectures.families.qwen3_next import delta_net_decoder
+from numadeck.architectures.families.qwen3_next import (
+    delta_net_decoder,
+    delta_net_from_gguf,
+    delta_net_packing,
+)
 from numadeck.architectures.family import Family, Wrapper
-from numadeck.architectures.names import STATE_QKV, Packed
+from numadeck.architectures.gguf.form import Gguf
+from numadeck.architectures.names import STATE_QKV, GgufHabits, Packed
 from numadeck.architectures.operations import Activation
 from numadeck.architectures.spec import (
     DecoderSpec,
@@ -27,6 +32,9 @@ def qwen3_5_moe(config: Config, gate: Activation = "silu") -> DecoderSpec:
     return _decoder(config.with_values(mlp_only_layers=None, decoder_sparse_step=1), gate)
 
 
+TILED = GgufHabits(tiles_value_heads=True)
+
+
 FAMILY = Family(
     "Qwen3_5",
     "qwen3_5_text",
@@ -34,6 +42,7 @@ FAMILY = Family(
     qwen3_5,
     other_stems=("Qwen3_5Text",),
     wrappers=(Wrapper("Qwen3_5", "qwen3_5"),),
+    gguf=(Gguf("qwen35", delta_net_from_gguf, habits=TILED, adapt=delta_net_packing),),
 )
 EXPERTS = Family(
     "Qwen3_5Moe",
@@ -42,4 +51,5 @@ EXPERTS = Family(
     qwen3_5_moe,
     other_stems=("Qwen3_5MoeText",),
     wrappers=(Wrapper("Qwen3_5Moe", "qwen3_5_moe"),),
+    gguf=(Gguf("qwen35moe", delta_net_from_gguf, habits=TILED, adapt=delta_net_packing),),
 )

@@ -4,6 +4,8 @@ from numadeck.architectures.config import Config
 from numadeck.architectures.families.qwen2 import qwen_window
 from numadeck.architectures.families.qwen2_moe import qwen_with_experts
 from numadeck.architectures.family import Family
+from numadeck.architectures.gguf.config import window
+from numadeck.architectures.gguf.form import Gguf
 from numadeck.architectures.spec import DecoderSpec
 
 
@@ -18,4 +20,10 @@ def qwen3_moe(config: Config) -> DecoderSpec:
     return qwen_with_experts(config).with_attention(head_norms=True, window=qwen_window(config))
 
 
-FAMILY = Family("Qwen3Moe", "qwen3_moe", ("Qwen3MoeForCausalLM",), qwen3_moe)
+FAMILY = Family(
+    "Qwen3Moe",
+    "qwen3_moe",
+    ("Qwen3MoeForCausalLM",),
+    qwen3_moe,
+    gguf=(Gguf("qwen3moe", lambda file, config: window(file) | {"norm_topk_prob": True}),),
+)

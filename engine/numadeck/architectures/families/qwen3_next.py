@@ -9,6 +9,8 @@ from numadeck.architectures.families.llama import (
 )
 from numadeck.architectures.families.qwen2_moe import qwen_with_experts
 from numadeck.architectures.family import Family
+from numadeck.architectures.gguf.file import GgufFile, Values
+from numadeck.architectures.gguf.form import Gguf
 from numadeck.architectures.names import (
     STATE_QKV,
     TAPS,
@@ -108,4 +110,50 @@ def qwen3_next(config: Config) -> DecoderSpec:
     )
 
 
-FAMILY = Family("Qwen3Next", "qwen3_next", ("Qwen3NextForCausalLM",), qwen3_next)
+def delta_net_from_gguf(file: GgufFile, config: Values) -> Values:
+    # The tensors show which layers are recurrent, and text turns all of rope's sections alike.
+    for key in (
+        ".attention.recurrent_layers",
+        ".full_attention_interval",
+        ".rope.dimension_sections",
+    ):
+        file.value(key)
+    heads = file.require(".ssm.time_step_rank", int)
+    return {
+        "layer_types": file.kinds("ssm_a", "linear_attention", "full_attention"),
+        "partial_rotary_factor": 1.0,
+        "linear_conv_kernel_dim": file.require(".ssm.conv_kernel", int),
+        "linear_key_head_dim": file.require(".ssm.state_size", int),
+        "linear_num_key_heads": file.require(".ssm.group_count", int),
+        "linear_num_value_heads": heads,
+        "linear_value_head_dim": file.require(".ssm.inner_size", int) // heads,
+    }
+
+
+def delta_net_packing(spec: DecoderSpec, file: GgufFile) -> DecoderSpec:
+    """Converters have joined more and more of the projections, and all those files are about."""
+    heads, groups = (
+        file.require(".attention.head_count", int),
+        file.require(".ssm.group_count", int),
+    )
+    gated, steps = ("query", "attention_gate"), ("state_strength", "state_step")
+    names = spec.names.packing(
+        Packed("attn_qkv", (*gated, "key", "value"), is_usual=False, turns=heads),
+        Packed("attn_q", gated, heads),
+        Packed("attn_qkv_gate", (*STATE_QKV, "state_gate"), is_usual=False),
+        Packed("ssm_in", (*STATE_QKV, "state_gate"), groups, is_usual=False),
+        Packed("attn_qkv", STATE_QKV),
+        Packed("ssm_beta_alpha", steps, is_usual=False),
+        Packed("ssm_ba", steps, groups, is_usual=False),
+        Packed("ssm_conv1d", TAPS),
+    )
+    return replace(spec, names=names)
+
+
+FAMILY = Family(
+    "Qwen3Next",
+    "qwen3_next",
+    ("Qwen3NextForCausalLM",),
+    qwen3_next,
+    gguf=(Gguf("qwen3next", delta_net_from_gguf, adapt=delta_net_packing),),
+)

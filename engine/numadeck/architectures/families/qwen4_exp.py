@@ -5,9 +5,12 @@ from collections.abc import Iterator
 from dataclasses import replace
 from itertools import accumulate, count, islice
 
-from numadeck.architectures.config import Config, invalid_config
-from numadeck.architectures.families.qwen3_5 import qwen3_5_moe
+from numadeck.architectures.config import Config, invalid_config, unsupported
+from numadeck.architectures.families.qwen3_5 import TILED, qwen3_5_moe
+from numadeck.architectures.families.qwen3_next import delta_net_from_gguf, delta_net_packing
 from numadeck.architectures.family import Family, Wrapper
+from numadeck.architectures.gguf.file import GgufFile, Values
+from numadeck.architectures.gguf.form import Gguf
 from numadeck.architectures.lookups import Ngrams
 from numadeck.architectures.names import Packed
 from numadeck.architectures.spec import (
@@ -130,6 +133,71 @@ def qwen4_exp(config: Config) -> DecoderSpec:
     )
 
 
+def _from_gguf(file: GgufFile, config: Values) -> Values:
+    tabled = Config({"layers": file.value(".ple.layers")}).optional(list[int], "layers") or []
+    if len(tabled) > 1:
+        raise unsupported("n-grams in several layers of a GGUF file")
+    file.value(".ple.image_token_id")
+    heads = len(as_list(file.value(".ple.head_offsets")))
+    return delta_net_from_gguf(file, config) | {
+        "output_gate_type": "sigmoid",
+        "indexer_compress_ratio": max(file.each(".attention.compress_ratios"), default=None),
+        "ple_layer_ids": [at + 1 for at in tabled],
+        "ple_embed_dim": heads * (file.get(".embedding_length_per_layer_input", int) or 0),
+    }
+
+
+def _with_stated_hashing(spec: DecoderSpec, file: GgufFile) -> DecoderSpec:
+    for at, layer in enumerate(spec.layers):
+        if ngrams := layer.ngrams:
+            keys = {
+                "multipliers": "layer_multipliers",
+                "sizes": "head_vocab_sizes",
+                "offsets": "head_offsets",
+            }
+            stated = Config({part: file.value(f".ple.{key}") for part, key in keys.items()})
+            lists = [stated.required(tuple[int, ...], part) for part in keys]
+            hashing, own = (
+                Ngrams(lists[0], lists[1], lists[2], ngrams.hashing.boundary),
+                ngrams.hashing,
+            )
+            if [*map(len, lists)] != [len(own.multipliers), len(own.sizes), len(own.sizes)]:
+                raise invalid_config("the n-grams' hashing does not fit their heads")
+            rows = file.rows("per_layer_token_embd.weight")
+            spec = spec.with_layers([at], ngrams=replace(ngrams, hashing=hashing, rows=rows))
+    joined = (
+        Packed(
+            f"hc_{short}_down_inject",
+            (f"{branch}:stream_narrowing", f"{branch}:stream_openings"),
+            is_usual=False,
+        )
+        for branch, short in (("attention", "attn"), ("feed_forward", "ffn"))
+    )
+    return delta_net_packing(replace(spec, names=spec.names.packing(*joined)), file)
+
+
+_GGUF_KEYS = {
+    "hc_count": ".hyper_connection.count",
+    "hc_lowrank": ".hyper_connection.low_rank",
+    "indexer_n_heads": ".attention.indexer.head_count",
+    "indexer_head_dim": ".attention.indexer.key_length",
+    "indexer_budget": ".attention.indexer.top_k",
+    "ngram_size": ".ple.ngram_size",
+    "heads_per_ngram": ".ple.heads_per_ngram",
+    "ple_conv_kernel_size": ".ple.conv_kernel",
+    "eos_token_id": ".ple.eos_token_id",
+}
+_GGUF_MODULES = {
+    "ngram_table": "per_layer_token_embd",
+    "ngram_key": "ple_key",
+    "ngram_value": "ple_value",
+    "ngram_key_norm": "ple_norm_key",
+    "ngram_query_norm": "ple_norm_query",
+    "ngram_taps_norm": "ple_norm_conv",
+    "ngram_taps": "ple_conv1d",
+}
+
+
 FAMILY = Family(
     "Qwen4Exp",
     "qwen4_exp_text",
@@ -137,4 +205,5 @@ FAMILY = Family(
     qwen4_exp,
     other_stems=("Qwen4ExpText",),
     wrappers=(Wrapper("Qwen4Exp", "qwen4_exp"),),
+    gguf=(Gguf("qwen4exp", _from_gguf, _GGUF_KEYS, TILED, _GGUF_MODULES, _with_stated_hashing),),
 )

@@ -6,6 +6,8 @@ from numadeck.architectures.families.llama import (
     sliding_layers,
 )
 from numadeck.architectures.family import Family
+from numadeck.architectures.gguf.file import GgufFile, Values
+from numadeck.architectures.gguf.form import INTERLEAVED, Gguf
 from numadeck.architectures.spec import (
     DecoderSpec,
 )
@@ -33,4 +35,14 @@ def smollm3(config: Config) -> DecoderSpec:
     return spec.with_attention(sliding_layers(config, plain), window=window)
 
 
-FAMILY = Family("SmolLM3", "smollm3", ("SmolLM3ForCausalLM",), smollm3)
+def _from_gguf(file: GgufFile, config: Values) -> Values:
+    return {"no_rope_layers": [int(each) for each in file.each(".attention.rope_pattern")] or None}
+
+
+FAMILY = Family(
+    "SmolLM3",
+    "smollm3",
+    ("SmolLM3ForCausalLM",),
+    smollm3,
+    gguf=(Gguf("smollm3", _from_gguf, habits=INTERLEAVED),),
+)

@@ -1,31 +1,28 @@
 """A GGUF file, or a set of them, as a checkpoint."""
 
 import re
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 from pathlib import PurePosixPath
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from numadeck import limits
 from numadeck.arrays import Bytes, Floats
-from numadeck.checkpoints.checkpoint import Checkpoint, FileSpan, TensorInfo
+from numadeck.checkpoints.checkpoint import Checkpoint, FileSpan, RowTaker, TensorInfo
+from numadeck.checkpoints.embedding import EmbeddingRecipe, Pooling
 from numadeck.checkpoints.files import ModelFiles
-from numadeck.checkpoints.gguf.config import build_config
 from numadeck.checkpoints.gguf.header import GgufTensor, read_header
-from numadeck.checkpoints.gguf.keys import check_keys, stated_pooling
 from numadeck.checkpoints.gguf.metadata import Metadata
 from numadeck.checkpoints.gguf.tokenizer_kinds import check_tokenizer_kind
-from numadeck.checkpoints.gguf.types import TensorType
-from numadeck.checkpoints.gguf.views import View, build_views, stored_places
 from numadeck.checkpoints.stored.layout import numbered_shards
 from numadeck.checkpoints.stored.tensors import check_rows
-from numadeck.errors import CheckpointError
+from numadeck.errors import CheckpointError, UnsupportedModelError
 from numadeck.monitor import Monitor
 from numadeck.text.model_text import ModelText
 
-Element = TypeVar("Element", bound=np.generic)
+POOLING_TYPES: dict[Pooling, int] = {"mean": 1, "first": 2, "last": 3}
+RANKING = 4  # The pooling type of a model with a score head.
 
 
 def gguf_entries(names: Collection[str]) -> list[str]:
@@ -36,6 +33,8 @@ def gguf_entries(names: Collection[str]) -> list[str]:
 
 
 class GgufCheckpoint(Checkpoint):
+    """Its tensors keep their own names, and a family makes a config of its `metadata`."""
+
     keeps_formats = True
 
     def __init__(self, files: ModelFiles, entry: str, monitor: Monitor) -> None:
@@ -46,15 +45,19 @@ class GgufCheckpoint(Checkpoint):
         self.name = PurePosixPath(self._parts[0]).name
         if self.name.startswith("sha256-"):  # Ollama names its files by their content.
             self.name = self.metadata.get("general.name", str) or self.name
-        config = build_config(self.metadata, stored)
-        self.warnings = check_keys(self.metadata)
-        self.embedding = stated_pooling(self.metadata)
+        if self.metadata.get("general.type", str) == "adapter":
+            raise UnsupportedModelError(
+                f"{self.metadata.label} is a LoRA adapter, not a whole model.",
+                "Give its PEFT release as the adapter, or merge it with llama-export-lora.",
+            )
+        self.embedding = _stated_pooling(self.metadata)
         check_tokenizer_kind(self.metadata)
-        if factors := stored.pop("rope_freqs.weight", None):
-            config["rope_freq_factors"] = _read_factors(files, factors, config["head_dim"])
-        self.config = config
-        self._views = build_views(stored, config)
-        self.tensors = {name: _describe(name, view) for name, view in self._views.items()}
+        self.config = {}
+        self._stored = stored
+        self.tensors = {
+            name: TensorInfo(name, each.shape, each.type.encoding, each.rows * each.row_bytes)
+            for name, each in stored.items()
+        }
 
     @property
     def download_bytes(self) -> int:
@@ -69,53 +72,29 @@ class GgufCheckpoint(Checkpoint):
         return load_text(self.metadata, monitor)
 
     def read_rows(self, name: str, start: int, stop: int) -> Floats:
-        view = self._views[name]
-        values = self._gather(name, start, stop, TensorType.decode)
-        if len(view.shape) == 1:
-            values = values[:, view.first_column : view.first_column + view.shape[0]]
-            if view.interleaved_head:
-                return values[:, stored_places(0, view.shape[0], view.interleaved_head)]
-        return values
+        return self._stored[name].type.decode(self.read_blocks(name, start, stop))
 
     def read_blocks(self, name: str, start: int, stop: int) -> Bytes:
-        return self._gather(name, start, stop, lambda _, rows: rows)
+        check_rows(self.tensors[name], start, stop)
+        tensor, size = self._stored[name], self._stored[name].row_bytes
+        offset = tensor.offset + start * size
+        return self._files.read_array(tensor.file, offset, (stop - start) * size).reshape(-1, size)
+
+    def peek(self, name: str) -> Floats:
+        """A small vector, which can be read before the file is fetched."""
+        tensor = self._stored[name]
+        data = self._files.read(tensor.file, tensor.offset, tensor.row_bytes)
+        return tensor.type.decode(np.frombuffer(data, np.uint8)[None]).reshape(-1)
+
+    def map_rows(self, name: str) -> RowTaker:
+        tensor = self._stored[name]
+        data = self._files.map_array(tensor.file, tensor.offset, self.tensors[name].stored_bytes)
+        blocks = data.reshape(tensor.rows, tensor.row_bytes)
+        return lambda rows: tensor.type.decode(blocks[rows])
 
     def file_span(self, name: str) -> FileSpan | None:
-        view = self._views[name]
-        if view.interleaved_head or len(view.runs) > 1 or view.is_part_of_a_row:
-            return None
-        tensor = view.runs[0].tensor
-        offset = tensor.offset + view.runs[0].first_row * tensor.row_bytes
-        return FileSpan(self._files.folder / tensor.file, offset)
-
-    def _gather(
-        self,
-        name: str,
-        start: int,
-        stop: int,
-        convert: Callable[[TensorType, Bytes], NDArray[Element]],
-    ) -> NDArray[Element]:
-        check_rows(self.tensors[name], start, stop)
-        view = self._views[name]
-        if view.interleaved_head and len(view.shape) == 2 and start < stop:
-            places = stored_places(start, stop, view.interleaved_head)
-            first, run = int(places.min()), view.runs[0]
-            rows = self._read(run.tensor, run.first_row + first, int(places.max()) + 1 - first)
-            return convert(run.tensor.type, rows[places - first])
-        pieces: list[NDArray[Element]] = []
-        position = 0
-        for run in view.runs:
-            first, end = max(start - position, 0), min(stop - position, run.rows)
-            if first < end or (start == stop and not pieces):
-                rows = self._read(run.tensor, run.first_row + first, max(end - first, 0))
-                pieces.append(convert(run.tensor.type, rows))
-            position += run.rows
-        return pieces[0] if len(pieces) == 1 else np.concatenate(pieces)
-
-    def _read(self, tensor: GgufTensor, first: int, count: int) -> Bytes:
-        size = tensor.row_bytes
-        data = self._files.read_array(tensor.file, tensor.offset + first * size, count * size)
-        return data.reshape(count, size)
+        tensor = self._stored[name]
+        return FileSpan(self._files.folder / tensor.file, tensor.offset)
 
 
 def _read_parts(
@@ -140,17 +119,12 @@ def _read_parts(
     return metadata, tensors
 
 
-def _read_factors(files: ModelFiles, tensor: GgufTensor, head_size: int) -> list[float]:
-    if tensor.shape != (head_size // 2,):
-        raise CheckpointError(
-            f"{tensor.name} in {files.label(tensor.file)} does not fit its heads.", limits.DAMAGED
+def _stated_pooling(metadata: Metadata) -> EmbeddingRecipe:
+    stated = metadata.get(".pooling_type", int)
+    modes = tuple(mode for mode, code in POOLING_TYPES.items() if code == stated)
+    if stated and not modes and stated != RANKING:
+        raise UnsupportedModelError(
+            f"{metadata.label} uses an unknown pooling ({metadata.architecture}.pooling_type).",
+            "Choose a file without it.",
         )
-    data = np.frombuffer(files.read(tensor.file, tensor.offset, tensor.row_bytes), np.uint8)
-    return [float(factor) for factor in tensor.type.decode(data[None])[0]]
-
-
-def _describe(name: str, view: View) -> TensorInfo:
-    encodings = sorted({run.tensor.type.encoding for run in view.runs})
-    size = sum(run.rows * run.tensor.row_bytes for run in view.runs)
-    size = size * view.shape[-1] // view.runs[0].tensor.shape[-1]
-    return TensorInfo(name, view.shape, "+".join(encodings), size)
+    return EmbeddingRecipe(modes)

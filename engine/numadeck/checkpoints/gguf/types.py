@@ -33,7 +33,7 @@ _KNOWN = {
     row.gguf_type: TensorType(row.gguf_type, row.name, row.block_values, row.block_bytes)
     for row in FORMATS.values()
     if row.gguf_type is not None
-}
+} | {26: TensorType(26, "i32", 1, 4)}
 
 
 def type_named(encoding: str) -> TensorType:

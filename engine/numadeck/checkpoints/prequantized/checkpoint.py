@@ -28,7 +28,7 @@ class PrequantizedCheckpoint(Checkpoint):
         self.name = stored.name
         self.config = stored.config
         self.warnings, self.embedding = stored.warnings, stored.embedding
-        self._layers = {f"{layer.prefix}.weight": layer for layer in find_layers(stored, options)}
+        self._layers = {layer.name: layer for layer in find_layers(stored, options)}
         claimed = {name for layer in self._layers.values() for name in layer.claimed}
         tensors = {
             name: info
@@ -37,7 +37,7 @@ class PrequantizedCheckpoint(Checkpoint):
         }
         for name, layer in self._layers.items():
             size = sum(stored.tensors[part].stored_bytes for part in layer.claimed)
-            tensors[name] = TensorInfo(name, (layer.rows, layer.columns), layer.encoding, size)
+            tensors[name] = TensorInfo(name, layer.shape, layer.encoding, size)
         self.tensors = tensors
         gptq = (layer for layer in self._layers.values() if isinstance(layer, GptqLayer))
         self.ignorable = frozenset(f"{layer.prefix}.bias" for layer in gptq if layer.has("bias"))
@@ -60,7 +60,7 @@ class PrequantizedCheckpoint(Checkpoint):
 
     def read_blocks(self, name: str, start: int, stop: int) -> Bytes:
         check_rows(self.tensors[name], start, stop)
-        if self.tensors[name].encoding not in {"q4_0", "q4_1"}:
+        if self.tensors[name].encoding not in {"q4_0", "q4_1", "mxfp4"}:
             return super().read_blocks(name, start, stop)
         return self._layers[name].read_blocks(start, stop)
 

@@ -15,7 +15,7 @@ from numadeck.errors import CheckpointError
 from numadeck.formats import PLAIN_FORMATS
 
 _SLAB_BYTES = 4 * limits.MIB
-_FLOATS = {*PLAIN_FORMATS, "fp64"}
+_FLOATS = {*PLAIN_FORMATS, "fp64", "e8m0"}
 _MISMATCH = "Its quantization_config does not describe these weights; get both from one source."
 
 
@@ -45,6 +45,15 @@ class Layer(ABC):
     @abstractmethod
     def zeros(self, start: int, stop: int) -> NDArray[Any]:
         """[rows, groups]"""
+
+    @property
+    def name(self) -> str:
+        """Of the tensor that it stands for."""
+        return f"{self.prefix}.weight"
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.rows, self.columns
 
     @property
     def group_count(self) -> int:

@@ -139,7 +139,7 @@ class ScaledLayer(Layer):
         self.encoding = "int8" if stored.tensors[self._codes].encoding == "i8" else "fp8"
         self.group_size = block[1] if block[1] > 0 else self.columns
         # Despite its name, weight_scale_inv multiplies too.
-        suffix = "weight_scale_inv" if self.has("weight_scale_inv") else "weight_scale"
+        suffix = next(filter(self.has, ("weight_scale_inv", "scale")), "weight_scale")
         self._scales = _Grid(self, suffix, block[0])
         self._zeros = None
         if self.has("weight_zero_point"):

@@ -7,13 +7,14 @@ import msgspec
 
 from numadeck.checkpoints.prequantized.layer import Layer
 from numadeck.checkpoints.prequantized.layers import AwqLayer, GptqLayer, PackedLayer, ScaledLayer
+from numadeck.checkpoints.prequantized.mxfp4 import Mxfp4Layer
 from numadeck.checkpoints.stored.checkpoint import StoredCheckpoint
 from numadeck.errors import CheckpointError, UnsupportedModelError
 
 T = TypeVar("T")
 Length = Annotated[int, msgspec.Meta(ge=1, le=1 << 28)]
 GroupSize = Annotated[int, msgspec.Meta(ge=-1, le=1 << 28)]
-_OTHER_RELEASE = "Use the model's bf16, GGUF, AWQ, GPTQ, fp8 or compressed-tensors release."
+_OTHER_RELEASE = "Use the model's bf16, GGUF, AWQ, GPTQ, fp8, MXFP4 or compressed-tensors release."
 _WHOLE_ROWS = -1
 
 
@@ -79,7 +80,16 @@ def find_layers(stored: StoredCheckpoint, options: Mapping[str, Any]) -> Iterato
     elif method == "fp8":
         block = _parse(stored, options, _Fp8).weight_block_size
         for prefix in _narrow_prefixes(stored):
-            yield ScaledLayer(stored, prefix, block)
+            codes, scales = f"{prefix}.weight", f"{prefix}.scale"
+            # DeepSeek V4 keeps its experts in 4 bits, as bytes that are not fp8.
+            if stored.tensors[codes].encoding == "i8" and scales in stored.tensors:
+                yield Mxfp4Layer(stored, prefix, codes, scales)
+            else:
+                yield ScaledLayer(stored, prefix, block)
+    elif method == "mxfp4":
+        for name in (name for name in stored.tensors if name.endswith("_blocks")):
+            prefix = name.removesuffix("_blocks")
+            yield Mxfp4Layer(stored, prefix, name, f"{prefix}_scales")
     elif method == "compressed-tensors":
         groups = _parse(stored, options, _Compressed).config_groups.values()
         schemes = [*dict.fromkeys(group.weights for group in groups if group.weights)]

@@ -70,7 +70,9 @@ class StoredCheckpoint(Checkpoint):
     def load_text(self, monitor: Monitor) -> ModelText:
         from numadeck.checkpoints.text.loading import load_text
 
-        return load_text(self._files, self.config, monitor)
+        nested = self.config.get("text_config")
+        outer = {key: value for key, value in self.config.items() if value is not None}
+        return load_text(self._files, (nested if isinstance(nested, dict) else {}) | outer, monitor)
 
     def read_elements(self, name: str, start: int, stop: int) -> NDArray[Any]:
         return self._stored[name].read_elements(self._files, start, stop)

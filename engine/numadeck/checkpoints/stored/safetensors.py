@@ -15,7 +15,8 @@ from numadeck.checkpoints.stored.tensors import ELEMENT_TYPES, StoredTensor
 from numadeck.errors import CheckpointError, UnsupportedModelError
 
 _ENCODINGS = {
-    "F64": "fp64", "F32": "fp32", "F16": "fp16", "F8_E4M3": "fp8", "F8_E5M2": "fp8_e5m2",
+    "F64": "fp64", "F32": "fp32", "F16": "fp16",
+    "F8_E4M3": "fp8", "F8_E5M2": "fp8_e5m2", "F8_E8M0": "e8m0",
 }  # fmt: skip
 _FIRST_READ = 1 << 17  # Holds most headers, which saves a second request.
 

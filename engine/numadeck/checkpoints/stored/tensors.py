@@ -18,7 +18,7 @@ ELEMENT_TYPES: dict[str, np.dtype[Any]] = {
     for encoding, code in {
         "fp64": "<f8", "fp32": "<f4", "fp16": "<f2", "bf16": "<u2", "fp8": "u1", "fp8_e5m2": "u1",
         "i64": "<i8", "i32": "<i4", "i16": "<i2", "i8": "i1", "bool": "u1",
-        "u64": "<u8", "u32": "<u4", "u16": "<u2", "u8": "u1",
+        "u64": "<u8", "u32": "<u4", "u16": "<u2", "u8": "u1", "e8m0": "u1",
     }.items()
 }  # fmt: skip
 
@@ -69,6 +69,8 @@ def to_floats(elements: NDArray[Any], encoding: str) -> Floats:
         halves = elements.astype(np.uint16)
         halves <<= 8
         return halves.view(np.float16).astype(np.float32)
+    if encoding == "e8m0":  # An exponent alone. 255 means NaN, and becomes infinity.
+        return (elements.astype(np.uint32) << np.uint32(23)).view(np.float32)
     if encoding == "fp8":
         values: Floats = _e4m3_values()[elements]
         return values
