@@ -9,12 +9,14 @@
 
 namespace numadeck::checks {
 
-inline constexpr Format kFormats[] = {Format::fp32, Format::fp16,    Format::bf16,
-                                      Format::q8_0, Format::q8align, Format::q4_0,
-                                      Format::q4_1, Format::q4_k,    Format::q6_k};
+inline constexpr Format kFormats[] = {Format::fp32,    Format::fp16, Format::bf16, Format::q8_0,
+                                      Format::q8align, Format::q4_0, Format::q4_1, Format::q4_k,
+                                      Format::q6_k,    Format::mxfp4};
 inline constexpr Format kCacheFormats[] = {Format::fp32, Format::fp16, Format::q8_0};
-inline constexpr Activation kActivations[] = {Activation::silu, Activation::gelu,
-                                              Activation::gelu_tanh, Activation::relu};
+inline constexpr Activation kActivations[] = {
+    Activation::silu,     Activation::gelu,  Activation::gelu_tanh,
+    Activation::relu,     Activation::relu2, Activation::sigmoid,
+    Activation::softplus, Activation::tanh,  Activation::identity};
 
 class Random {
  public:

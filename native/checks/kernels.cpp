@@ -108,8 +108,18 @@ double activated(Activation activation, double x) {
       return x / 2 * (1 + std::erf(x / std::sqrt(2.0)));
     case Activation::gelu_tanh:
       return x / 2 * (1 + std::tanh(std::sqrt(2 / M_PI) * (x + 0.044715 * x * x * x)));
-    default:
+    case Activation::relu:
       return std::max(0.0, x);
+    case Activation::relu2:
+      return std::max(0.0, x) * x;
+    case Activation::sigmoid:
+      return 1 / (1 + std::exp(-x));
+    case Activation::softplus:
+      return std::max(0.0, x) + std::log1p(std::exp(-std::abs(x)));
+    case Activation::tanh:
+      return std::tanh(x);
+    default:
+      return x;
   }
 }
 
@@ -193,6 +203,31 @@ void check_attention(const InstructionSet& set, Random& random, Format format, b
   }
 }
 
+void check_state(const InstructionSet& set, Random& random, bool corrects) {
+  const int tokens = random.between(1, 5), width = random.between(1, 20), values = 2 * kStateStrip;
+  const auto queries = random.normal(tokens * width), keys = random.normal(tokens * width, 0.2f);
+  const auto inputs = random.normal(tokens * values), strengths = random.normal(tokens, 0.5f);
+  auto decays = random.normal(tokens * width, 0.5f), probes = keys;
+  for (size_t i = 0; i < keys.size(); ++i) probes[i] *= decays[i];
+  std::vector<float> state = random.normal(width * values), outputs(inputs.size());
+  std::vector<double> exact(state.begin(), state.end());
+  set.kernels->update_state(
+      {tokens, width, 2, queries.data(), keys.data(), decays.data(),
+       corrects ? probes.data() : nullptr, strengths.data(), inputs.data(), outputs.data()},
+      state.data(), state.data());
+  for (int at = 0; at < tokens * values; ++at) {
+    const int token = at / values, value = at % values, row = token * width;
+    double* cells = &exact[value / kStateStrip * width * kStateStrip + value % kStateStrip];
+    double known = 0, output = 0;
+    for (int i = 0; i < width; ++i)
+      known += keys[row + i] * (cells[i * kStateStrip] *= decays[row + i]);
+    const double change = strengths[token] * (inputs[at] - corrects * known);
+    for (int i = 0; i < width; ++i)
+      output += queries[row + i] * (cells[i * kStateStrip] += keys[row + i] * change);
+    expect(std::abs(outputs[at] - output) <= 1e-5, set.name + " update_state");
+  }
+}
+
 }  // namespace
 
 void check_kernels(const InstructionSet& set) {
@@ -204,6 +239,7 @@ void check_kernels(const InstructionSet& set) {
   for (int count : {6, 16, 70, 258}) {
     for (float spread : {3.0f, 1e5f}) check_rows(set, random, count, spread);
   }
+  for (int repeat = 0; repeat < 8; ++repeat) check_state(set, random, repeat % 2);
   for (Format format : kCacheFormats) {
     for (int repeat = 0; repeat < 8; ++repeat) check_attention(set, random, format, repeat % 2);
   }

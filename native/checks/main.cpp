@@ -38,6 +38,7 @@ std::vector<uint8_t> Random::rows(Format format, int rows, int columns) {
   const BlockLayout layout = block_layout(format);
   for (size_t block = 0; block < bytes.size(); block += layout.bytes) {
     for (int i = 0; i < layout.halves; ++i) bytes[block + layout.halves_at + 2 * i + 1] &= 0x87;
+    if (format == Format::mxfp4) bytes[block] = 120 + bytes[block] % 4;  // Its exponent.
   }
   return bytes;
 }

@@ -1,35 +1,18 @@
 // Random models that use every operation.
-#include <climits>
 #include <cstring>
 #include <numeric>
 
-#include "checks/checks.h"
-#include "decoder/decoder.h"
-#include "decoder/loader.h"
-#include "numa/system.h"
+#include "checks/random_parts.h"
 
 namespace numadeck::checks {
 namespace {
 
-struct Layout {
-  std::vector<int> threads;  // By shard.
-  int batch;
-  int wrong_number = -1;     // Which of the model's numbers to spoil.
-  bool interrupted = false;  // Every step is first stopped at some point, then run again.
-};
-
-// The model depends on the seed alone; its placement also on the layout.
-class RandomModel {
+class RandomModel : RandomParts {
  public:
-  RandomModel(const Kernels& kernels, unsigned seed, const Layout& layout)
-      : model_(seed),
-        placing_(seed + layout.batch),
-        layout_(layout),
-        weights_(start_pool(layout), kernels,
-                 std::vector<size_t>(layout.threads.size(), size_t{64} << 20)) {}
+  using RandomParts::RandomParts;
 
   std::vector<float> logits() {
-    const int width = model_.between(8, model_.coin() ? 80 : 300);
+    const int width = hidden_width_ = model_.between(8, model_.coin() ? 80 : 300);
     const int vocabulary = model_.between(1, 70);
     const int length = model_.between(1, 2 * kCacheTile + 20);
     const Buffer* hidden = buffer(width);
@@ -43,6 +26,11 @@ class RandomModel {
     cache.pools.push_back(add_attention(hidden, users * tiles));
     add_feed_forwards(hidden);
     cache.pools.push_back(add_plain_attention(hidden, users * tiles));
+    cache.slots = number(2 * users);
+    add_recurrences();
+    add_streams();
+    add_sparse_attention(cache, users * tiles);
+    const size_t pools = cache.pools.size();
     add(block(hidden, 1));
     add(Normalize{hidden, hidden, norm(width), model_.coin()});
     program_.head = linear(vocabulary, width);
@@ -59,6 +47,7 @@ class RandomModel {
     const std::vector<float> angles = model_.normal(total * angle_stride, 0.7f);
     std::vector<float> logits(total * vocabulary);
 
+    std::vector<int> turns(users);  // Each user's two slots take turns.
     // One step: `counts[user]` tokens from `done[user]` on, with logits for all or for one.
     const auto step = [&](const std::vector<int>& done, const std::vector<int>& counts, int only) {
       std::vector<int32_t> inputs, rows, places;
@@ -68,7 +57,10 @@ class RandomModel {
         if (counts[user] == 0) continue;
         const auto first = pages.begin() + user * tiles;
         const std::vector<int> own(first, first + ceil_div(done[user] + counts[user], kCacheTile));
-        request.spans.push_back({counts[user], done[user] ? done[user] : number(0), {own, own}});
+        const int written = 2 * user + turns[user]++ % 2;
+        request.spans.push_back({counts[user], done[user] ? done[user] : number(0),
+                                 std::vector(pools, own), done[user] ? written ^ 1 : kNoSlot,
+                                 done[user] ? written : number(written)});
         for (int i = 0, at = user * length + done[user]; i < counts[user]; ++i, ++at) {
           if (only < 0 || only == std::ssize(inputs)) {
             rows.push_back(static_cast<int32_t>(inputs.size()));
@@ -112,75 +104,6 @@ class RandomModel {
   }
 
  private:
-  static std::shared_ptr<Pool> start_pool(const Layout& layout) {
-    std::vector<int> cpus = system::affinity();
-    if (cpus.empty()) cpus = {0};
-    std::vector<Shard> shards;
-    size_t next = 0;
-    for (int threads : layout.threads) {
-      Shard& shard = shards.emplace_back(Shard{0, {}});
-      for (int i = 0; i < threads; ++i) shard.cpus.push_back(cpus[next++ % cpus.size()]);
-    }
-    return std::make_shared<Pool>(shards);
-  }
-
-  // Every number that crosses the boundary passes through here.
-  int number(int value) {
-    if (numbers_++ != layout_.wrong_number) return value;
-    return placing_.one_of(
-        {0, -1, value - 1, value + 1, value + kRowTile, 2 * value, INT_MAX, INT_MIN});
-  }
-
-  int shards() const { return static_cast<int>(layout_.threads.size()); }
-  void add(Operation operation) { program_.operations.push_back(std::move(operation)); }
-  const Buffer* buffer(int width) { return program_.add_buffer(number(width)); }
-
-  const Vector* vector(int length) {
-    return &weights_.add_vector(model_.normal(std::clamp(number(length), 0, 4096)));
-  }
-
-  Norm norm(int width) {
-    return {vector(width), model_.coin() ? vector(width) : nullptr, 1e-5f, model_.coin()};
-  }
-
-  std::vector<int> row_bounds(int rows) {
-    std::vector<int> bounds{0};
-    while (std::ssize(bounds) < shards()) {
-      bounds.push_back(std::min(rows, round_up(placing_.between(bounds.back(), rows), kRowTile)));
-    }
-    bounds.push_back(rows);
-    return bounds;
-  }
-
-  Matrix* matrix(int rows, int columns, int count = 1, bool may_reorder = true,
-                 std::vector<int> bounds = {}) {
-    const Format format = model_.one_of(kFormats);
-    if (bounds.empty()) bounds = row_bounds(rows);
-    bounds[1] = number(bounds[1]);
-    Matrix& result =
-        weights_.add_matrix(format, number(count), number(rows), number(columns),
-                            placing_.one_of({Store::split, Store::mirror, Store::first}), bounds);
-    for (int item = 0; item < count; ++item) {
-      const Format encoding = is_encodable(format) ? Format::bf16 : format;
-      const std::vector<uint8_t> bytes = model_.rows(encoding, rows, columns);
-      const int cut = model_.between(0, rows), stride = static_cast<int>(bytes.size()) / rows;
-      const RowSource source{
-          encoding, {{number(cut * stride), number(rows - cut)}, {0, cut}}, -1, bytes, {}};
-      load_rows(weights_, result, number(item), number(0), source);
-      if (may_reorder && is_quantized(format) && model_.between(0, 3) == 0) {
-        std::vector<int> order(columns);
-        for (int& input : order) input = model_.between(0, columns - 1);
-        order[0] = number(order[0]);
-        weights_.reorder_inputs(result, number(item), order);
-      }
-    }
-    return &result;
-  }
-
-  Linear linear(int rows, int columns, int count = 1, const std::vector<int>& bounds = {}) {
-    return {matrix(rows, columns, count, true, bounds), model_.coin() ? vector(rows) : nullptr};
-  }
-
   PoolPlan add_attention(const Buffer* hidden, int pages) {
     const int kv_heads = model_.between(1, 3), heads = kv_heads * model_.between(1, 4);
     const int key_width = model_.between(4, 40), value_width = model_.between(1, key_width);
@@ -197,20 +120,28 @@ class RandomModel {
     if (value) inputs.outputs.push_back({value, linear(kv_heads * value_width, width)});
     add(inputs);
     add(ProjectHeads{raw, query, matrix(key_width - carried, head_width, heads), number(carried)});
-    add(Attend{query, key, value, attended, number(heads), number(kv_heads), number(key_width),
-               number(value_width), 0.3f,
-               Attend::Rotation{number(0), number(rope_width_), number(key_width - rope_width_),
-                                model_.coin()},
-               norm(key_width), norm(model_.between(1, key_width)),
-               model_.normal(model_.coin() ? heads : 0, 0.01f), 1, model_.coin(),
-               number(model_.coin() ? model_.between(1, 150) : 0)});
+    add(Attend{
+        query,
+        key,
+        value,
+        attended,
+        number(heads),
+        number(kv_heads),
+        number(key_width),
+        number(value_width),
+        0.3f,
+        Rotation{number(0), number(rope_width_), number(key_width - rope_width_), model_.coin()},
+        norm(key_width),
+        norm(model_.between(1, key_width)),
+        model_.normal(model_.coin() ? heads : 0, 0.01f),
+        1,
+        model_.coin(),
+        number(model_.coin() ? model_.between(1, 150) : 0),
+        0,
+        {},
+        model_.coin() ? vector(heads) : nullptr});
     add(Project{attended, {{hidden, linear(width, heads * value_width)}}, {}, 0.5f, true});
-
-    PoolPlan pool{number(pages), {}};
-    for (int unit = 0; unit < kv_heads * pages; ++unit) {
-      pool.owners.push_back(number(placing_.between(0, shards() - 1)));
-    }
-    return pool;
+    return scattered_pool(pages, kv_heads);
   }
 
   // Whole heads on each shard, in whole blocks, so that it takes the shortcuts.
@@ -267,6 +198,7 @@ class RandomModel {
                        model_.one_of(kActivations),
                        norm(width)};
     if (model_.coin()) result.gate = linear(inner, width, count, bounds);
+    if (result.gate && model_.coin()) result.clamp = Clamp{2, 1.7f, 1};
     result.accumulate = true;
     return result;
   }
@@ -279,15 +211,10 @@ class RandomModel {
     const int top_groups = model_.between(1, groups);
     add(RouteExperts{block(hidden, experts),
                      linear(experts, hidden->width),
-                     {number(model_.between(1, top_groups * size)), model_.coin(), model_.coin(),
+                     {number(model_.between(1, top_groups * size)),
+                      static_cast<RouteExperts::Scoring>(model_.between(0, 2)), model_.coin(),
                       vector(experts), number(groups), number(top_groups)}});
   }
-
-  Random model_, placing_;
-  Layout layout_;
-  Weights weights_;
-  Program program_;
-  int numbers_ = 0, rope_width_ = 0;
 };
 
 }  // namespace
@@ -306,7 +233,7 @@ void check_splitting(const InstructionSet& set, unsigned seed) {
 }
 
 void check_boundary(const InstructionSet& set, unsigned seed) {
-  constexpr int kTypicalNumbers = 330;
+  constexpr int kTypicalNumbers = 750;
   try {
     RandomModel(*set.kernels, seed, {{1, 1}, 100, Random(seed).between(0, kTypicalNumbers)})
         .logits();

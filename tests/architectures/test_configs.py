@@ -50,8 +50,14 @@ def test_transformers_4_spelling_of_gemma():
     "model_type", [case.model_type for case in FAMILY_CASES.values() if not case.layout]
 )
 def test_left_out_keys_take_the_defaults_of_transformers(model_type):
-    spelled_out = transformers.AutoConfig.for_model(model_type).to_dict()
-    assert spec_of({"model_type": model_type}) == spec_of(spelled_out)
+    # With their defaults alone, these describe no model.
+    indexer = {"n_heads": 4, "kv_heads": 1, "head_dim": 128, "budget": 64, "compress_ratio": 4}
+    needed = {
+        "glm4_moe": {"head_dim": 128},
+        "qwen4_exp_text": {f"indexer_{key}": value for key, value in indexer.items()},
+    }.get(model_type, {})
+    spelled_out = transformers.AutoConfig.for_model(model_type, **needed).to_dict()
+    assert spec_of({"model_type": model_type, **needed}) == spec_of(spelled_out)
 
 
 @pytest.mark.parametrize(
@@ -155,10 +161,12 @@ def test_mixtral_has_its_window_in_every_layer_whatever_layer_types_says():
     assert np.abs(run_logits(typed.path, tokens, **ONE_SHARD) - model.logits(tokens)).max() < 1e-3
 
 
-def test_an_unknown_name_gets_the_supported_list():
-    with pytest.raises(UnsupportedModelError, match="MambaForCausalLM") as raised:
-        implied_tensors({"architectures": ["MambaForCausalLM"], "model_type": "mamba"})
-    assert all(name in raised.value.remedy for name in supported_architectures())
+def test_an_unknown_name_gets_one_line_with_the_nearest():
+    with pytest.raises(UnsupportedModelError, match="Qwen9MoeForCausalLM") as raised:
+        implied_tensors({"architectures": ["Qwen9MoeForCausalLM"], "model_type": "qwen9_moe"})
+    named = [name for name in supported_architectures() if name in raised.value.remedy]
+    assert "Qwen3MoeForCausalLM" in named
+    assert len(named) <= 3
 
 
 def test_baichuan_uses_rope_at_the_width_of_7b():

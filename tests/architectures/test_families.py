@@ -2,6 +2,7 @@
 
 import functools
 import math
+import re
 from typing import get_args
 
 import numpy as np
@@ -10,15 +11,25 @@ import pytest
 import numadeck
 from numadeck.architectures.mapping import implied_tensors
 from numadeck.architectures.registry import FAMILIES
+from numadeck.checkpoints.stored.layout import OTHER_SENSES
 from numadeck.settings import Quant
 from tests.architectures.helpers import Warnings, mapped
+from tests.support.rounding import bound_for, median_error
 from tests.support.running import EXECUTORS, ONE_SHARD, TWO_SHARDS, run_logits
-from tests.support.tiny_cases import CASES, FAMILY_CASES, LENGTH_DEPENDENT, TRAINED_LENGTH
+from tests.support.tiny_cases import (
+    CASES,
+    ENCODER_CASES,
+    FAMILY_CASES,
+    LENGTH_DEPENDENT,
+    TRAINED_LENGTH,
+)
 from tests.support.tiny_models import tiny_model, tiny_tokens
 
 TOKENS, PROMPT = tiny_tokens(41), 37
-# The median row's error, relative to the logits' spread: rounding may flip a token's experts.
 FORMAT_BOUNDS = {"fp16": 0.003, "bf16": 0.02, "q8_0": 0.05, "q8align": 0.05, "q4_0": 0.5}
+
+HASHING = "multipliers|vocab_sizes|offsets"
+SEQUENTIAL = ("qwen3_5_moe", "gpt_oss", "nemotron_h", "glm5_next", "qwen4_exp", "deepseek_v4")
 
 
 @functools.cache
@@ -28,6 +39,7 @@ def expected(name):
 
 def test_every_family_has_a_case():
     covered = {mapped(tiny_model(name)).summary.family for name in FAMILY_CASES}
+    covered |= {mapped(tiny_model(name, task="embed")).summary.family for name in ENCODER_CASES}
     assert covered == {family.name for family in FAMILIES}
 
 
@@ -39,11 +51,21 @@ def test_prefill_and_decode_match_the_oracle(name, executor):
 
 
 @pytest.mark.parametrize("executor", ["native-split", "torch"])
-@pytest.mark.parametrize("name", ["falcon-alibi", "bloom", "gemma3", "deepseek_v3"])
+@pytest.mark.parametrize("name", ["falcon-alibi", "bloom", "gemma3", "deepseek_v3", *SEQUENTIAL])
 def test_past_several_cache_tiles_and_the_last_exact_bf16_position(name, executor):
     model, tokens = tiny_model(name), tiny_tokens(300)
     logits = run_logits(model.path, tokens, 297, context=300, **EXECUTORS[executor])
     assert np.abs(logits - model.logits(tokens)).max() < 1e-3
+
+
+@pytest.mark.parametrize("name", FAMILY_CASES)
+def test_natively_no_division_of_the_work_changes_a_bit(name):
+    """Past a page, and so past every window and indexer's budget."""
+    model, tokens = tiny_model(name), tiny_tokens(140)
+    whole = run_logits(model.path, tokens, context=140, **ONE_SHARD)
+    assert np.abs(whole - model.logits(tokens)).max() < 1e-3
+    for prompt, choices in ((1, ONE_SHARD), (131, TWO_SHARDS | {"batch": 23})):
+        assert np.array_equal(run_logits(model.path, tokens, prompt, context=140, **choices), whole)
 
 
 @pytest.mark.parametrize("name", LENGTH_DEPENDENT)
@@ -71,18 +93,28 @@ def test_every_format_is_close_and_splits_exactly(name, quant):
     whole = run_logits(path, TOKENS, PROMPT, quant=quant, **ONE_SHARD)
     split = run_logits(path, TOKENS, PROMPT - 3, quant=quant, **TWO_SHARDS)
     assert np.array_equal(whole, split)
-    errors = (whole - expected(name)).std(axis=1) / expected(name).std()
-    assert np.median(errors) < FORMAT_BOUNDS.get(quant, 1e-4)
+    bound = bound_for(name, quant, FORMAT_BOUNDS.get(quant, 1e-4), TOKENS)
+    assert median_error(whole, expected(name)) < bound
 
 
 @pytest.mark.parametrize("name", CASES)
 def test_a_config_implies_the_stored_tensors(name):
     model, warnings = tiny_model(name), Warnings()
     stored = {
-        key: tuple(value.shape) for key, value in model.tensors.items() if "inv_freq" not in key
+        key: tuple(value.shape)
+        for key, value in model.tensors.items()
+        if "inv_freq" not in key and not OTHER_SENSES.match(key)
     }
-    assert implied_tensors(model.config) == stored
-    assert mapped(model, monitor=warnings).summary.parameters == sum(
-        map(math.prod, stored.values())
-    )
+    implied = implied_tensors(model.config)
+    # transformers saves these in another spelling or division than they are published in.
+    if name not in ("kimi_k25", "glm5_next", "qwen4_exp", "deepseek_v4"):
+        assert unnested(implied) == unnested(stored)
+    assert sum(map(math.prod, implied.values())) == sum(map(math.prod, stored.values()))
+    learned = (shape for key, shape in stored.items() if not re.search(HASHING, key))
+    assert mapped(model, monitor=warnings).summary.parameters == sum(map(math.prod, learned))
     assert warnings.messages == []
+
+
+def unnested(tensors):
+    nesting = re.compile(r"^((model|language_model|text_model)\.)+")
+    return {nesting.sub("", key): shape for key, shape in tensors.items()}

@@ -1,9 +1,11 @@
 """Published checkpoints against transformers, in fp32."""
 
+import gc
+
 import numpy as np
 import pytest
 import torch
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, AutoTokenizer
 
 import numadeck
 from numadeck.checkpoints.opening import open_checkpoint
@@ -14,9 +16,9 @@ from tests.support.running import TORCH, TWO_SHARDS, run_logits
 PROMPT = "The harbour was quiet that morning, and the old fisherman said that"
 
 
-def reference(name):
+def reference(name, kind=AutoModelForCausalLM):
     open_checkpoint(name, Monitor()).fetch(Monitor())
-    model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+    model = kind.from_pretrained(name, dtype=torch.float32)
     return model, AutoTokenizer.from_pretrained(name)
 
 
@@ -46,3 +48,31 @@ def test_greedy_text(name):
     with numadeck.load(name, device="cpu", quant="fp32", context=64) as ours:
         pieces = ours.generate(PROMPT, max_tokens=16, temperature=0)
         assert "".join(piece.text for piece in pieces) == expected
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "name",
+    [
+        "HuggingFaceTB/SmolVLM-256M-Instruct",
+        "ibm-granite/granite-3.3-2b-instruct",
+        "HuggingFaceTB/SmolLM3-3B",
+    ],
+)
+@torch.no_grad()
+def test_a_chat_has_the_prompt_and_logits_of_transformers(name):
+    sees = "VLM" in name
+    model, tokenizer = reference(
+        name, AutoModelForImageTextToText if sees else AutoModelForCausalLM
+    )
+    content = [{"type": "text", "text": PROMPT}] if sees else PROMPT
+    tokens = tokenizer.apply_chat_template(
+        [{"role": "user", "content": content}], add_generation_prompt=True, return_dict=False
+    )
+    expected = model(torch.tensor([tokens])).logits[0].numpy()
+    del model
+    gc.collect()
+    text = open_checkpoint(name, Monitor()).load_text(Monitor())
+    assert text.encode_chat([{"role": "user", "content": PROMPT}]) == tokens
+    logits = run_logits(name, tokens, len(tokens) - 3, context=512, **TWO_SHARDS)
+    assert np.abs(logits - expected).max() < 2e-3

@@ -25,7 +25,7 @@ def write_gguf(
     architecture = _ARCHITECTURES.get(config["model_type"], config["model_type"])
     writer = gguf.GGUFWriter(path, architecture, **writer_options)
     _add_config(writer, config)
-    renamed = _rename(architecture, config, tensors)
+    renamed = renamed_tensors(config, tensors)
     for name, values in (_fuse(renamed) if fused else renamed).items():
         chosen = kind(name) if values.ndim > 1 else F32
         writer.add_tensor(
@@ -103,7 +103,8 @@ def _add_config(writer, config):
         writer.add_rope_scaling_factor(rope["factor"])
 
 
-def _rename(architecture, config, tensors):
+def renamed_tensors(config, tensors):
+    architecture = _ARCHITECTURES.get(config["model_type"], config["model_type"])
     [known] = [key for key, name in gguf.MODEL_ARCH_NAMES.items() if name == architecture]
     names = gguf.get_tensor_name_map(known, config["num_hidden_layers"])
     renamed, experts = {}, {}

@@ -3,9 +3,12 @@ import numpy as np
 import pytest
 from gguf import GGMLQuantizationType as Type
 
+from numadeck.architectures.mapping import map_checkpoint
 from numadeck.checkpoints.choices import ChoiceNeededError
+from numadeck.errors import CheckpointError
 from numadeck.monitor import Monitor
-from tests.checkpoints.gguf_files import add_byte_level, small_gguf, write_gguf
+from tests.architectures.helpers import Warnings
+from tests.checkpoints.gguf_files import add_byte_level, renamed_tensors, small_gguf, write_gguf
 from tests.checkpoints.samples import TEXTS, opened, piece_model, read_all, refusal, text_of
 from tests.support.running import run_logits
 from tests.support.tiny_models import tiny_model, tiny_tokens
@@ -72,7 +75,10 @@ def test_harmless_keys_pass_and_unknown_ones_are_named(tmp_path):
         writer.add_parallel_residual(True)
         writer.add_float32("llama.novelty", 2.0)
 
-    [warning] = opened(small_gguf(tmp_path / "a.gguf", extra=add)).warnings
+    model, warnings = tiny_model(), Warnings()
+    path = write_gguf(tmp_path / "a.gguf", model.config, model.tensors, extra=add)
+    map_checkpoint(opened(path), "auto", warnings)
+    [warning] = warnings.messages
     assert warning.endswith("does not know: llama.novelty.")
 
 
@@ -99,12 +105,13 @@ def test_each_tensor_is_decoded_by_its_own_type(tmp_path, case):
         return types.get(name.split(".")[-2], Type.Q8_0)
 
     checkpoint = opened(write_gguf(tmp_path / "a.gguf", model.config, model.tensors, kind=kind))
-    assert set(checkpoint.tensors) == set(model.tensors)
+    tensors = renamed_tensors(model.config, model.tensors)
+    assert set(checkpoint.tensors) == set(tensors)
     encodings = {info.encoding for info in checkpoint.tensors.values()}
     assert encodings == {"q4_0", "q5_1", "bf16", "fp16", "q4_1", "q8_0", "fp32"}
-    for name, source in model.tensors.items():
+    for name, source in tensors.items():
         chosen = Type[checkpoint.tensors[name].encoding.upper().replace("FP", "F")]
-        rows = source.numpy().reshape(-1, source.shape[-1])
+        rows = source.reshape(-1, source.shape[-1])
         stored = gguf.quantize(rows, chosen)
         start, stop = (0, 1) if len(rows) == 1 else (3, len(rows) - 1)
         values = checkpoint.read_rows(name, start, stop)
@@ -124,9 +131,9 @@ def test_super_blocks_match_the_gguf_package(tmp_path, kind):
         writer.add_tensor("output.weight", blocks, raw_dtype=kind)
 
     checkpoint = opened(small_gguf(tmp_path / "a.gguf", extra=add))
-    assert checkpoint.tensors["lm_head.weight"].encoding == kind.name.lower()
-    assert np.array_equal(checkpoint.read_blocks("lm_head.weight", 1, 4), blocks[1:4])
-    assert np.array_equal(read_all(checkpoint, "lm_head.weight"), gguf.dequantize(blocks, kind))
+    assert checkpoint.tensors["output.weight"].encoding == kind.name.lower()
+    assert np.array_equal(checkpoint.read_blocks("output.weight", 1, 4), blocks[1:4])
+    assert np.array_equal(read_all(checkpoint, "output.weight"), gguf.dequantize(blocks, kind))
 
 
 def test_a_split_model_opens_from_any_part(tmp_path):
@@ -189,11 +196,11 @@ def test_a_sentencepiece_tokenizer_gives_its_sources_ids(tmp_path):
     [
         (lambda writer: add_byte_level(writer, "novel"), "unknown pre-tokenizer 'novel'"),
         (lambda writer: writer.add_string("general.architecture", "mamba"), "mamba architecture"),
-        (lambda writer: writer.add_tensor("ids", np.ones(4, np.int32)), "type I32"),
+        (lambda writer: writer.add_tensor("ids", np.ones(4, np.int64)), "type I64"),
         (lambda writer: writer.add_rope_dimension_count(8), "only part of each head"),
-        (lambda writer: writer.add_head_count_kv([1, 2]), "head_count_kv"),
+        (lambda writer: writer.add_head_count_kv([1]), "head_count_kv"),
         (lambda writer: writer.add_causal_attention(False), "bidirectional"),
-        (lambda writer: writer.add_pooling_type(gguf.PoolingType.RANK), "ranking head"),
+        (lambda writer: writer.add_pooling_type(gguf.PoolingType.RANK), "needs a score head"),
         (lambda writer: writer.add_final_logit_softcapping(30.0), "final_logit_softcapping"),
         (lambda writer: writer.add_attention_scale(0.5), "llama.attention.scale"),
         (lambda writer: writer.add_expert_weights_scale(2.5), "expert_weights_scale"),
@@ -202,7 +209,11 @@ def test_a_sentencepiece_tokenizer_gives_its_sources_ids(tmp_path):
     ],
 )
 def test_what_cannot_be_run_is_refused_by_name(tmp_path, extra, expected):
-    assert expected in refusal(small_gguf(tmp_path / "a.gguf", extra=extra))
+    model = tiny_model("mixtral")
+    path = write_gguf(tmp_path / "a.gguf", model.config, model.tensors, extra=extra)
+    with pytest.raises(CheckpointError, match=expected) as caught:
+        map_checkpoint(opened(path))
+    assert caught.value.remedy
 
 
 @pytest.mark.parametrize("size", [10, 200, -1])
@@ -225,7 +236,5 @@ def test_a_repository_of_several_offers_the_choice(hub):
     checkpoint = opened(split.model)
     assert checkpoint.download_bytes == split.size_bytes
     checkpoint.fetch(Monitor())
-    assert np.array_equal(
-        read_all(checkpoint, "model.layers.0.self_attn.q_proj.weight"), np.eye(32)
-    )
+    assert np.array_equal(read_all(checkpoint, "token_embd.weight"), np.eye(32))
     assert len(list(hub.cache.glob("*/blobs/*"))) == 2

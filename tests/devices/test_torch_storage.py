@@ -22,6 +22,7 @@ from tests.devices.running import (
     relative_error,
     request_for,
 )
+from tests.support.rounding import bound_for
 from tests.support.tiny_cases import FAMILY_CASES
 from tests.support.tiny_models import tiny_model
 
@@ -128,7 +129,11 @@ def test_every_family_runs_in_every_format(case):
     bounds = {"fp16": 0.005, "bf16": 0.03, "q8_0": 0.04, "q8align": 0.04, "q4_0": 0.5}
     for quant, bound in bounds.items():
         pairs = zip(logits_of(load(model, quant=quant)), expected, strict=True)
-        assert 0 < np.median([relative_error(*pair) for pair in pairs]) < bound, quant
+        assert (
+            0
+            < np.median([relative_error(*pair) for pair in pairs])
+            < bound_for(case, quant, bound, TOKENS)
+        ), quant
 
 
 @pytest.mark.parametrize("pad", [False, True])

@@ -7,7 +7,6 @@ import numpy as np
 import pytest
 
 import numadeck
-from numadeck.runtime.drafting.pacing import Pacer
 from tests.drafting import draft_heads
 from tests.support.tiny_models import tiny_model
 
@@ -23,13 +22,7 @@ DRAFTS = {
     "medusa": lambda: draft_heads.medusa("original", None)[0],
     "speculator": lambda: draft_heads.speculator()[0],
 }
-
-
-@pytest.fixture(autouse=True)
-def _always_draft(monkeypatch):
-    """How much the real pacer drafts depends on the machine's timing."""
-    monkeypatch.setattr(Pacer, "length", lambda self, level, limit: min(limit, 3))
-    monkeypatch.setattr(Pacer, "record", lambda *measured: None)
+pytestmark = pytest.mark.usefixtures("always_draft")
 
 
 def load(name="llama", draft=None, **settings):

@@ -65,10 +65,10 @@ def test_a_wrong_path_is_named(tmp_path):
         numadeck.load(tmp_path / "no such model")
 
 
-def test_an_unsupported_architecture_gets_the_supported_list():
+def test_an_unsupported_architecture_gets_the_nearest_names():
     tiny = tiny_model()
-    odd = tiny.variant(tiny.config | {"architectures": ["OddForCausalLM"], "model_type": "odd"})
-    with pytest.raises(numadeck.UnsupportedModelError, match=r"OddForCausalLM.*LlamaForCausalLM"):
+    odd = tiny.variant(tiny.config | {"architectures": ["LlamoForCausalLM"], "model_type": "odd"})
+    with pytest.raises(numadeck.UnsupportedModelError, match=r"LlamoForCausalLM.*LlamaForCausalLM"):
         numadeck.load(odd.path)
 
 

@@ -1,6 +1,7 @@
 """Single matrices in the native module, and their values by the gguf package."""
 
 import os
+import re
 
 import gguf
 import numpy as np
@@ -15,7 +16,7 @@ DONE = _native.LoadResult.done
 
 
 def gguf_type(format):
-    return gguf.GGMLQuantizationType[format.upper().replace("FP", "F")]
+    return gguf.GGMLQuantizationType[re.sub("^FP", "F", format.upper())]
 
 
 def dequantized(rows, format):
@@ -46,7 +47,7 @@ class LoneMatrix:
 
     def times(self, inputs):
         program = Program(1, {HIDDEN: 1})
-        decoder = _native.Decoder(self.weights, program, {}, len(inputs), "fp16", 1, [])
+        decoder = _native.Decoder(self.weights, program, {}, len(inputs), "fp16", 1, [], 0)
         outputs = np.empty((len(inputs), self.rows), np.float32)
         decoder.multiply(self.matrix, inputs, outputs)
         return outputs

@@ -226,9 +226,9 @@ def test_bad_tokens_are_refused(tokens):
     "change",
     [
         {"spans": []},
-        {"spans": [(2, -1, [[0]])]},
-        {"spans": [(2, 127, [[0]])]},
-        {"spans": [(3, 0, [[0]])]},
+        {"spans": [(2, -1, [[0]], -1, -1)]},
+        {"spans": [(2, 127, [[0]], -1, -1)]},
+        {"spans": [(3, 0, [[0]], -1, -1)]},
         {"stop": np.zeros(0, np.int32)},
         {"token_ids": np.array([0, 10**6], np.int32)},
         {"token_ids": np.array([0, -1], np.int32)},
@@ -244,7 +244,7 @@ def test_bad_tokens_are_refused(tokens):
 def test_the_module_itself_checks_a_step(change):
     with load_backend(tiny_model("llama").path) as backend:
         arguments = {
-            "spans": [(2, 0, [[0]])],
+            "spans": [(2, 0, [[0]], -1, -1)],
             "token_ids": np.array([0, 1], np.int32),
             "hidden_inputs": None,
             "rope_angles": [backend.program.ropes[0].angles(0, 2, 2, 2)],

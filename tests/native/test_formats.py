@@ -58,8 +58,11 @@ def loaded_matrix(format, rows, columns, isa, random):
         return matrix
     values, size = FORMATS[format].block_values, FORMATS[format].block_bytes
     blocks = random.integers(0, 256, (rows, round_up(columns, values) // values, size), np.uint8)
-    scales = slice(208, 210) if format == "q6_k" else slice(0, 4)
-    blocks[..., scales].view(np.float16)[:] = random.normal(0, 0.01, blocks.shape[:2])[..., None]
+    if format == "mxfp4":
+        blocks[..., 0] = random.integers(115, 130, blocks.shape[:2])
+    else:
+        scales = blocks[..., slice(208, 210) if format == "q6_k" else slice(0, 4)]
+        scales.view(np.float16)[:] = random.normal(0, 0.01, blocks.shape[:2])[..., None]
     assert matrix.load(blocks.reshape(rows, -1), format) == DONE
     np.testing.assert_array_equal(matrix.blocks(), blocks.reshape(rows, -1))
     return matrix

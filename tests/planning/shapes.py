@@ -58,12 +58,12 @@ class Shape:
             yield attend
             yield op.Project("mixed", ((op.HIDDEN, linear("output", hidden, heads * width)),))
             shapes = {"gate": (inner, hidden), "up": (inner, hidden), "down": (hidden, inner)}
-            gate, up, down = (weight(role, at, size, experts or 1) for role, size in shapes.items())
+            stacks = (weight(role, at, size, experts or 1) for role, size in shapes.items())
+            gate, up, down = map(op.Linear, stacks)
             if experts:
                 router, routing = linear("router", experts, hidden), op.Routing(top_k)
                 yield op.RouteExperts(op.HIDDEN, op.HIDDEN, router, routing, gate, up, down, "silu")
             else:
-                gate, up, down = map(op.Linear, (gate, up, down))
                 yield op.FeedForward(op.HIDDEN, op.HIDDEN, up, down, "silu", gate)
 
         table = weight("embedding", None, (vocabulary, hidden))

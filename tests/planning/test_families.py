@@ -1,6 +1,7 @@
 import pytest
 
 from numadeck.architectures.mapping import map_checkpoint
+from numadeck.architectures.operations import RouteExperts
 from numadeck.checkpoints.opening import open_checkpoint
 from numadeck.hardware.devices import ResolvedDevice
 from numadeck.monitor import Monitor
@@ -25,7 +26,8 @@ def test_a_token_reads_the_active_matrices_of_every_family(name):
         for weight in program.weights
         if weight.role == "embedding" and weight is not program.head.linear.weight
     )
-    routers = sum(w.parameters for w in program.weights if w.role == "router" and not w.is_vector)
+    routed = (op.router for op in program.operations if isinstance(op, RouteExperts))
+    routers = sum(each.weight.parameters for each in routed if not isinstance(each, str))
     expected = 4 * (mapped.summary.active_parameters - looked_up + routers)  # Each shard routes.
     # Vectors are padded, and read by both shards.
     vectors = sum(4 * weight.parameters + 128 for weight in program.weights if weight.is_vector)

@@ -8,6 +8,7 @@ import pytest
 
 from numadeck import _native, formats
 from numadeck.formats import FORMATS, FormatInfo
+from tests.native.matrices import gguf_type
 
 IN_GGUF = [row for row in FORMATS.values() if row.gguf_type is not None]
 
@@ -22,10 +23,10 @@ def test_the_types_name_the_rows():
 @pytest.mark.parametrize("row", IN_GGUF, ids=lambda row: row.name)
 def test_a_row_agrees_with_the_gguf_package(row: FormatInfo):
     kind = gguf.GGMLQuantizationType(row.gguf_type)
-    assert kind.name == row.name.upper().replace("FP", "F")
+    assert kind == gguf_type(row.name)
     assert gguf.GGML_QUANT_SIZES[kind] == (row.block_values, row.block_bytes)
     label = gguf.LlamaFileType(row.gguf_file_type).name
-    assert label.split("_", 1)[1].removesuffix("_M") == kind.name
+    assert label.split("_", 1)[1].removesuffix("_M").removesuffix("_MOE") == kind.name
 
 
 def test_a_format_without_a_gguf_type_is_unknown_to_gguf():

@@ -196,7 +196,14 @@ FAMILY_CASES |= {
     "smollm3": _llama(
         "smollm3", no_rope_layer_interval=2, use_sliding_window=True, sliding_window=7
     ),
-    "granite": _case(FAMILY_CASES["granitemoe"], "granite"),
+    "granite": Case(
+        "granite",
+        {
+            key: value
+            for key, value in FAMILY_CASES["granitemoe"].config.items()
+            if "experts" not in key
+        },
+    ),
     "ministral3": _wrapped(
         _llama("ministral3", head_dim=20, rope_parameters=_YARN | {"llama_4_scaling_beta": 0.3}),
         "mistral3",

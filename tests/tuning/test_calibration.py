@@ -7,7 +7,7 @@ from transformers import AutoTokenizer
 import numadeck
 from numadeck.bundled import resource
 from numadeck.folders import user_folder
-from numadeck.loading.sections import SectionLoader
+from numadeck.loading.sections import SectionLoader, States
 from numadeck.monitor import Monitor
 from numadeck.runtime.starting import prepare
 from numadeck.settings import Settings
@@ -61,7 +61,7 @@ def test_a_section_takes_only_the_cache_that_its_text_needs(tiny):
     inspection = prepared(tiny).inspection
     loader = SectionLoader(inspection.checkpoint, replace(tiny, context=128, cache_tokens=128))
     section = inspection.mapped.program.section(0, 1)
-    with loader.load(section, [np.zeros(200, np.int32)], Monitor()) as backend:
+    with loader.load(section, States([np.zeros(200, np.int32)]), Monitor()) as backend:
         assert backend.plan.cache.tokens == 200
 
 

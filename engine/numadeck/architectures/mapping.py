@@ -16,6 +16,7 @@ from numadeck.architectures.ledger import Ledger
 from numadeck.architectures.lowering import lower
 from numadeck.architectures.nesting import nested, text_config
 from numadeck.architectures.operations import RouteExperts
+from numadeck.architectures.prediction import has_prediction
 from numadeck.architectures.program import Program
 from numadeck.architectures.registry import Resolution, resolve, resolve_gguf
 from numadeck.architectures.rope_config import hides_rope_base
@@ -145,7 +146,11 @@ def _map(described: _Described, asked: Task | Auto, ledger: Ledger) -> MappedMod
     program = replace(program, layout=resolution.family.layout)
     if has_labels and program.head:
         labels = labels or numbered_labels(program.head.linear.weight.rows)
-    summary = _summarize(resolution, task, spec, program, labels or ())
+    summary = structs.replace(
+        _summarize(resolution, task, spec, program, labels or ()),
+        can_rerank=task == "classify" and spec.has_pooler and len(labels or ()) == 1,
+        has_mtp=task == "generate" and has_prediction(spec, ledger),
+    )
     return MappedModel(spec, program, summary, ledger.stored, config.values, resolution.family)
 
 

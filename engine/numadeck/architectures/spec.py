@@ -238,8 +238,7 @@ class PredictionSpec:
     """Layers that guess a further token from a token and the state that predicted it."""
 
     layers: tuple[LayerSpec, ...]
-    names: TensorNames
-    first: int  # The number of the first, under these names.
+    base: str | None = None  # Prefixes their names. Without one they follow the last layer.
 
 
 @dataclass(frozen=True)

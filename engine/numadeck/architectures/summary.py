@@ -25,6 +25,8 @@ class ModelSummary(msgspec.Struct, frozen=True):
     active_experts: int = 0
     expert_storage: ExpertStorage | None = None
     labels: tuple[str, ...] = ()
+    can_rerank: bool = False
+    has_mtp: bool = False
 
 
 class TensorRow(msgspec.Struct, frozen=True, array_like=True):

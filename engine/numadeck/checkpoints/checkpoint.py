@@ -58,6 +58,11 @@ class Checkpoint(ABC):
         """How much of the weights `fetch` still has to download."""
         return 0
 
+    @property
+    def text_source(self) -> "Checkpoint":
+        """The one whose files describe the tokenizer."""
+        return self
+
     def load_text(self, monitor: Monitor) -> ModelText:
         """Read the tokenizer, chat format and generation options. Broken ones only warn."""
         return ModelText()

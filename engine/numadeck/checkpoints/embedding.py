@@ -28,5 +28,6 @@ class EmbeddingRecipe:
     lower_case: bool = False
     most_dimensions: int | None = None
     trained_tokens: int | None = None  # Its makers cut longer texts.
+    score_activation: str = ""  # A reranker's, as torch names it.
     problem: str = ""  # What it uses that numadeck cannot follow.
     files: tuple[str, ...] = ()

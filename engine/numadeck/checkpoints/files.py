@@ -14,7 +14,7 @@ from numadeck.checkpoints.decoding import decode_object, decode_text
 from numadeck.errors import CheckpointError
 from numadeck.monitor import Monitor
 
-_MOST_UNMAPPED = 16 * limits.MIB
+MOST_UNMAPPED = 16 * limits.MIB
 COPY_AGAIN = "Download or copy it again."
 
 
@@ -83,7 +83,7 @@ class ModelFiles:
 
     def map_array(self, name: str, offset: int, size: int) -> Bytes:
         """The same for bytes that are read here and there. A few megabytes are simply read."""
-        if size <= _MOST_UNMAPPED:
+        if size <= MOST_UNMAPPED:
             return self.read_array(name, offset, size)
         self.require_size(name, offset + size)
         try:

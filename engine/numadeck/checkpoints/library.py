@@ -2,10 +2,12 @@
 
 import os
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from pathlib import Path
 
 from msgspec.structs import replace
 
+from numadeck.checkpoints.adapters.adapter import ADAPTER_WEIGHTS
 from numadeck.checkpoints.files import ModelFiles
 from numadeck.checkpoints.gguf.checkpoint import gguf_entries
 from numadeck.checkpoints.gguf.header import read_architecture
@@ -13,7 +15,12 @@ from numadeck.checkpoints.hub.cache import cached_repos
 from numadeck.checkpoints.hub.repository import SnapshotFiles
 from numadeck.checkpoints.library_entry import LibraryEntry, LibrarySource
 from numadeck.checkpoints.ollama.manifest import read_manifests
-from numadeck.checkpoints.stored.layout import find_weights, numbered_shards, weight_entries
+from numadeck.checkpoints.stored.layout import (
+    ADAPTER_CONFIG,
+    find_weights,
+    numbered_shards,
+    weight_entries,
+)
 from numadeck.checkpoints.text.options import as_list
 from numadeck.errors import CheckpointError
 from numadeck.monitor import Monitor
@@ -85,18 +92,20 @@ def _describe(files: ModelFiles, source: LibrarySource) -> Iterator[LibraryEntry
     entries = weight_entries(names)
     if entries and (files.has("config.json") or entries[0].startswith("medusa_lm_head.")):
         yield _describe_stored(files, entries[0], source)
+    elif files.has(ADAPTER_CONFIG):
+        yield _describe_adapter(files, source)
     for entry in gguf_entries(names):
         name = files.label(entry) if source == "hub" else entry
         yield _describe_gguf(files, entry, name, source)
 
 
 def _describe_stored(files: ModelFiles, entry: str, source: LibrarySource) -> LibraryEntry:
-    architecture, size, complete = "", 0, False
+    architecture, model_type, size, complete = "", "", 0, False
     try:
         if files.has("config.json"):
             config = files.read_object("config.json")
             named = [*as_list(config.get("architectures")), config.get("model_type") or ""]
-            architecture = str(named[0])
+            architecture, model_type = str(named[0]), str(named[-1])
         size = sum(map(files.size, find_weights(files, entry).names))
         complete = True
     except CheckpointError:  # Listed all the same: opening it tells what is wrong.
@@ -109,6 +118,25 @@ def _describe_stored(files: ModelFiles, entry: str, source: LibrarySource) -> Li
         architecture,
         size,
         complete,
+        model_type.encode(errors="replace").decode(),
+    )
+
+
+def _describe_adapter(files: ModelFiles, source: LibrarySource) -> LibraryEntry:
+    weights = next(filter(files.has, ADAPTER_WEIGHTS), ADAPTER_WEIGHTS[0])
+    base, size = "", 0
+    with suppress(CheckpointError):  # As above.
+        base = str(files.read_object(ADAPTER_CONFIG).get("base_model_name_or_path") or "")
+        size = files.size(weights)
+    return LibraryEntry(
+        files.name if source == "hub" else str(files.folder),
+        files.name,
+        source,
+        "safetensors" if ".safetensors" in weights else "torch",
+        "LoRA adapter",
+        size,
+        size > 0,
+        base=base.encode(errors="replace").decode(),
     )
 
 

@@ -15,3 +15,6 @@ class LibraryEntry(msgspec.Struct, frozen=True):
     architecture: str  # As its files name it; empty if they do not.
     size_bytes: int
     complete: bool = True  # False while shards are missing.
+    model_type: str = ""  # Of its config.
+    base: str | None = None  # For an adapter, the model that it names, if any.
+    problem: str = ""  # Why its architecture cannot run.

@@ -5,6 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from numadeck.checkpoints.adapters.adapter import ADAPTER_WEIGHTS, Adapter
 from numadeck.checkpoints.addresses import HubAddress, parse_address
 from numadeck.checkpoints.checkpoint import Checkpoint
 from numadeck.checkpoints.choices import ModelChoice, choice_needed
@@ -32,6 +33,18 @@ from numadeck.monitor import Monitor
 
 
 def open_checkpoint(model: str, monitor: Monitor) -> Checkpoint:
+    if isinstance(opened := open_model(model, monitor), Adapter):
+        raise CheckpointError(
+            f"{opened.name} is a LoRA adapter, not a whole model.", "Give a whole model here."
+        )
+    return opened
+
+
+def open_adapter(adapter: str, monitor: Monitor) -> Adapter:
+    return Adapter(_locate(parse_address(adapter), monitor)[0], monitor)
+
+
+def open_model(model: str, monitor: Monitor) -> Checkpoint | Adapter:
     """Read a model's config and tensor headers, without downloading its weights.
 
     `model` is a hub id or URL, a folder, or a file in either.
@@ -43,8 +56,10 @@ def open_checkpoint(model: str, monitor: Monitor) -> Checkpoint:
         return OllamaCheckpoint(address, monitor)
     files, chosen = _locate(address, monitor)
     if chosen and chosen.startswith("adapter_") and not _is_gguf(files, chosen):
-        raise _adapter_alone(files, chosen)
+        return Adapter(files, monitor)
     entries = _entries(files, chosen)
+    if not entries and files.has(ADAPTER_CONFIG):
+        return Adapter(files, monitor)
     if not entries:
         raise _no_weights(files)
     if len(entries) > 1:
@@ -124,7 +139,7 @@ def _is_complete(snapshot: ModelFiles, chosen: str | None) -> bool:
     """Whether a snapshot of unknown extent holds all that running the model takes."""
     entries = _entries(snapshot, chosen)
     if len(entries) != 1:
-        return False
+        return snapshot.has(ADAPTER_CONFIG) and any(map(snapshot.has, ADAPTER_WEIGHTS))
     try:
         find_weights(snapshot, entries[0])
     except CheckpointError:
@@ -141,18 +156,7 @@ def _choice(files: ModelFiles, entry: str) -> ModelChoice:
     return ModelChoice(files.label(entry), entry, size, all(map(files.is_local, shards)))
 
 
-def _adapter_alone(files: ModelFiles, name: str) -> CheckpointError:
-    described = files.read_object(ADAPTER_CONFIG) if files.has(ADAPTER_CONFIG) else {}
-    base = described.get("base_model_name_or_path") or "its base model"
-    return CheckpointError(
-        f"{files.label(name)} describes a LoRA adapter, not a whole model.",
-        f"Merge it into {base} with peft, and open the result.",
-    )
-
-
 def _no_weights(files: ModelFiles) -> CheckpointError:
-    if files.has(ADAPTER_CONFIG):
-        return _adapter_alone(files, ADAPTER_CONFIG)
     return CheckpointError(
         f"{files.label('').rstrip('/')} holds no weights: no model.safetensors, .gguf or .bin file"
         + ("." if files.has("config.json") else ", and no config.json."),

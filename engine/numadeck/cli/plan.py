@@ -61,7 +61,7 @@ def _show_plan(
 ) -> None:
     from numadeck.cli.plan_tables import print_preview, print_proof
     from numadeck.hardware.topology import read_topology
-    from numadeck.loading.inspection import inspect_model, preview_load
+    from numadeck.loading.inspection import inspect_settings, preview_load
     from numadeck.planning.ceiling import decode_ceiling
     from numadeck.runtime.starting import load_without_text
 
@@ -72,7 +72,7 @@ def _show_plan(
         preview, proof = runner.preview, runner.prove_placement()
         runner.close()
     else:
-        preview = preview_load(inspect_model(settings.model, settings.task, monitor), settings)
+        preview = preview_load(inspect_settings(settings, monitor), settings)
         for warning in preview.warnings:
             monitor.warn(warning)
     review = preview.review

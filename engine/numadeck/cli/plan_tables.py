@@ -106,17 +106,16 @@ def _print_mapping(preview: Preview) -> None:
 
 
 def _print_tensors(preview: Preview, folded: bool) -> None:
-    planned = {weight.name: weight for weight in preview.review.plan.weights}
     rows = Counter(
         (
             re.sub(r"(?<=\.)\d+(?=\.)", "*", row.tensor) if folded else row.tensor,
             _join(row.roles) or "skipped",
             "×".join(map(str, row.shape)),
             row.encoding,
-            _join(planned[name].format for name in row.weights),
-            _join(planned[name].store for name in row.weights),
+            formats,
+            stores,
         )
-        for row in preview.tensors
+        for row, formats, stores in preview.destinations()
     )
     columns = ("Tensor", "Role", "Shape", "Stored", "Format", "Method", ">Count")
     print_table("Tensors", columns, ((*row, count) for row, count in rows.items()))
@@ -195,6 +194,7 @@ def _print_fit(review: PlanReview) -> None:
         {
             "peak": format_bytes(fit.peak_bytes),
             f"free ({fit.limited_by})": format_bytes(fit.headroom_bytes),
+            "tables": review.disk_note,
             "why": " ".join(fit.problems),
             "would fit with": ", or with ".join(review.would_fit),
         },

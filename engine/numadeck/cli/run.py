@@ -32,6 +32,10 @@ def run(
     monitor: Monitor,
     system: Annotated[str | None, typer.Option(help="A system message for the chat.")] = None,
     raw: Annotated[bool, typer.Option("--raw", help="Continue the text; no chat format.")] = False,
+    document: Annotated[
+        list[str] | None,
+        typer.Option(help="For a reranker: a text to score against the prompt. Repeat it."),
+    ] = None,
     as_json: AsJson = False,
 ) -> None:
     """Generate a reply, or embed, classify or score the prompt, by the model's task."""
@@ -43,7 +47,9 @@ def run(
     text = _read_input() if prompt == "-" else prompt
     runner = load_runner(settings, monitor)
     task = runner.preview.summary.task
-    if task == "generate":
+    if document:
+        report = _rerank(runner, text, document, monitor, not as_json)
+    elif task == "generate":
         sampling = parse_sampling(keywords, runner.facts.sampling)
         messages = [] if system is None else [{"role": "system", "content": system}]
         meter = ReplyMeter()
@@ -126,6 +132,19 @@ def _classify(runner: "Runner", text: str, monitor: Monitor, shows: bool) -> Rep
         rows = [(each.label, f"{each.probability:.4f}", f"{each.logit:.4f}") for each in ranked]
         print_table("Labels", ("Label", ">Probability", ">Logit"), rows)
     return {"label": ranked[0].label, "scores": scores}
+
+
+def _rerank(
+    runner: "Runner", query: str, documents: list[str], monitor: Monitor, shows: bool
+) -> Report:
+    from numadeck.runtime.tasks import rerank
+
+    scores = rerank(runner, query, documents, monitor).tolist()
+    if shows:
+        ranked = sorted(zip(documents, scores, strict=True), key=lambda each: -each[1])
+        rows = [(text, f"{score:.4f}") for text, score in ranked]
+        print_table("Documents", ("Document", ">Score"), rows)
+    return {"relevance": scores}
 
 
 def _reward(runner: "Runner", text: str, monitor: Monitor, shows: bool) -> Report:

@@ -39,6 +39,7 @@ def describe_text(
     checkpoint: Checkpoint, text: ModelText, rows: int, notice: Callable[[str], None]
 ) -> dict[str, Any]:
     """`rows` is the embedding's size, which llama.cpp wants the vocabulary to have."""
+    checkpoint = checkpoint.text_source
     if isinstance(checkpoint, GgufCheckpoint):
         stored = checkpoint.metadata.values
         kept = (key for key in stored if key.startswith(("tokenizer.", "general.sampling.")))

@@ -20,7 +20,7 @@ from numadeck.export.destination import resolve_destination, whole_file
 from numadeck.export.tensors import Tensor, plan_tensors, tensor_bytes, widening_notices
 from numadeck.export.vocabulary import describe_text
 from numadeck.formats import FORMATS
-from numadeck.loading.inspection import Inspection, inspect_model, preview_load
+from numadeck.loading.inspection import Inspection, inspect_settings, preview_load
 from numadeck.monitor import Monitor
 from numadeck.protocol.export_report import ExportReport, export_obstacle
 from numadeck.protocol.preview import Preview
@@ -46,7 +46,7 @@ def load_and_export(
         cache_tokens=None,
         draft=None,
     )
-    inspection = inspect_model(settings.model, settings.task, monitor)
+    inspection = inspect_settings(settings, monitor)
     _describe(inspection, preview_load(inspection, settings))
     with closing(load_runner(settings, monitor)) as runner:
         return export_model(runner, path, overwrite, monitor)

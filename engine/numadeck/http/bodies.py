@@ -4,10 +4,11 @@ from typing import Annotated, Any, Literal, TypeVar, cast
 
 import msgspec
 
-from numadeck.errors import SettingsError
+from numadeck.errors import PromptError, SettingsError
 from numadeck.http.failures import ApiError, invalid
 from numadeck.runtime.runner import Prompt
 from numadeck.settings.sampling import MAX_LOGPROBS, Sampling, SamplingKeywords, parse_sampling
+from numadeck.text.model_text import refuse_media
 
 BODY_BYTES = 8 << 20
 MAX_CHOICES = 128
@@ -162,6 +163,10 @@ def _unsupported(param: str) -> ApiError:
 
 
 def _message(given: dict[str, Any], place: str) -> dict[str, Any]:
+    try:
+        refuse_media(given, "This message")
+    except PromptError as error:
+        raise invalid(str(error), f"{place}.content") from None
     # A reply that a client sends back carries empty fields such as "tool_calls".
     for key, value in given.items():
         is_note = key in _IGNORED_IN_MESSAGES or key.startswith(_CACHE_NOTES)

@@ -27,7 +27,7 @@ def fit_choices(
     def fit_of(choice: ModelChoice) -> ChoiceFit:
         monitor.check()
         try:
-            inspection = inspect_model(choice.model, settings.task, monitor)
+            inspection = inspect_model(choice.model, settings.task, monitor, settings.adapter)
             fit = preview_load(inspection, replace(settings, model=choice.model), credit).review.fit
         except CancelledError:
             raise

@@ -3,7 +3,8 @@
 from dataclasses import dataclass
 
 from numadeck.architectures.draft_heads.mapping import MappedDraftHead, map_draft_head
-from numadeck.architectures.mapping import map_checkpoint
+from numadeck.architectures.mapping import MappedModel, map_checkpoint
+from numadeck.architectures.prediction import Prediction, map_prediction
 from numadeck.architectures.program import Program
 from numadeck.checkpoints.checkpoint import Checkpoint
 from numadeck.checkpoints.opening import open_checkpoint
@@ -16,8 +17,24 @@ from numadeck.text.tokenizer import Tokenizer
 class Draft:
     checkpoint: Checkpoint
     program: Program
-    head: MappedDraftHead | None  # None for a whole model.
-    warnings: tuple[str, ...]
+    head: MappedDraftHead | None = None
+    warnings: tuple[str, ...] = ()
+    prediction: Prediction | None = None
+
+    @property
+    def is_whole_model(self) -> bool:
+        return not (self.head or self.prediction)
+
+
+def own_draft(checkpoint: Checkpoint, mapped: MappedModel) -> Draft:
+    if not mapped.summary.has_mtp:
+        raise SettingsError(
+            f"{checkpoint.name} has no MTP layer that numadeck can run.",
+            "Draft with 'lookup' or a smaller model, or choose a file that keeps the layer.",
+            setting="draft",
+        )
+    prediction = map_prediction(mapped.spec, mapped.stored, checkpoint.name, mapped.summary.family)
+    return Draft(checkpoint, prediction.program, prediction=prediction)
 
 
 def open_draft(address: str, target: Program, monitor: Monitor) -> Draft:

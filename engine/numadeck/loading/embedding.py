@@ -66,10 +66,14 @@ class EmbeddingInput:
 
 
 class Embedder:
-    def __init__(self, recipe: EmbeddingRecipe, hidden_size: int, text: ModelText) -> None:
+    def __init__(
+        self, recipe: EmbeddingRecipe, hidden_size: int, text: ModelText, cuts: bool
+    ) -> None:
+        """An encoder `cuts` a text where its makers do, since it has learned no later positions."""
         require_usable(recipe)
         self._recipe = recipe
         self._text = text
+        self._cuts = cuts
         self._transforms = [stage.load() for stage in recipe.stages]
         self._has_warned = False
         widths = [stage.widths[1] for stage in recipe.stages if stage.widths]
@@ -88,12 +92,8 @@ class Embedder:
             return EmbeddingInput(encode(prompt))
         spell = str.lower if recipe.lower_case else str
         tokens = encode(spell(recipe.prompt + prompt))
-        if len(tokens) > (recipe.trained_tokens or len(tokens)) and not self._has_warned:
-            self._has_warned = True
-            monitor.warn(
-                f"A text has {len(tokens):,} tokens. It is read whole, though the model's "
-                f"max_seq_length would cut it to {recipe.trained_tokens:,}."
-            )
+        if len(tokens) > (most := recipe.trained_tokens or len(tokens)):
+            tokens = self._shortened(tokens, most, monitor)
         if recipe.pools_prompt or not recipe.prompt:
             return EmbeddingInput(tokens)
         lead = encode(spell(recipe.prompt))
@@ -107,3 +107,15 @@ class Embedder:
         for transform in self._transforms:
             pooled = transform(pooled)
         return unit_vector(pooled[: self.width])
+
+    def _shortened(self, tokens: list[int], most: int, monitor: Monitor) -> list[int]:
+        if not self._has_warned:
+            self._has_warned = True
+            fate = (
+                f"The model's max_seq_length cuts it, and any other, to {most:,}."
+                if self._cuts
+                else f"It is read whole, though its max_seq_length would cut it to {most:,}."
+            )
+            monitor.warn(f"A text has {len(tokens):,} tokens. {fate}")
+        ending = self._text.require_tokenizer().suffix_ids
+        return [*tokens[: max(most - len(ending), 1)], *ending] if self._cuts else tokens

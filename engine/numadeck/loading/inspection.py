@@ -5,13 +5,15 @@ from dataclasses import dataclass, field
 
 from msgspec.structs import asdict
 
+from numadeck.architectures.adapting import adapt
 from numadeck.architectures.mapping import MappedModel, map_checkpoint
+from numadeck.checkpoints.adapters.adapter import Adapter
 from numadeck.checkpoints.checkpoint import Checkpoint
-from numadeck.checkpoints.opening import open_checkpoint
-from numadeck.errors import SettingsError
+from numadeck.checkpoints.opening import open_adapter, open_checkpoint, open_model
+from numadeck.errors import CheckpointError, SettingsError
 from numadeck.hardware.devices import resolve_device
 from numadeck.hardware.topology import read_topology
-from numadeck.loading.draft import Draft, open_draft
+from numadeck.loading.draft import Draft, open_draft, own_draft
 from numadeck.loading.embedding import choose_recipe, require_usable
 from numadeck.loading.random_weights import open_random
 from numadeck.monitor import Monitor, WarningCollector
@@ -35,23 +37,56 @@ class Inspection:
 
     def draft_for(self, settings: Settings, monitor: Monitor) -> Draft | None:
         """None unless the settings draft with weights, for a model that generates."""
-        address = settings.draft
-        if not address or address.strip().lower() == "lookup" or self.mapped.task != "generate":
+        address = (settings.draft or "").strip()
+        if address.lower() in ("", "lookup") or self.mapped.task != "generate":
             return None
         if address not in self.drafts:
-            self.drafts[address] = open_draft(address, self.mapped.program, monitor)
+            self.drafts[address] = (
+                own_draft(self.checkpoint, self.mapped)
+                if address.lower() == "mtp"
+                else open_draft(address, self.mapped.program, monitor)
+            )
         return self.drafts[address]
 
 
-def inspect_model(model: str, task: Task | Auto, monitor: Monitor) -> Inspection:
-    if (source := random_source(model)) is None:
-        checkpoint = open_checkpoint(model, monitor)
-    else:
-        checkpoint = open_random(source, task, monitor)
+def inspect_model(
+    model: str, task: Task | Auto, monitor: Monitor, adapter: str | None = None
+) -> Inspection:
+    checkpoint, lora = _open(model, task, adapter, monitor)
     monitor.check()
     collector = WarningCollector()
-    mapped = map_checkpoint(checkpoint, task, collector)
+    if lora:
+        checkpoint, mapped = adapt(checkpoint, lora, task, collector)
+    else:
+        mapped = map_checkpoint(checkpoint, task, collector)
     return Inspection(checkpoint, mapped, tuple(collector.warnings))
+
+
+def inspect_settings(settings: Settings, monitor: Monitor) -> Inspection:
+    return inspect_model(settings.model, settings.task, monitor, settings.adapter)
+
+
+def _open(
+    model: str, task: Task | Auto, adapter: str | None, monitor: Monitor
+) -> tuple[Checkpoint, Adapter | None]:
+    source = random_source(model)
+    opened = open_model(model, monitor) if source is None else open_random(source, task, monitor)
+    if adapter and (source is not None or isinstance(opened, Adapter)):
+        raise SettingsError(
+            f"An adapter needs a whole model with real weights, which {opened.name} is not.",
+            "Turn the adapter off, or choose its base as the model.",
+            setting="adapter",
+        )
+    if not isinstance(opened, Adapter):
+        return opened, open_adapter(adapter, monitor) if adapter else None
+    base = opened.base
+    try:
+        return open_checkpoint(base, monitor), opened
+    except CheckpointError as error:
+        raise CheckpointError(
+            f"The base of the adapter {opened.name} cannot be opened. {error.cause}",
+            "Give the base as the model, and this as the adapter.",
+        ) from None
 
 
 def preview_load(
@@ -87,7 +122,7 @@ def preview_load(
         tensors=mapped.tensors,
         layout=mapped.program.layout,
         download_bytes=checkpoint.download_bytes
-        + (draft.checkpoint.download_bytes if draft else 0),
+        + (draft.checkpoint.download_bytes if draft and not draft.prediction else 0),
         device=device,
         review=review,
         warnings=(

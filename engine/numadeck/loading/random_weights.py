@@ -67,6 +67,8 @@ class RandomCheckpoint(Checkpoint):
         shape = self.tensors[name].shape
         if len(shape) == 1:
             return np.full((1, *shape), 0 if "bias" in name else 1, np.float32)
+        if name.endswith("tid2eid"):  # Experts chosen by token: every model has the first few.
+            return np.tile(np.arange(shape[1], dtype=np.float32), (stop - start, 1))
         return self._stretch(name, start, stop, _cycle())
 
     def read_blocks(self, name: str, start: int, stop: int) -> Bytes:

@@ -1,5 +1,6 @@
 """Everything to show about a plan before it loads, and the refusal of one that does not fit."""
 
+from collections import Counter
 from collections.abc import Mapping
 from contextlib import suppress
 from typing import Literal
@@ -9,6 +10,7 @@ from msgspec.structs import replace
 
 from numadeck.architectures.program import Program
 from numadeck.checkpoints.checkpoint import Checkpoint
+from numadeck.checkpoints.files import MOST_UNMAPPED
 from numadeck.errors import FitError
 from numadeck.formats import QUANTS, Format, Quant
 from numadeck.hardware.advice import Advice, advise
@@ -27,6 +29,7 @@ from numadeck.planning.planner import build_plan
 from numadeck.planning.shards import choose_shards, describe_shards
 from numadeck.planning.traffic import Traffic, count_traffic
 from numadeck.settings import Auto, Settings
+from numadeck.units import format_bytes
 
 Chosen = Literal[
     "nodes", "threads", "quant", "head_quant", "kv", "context", "cache_tokens", "parallel"
@@ -47,6 +50,13 @@ class FormatOption(msgspec.Struct, frozen=True):
     fits: bool
 
 
+class DiskTable(msgspec.Struct, frozen=True):
+    """It is only looked up, so it stays in its file, and is no part of the fit."""
+
+    name: str
+    size_bytes: int
+
+
 class PlanReview(msgspec.Struct, frozen=True):
     plan: LoadPlan
     draft: LoadPlan | None  # Of a draft model or head. `fit` includes it.
@@ -59,6 +69,14 @@ class PlanReview(msgspec.Struct, frozen=True):
     traffic: Traffic  # From an empty cache.
     advice: tuple[Advice, ...]
     warnings: tuple[str, ...]
+    on_disk: tuple[DiskTable, ...] = ()
+
+    @property
+    def disk_note(self) -> str:
+        tables = ", ".join(
+            f"{each.name} ({format_bytes(each.size_bytes)})" for each in self.on_disk
+        )
+        return tables and f"Looked up on disk, not loaded: {tables}."
 
 
 def review_plan(
@@ -115,6 +133,7 @@ def review_plan(
         traffic=count_traffic(plan, program),
         advice=advise(topology, cpus),
         warnings=_warnings(plan, program, settings, fit, bool(formats)),
+        on_disk=_disk_tables(checkpoint, program),
     )
 
 
@@ -128,6 +147,14 @@ def require_fit(review: PlanReview, settings: Settings) -> None:
         else "No format or context makes it fit: free memory or choose a smaller model."
     )
     raise FitError(" ".join(review.fit.problems), f"{remedy} Set overcommit to load it anyway.")
+
+
+def _disk_tables(checkpoint: Checkpoint, program: Program) -> tuple[DiskTable, ...]:
+    sizes = Counter[str]()
+    for lookup in program.lookups:
+        stored = sum(checkpoint.tensors[name].stored_bytes for name in lookup.tensors)
+        sizes[lookup.name] += stored if stored > MOST_UNMAPPED else 0
+    return tuple(DiskTable(name, size) for name, size in sizes.items() if size)
 
 
 def _for_draft(settings: Settings, target: LoadPlan, draft: Program) -> Settings:

@@ -105,6 +105,13 @@ class Classify(OnModel, frozen=True):
     text: str
 
 
+class Rerank(OnModel, frozen=True):
+    """`Classified`, with the documents as labels."""
+
+    query: str
+    documents: tuple[str, ...]
+
+
 class ScoreReward(OnModel, frozen=True):
     """`Rewarded`."""
 
@@ -207,6 +214,7 @@ AnyCommand = (
     | Generate
     | Embed
     | Classify
+    | Rerank
     | ScoreReward
     | Bench
     | MeasureQuality

@@ -1,5 +1,7 @@
 """What is known about a model before and after it loads. Plain data, safe in the window."""
 
+from collections.abc import Iterator
+
 import msgspec
 
 from numadeck.architectures.summary import ModelSummary, TensorRow
@@ -24,6 +26,16 @@ class Preview(msgspec.Struct, frozen=True):
     review: PlanReview
     warnings: tuple[str, ...]  # The checkpoint's and the plan's.
     pooling: str = "last"  # How `embed` pools, in words.
+
+    def destinations(self) -> Iterator[tuple[TensorRow, str, str]]:
+        """Each stored tensor, with the formats and store methods of what is made of it."""
+        planned = {each.name: (each.format, each.store) for each in self.review.plan.weights}
+        for row in self.tensors:
+            found = [planned.get(name, ("as stored", "looked up")) for name in row.weights]
+            formats, stores = (
+                ", ".join(dict.fromkeys(each[at] for each in found)) for at in (0, 1)
+            )
+            yield row, formats, stores
 
 
 class ChoiceFit(msgspec.Struct, frozen=True):

@@ -18,7 +18,8 @@ def bundled_shapes() -> list[Shape]:
         path.stem: msgspec.json.decode(path.read_bytes())
         for path in resource("shapes").glob("*.json")
     }
-    names = sorted(configs, key=lambda name: configs[name]["num_hidden_layers"])
+    # A name starts with its billions of parameters, if it has any.
+    names = sorted(configs, key=lambda name: int(name.partition("b-")[0]) if "b-" in name else 0)
     return [Shape(PREFIX + name, configs[name]["description"]) for name in names]
 
 

@@ -156,6 +156,7 @@ class Batcher:
             request, sequence = part.request, sequence_of(part.request)
             rows = request.logit_rows(len(sequence.tokens), len(part.inputs))
             hidden = request.wants_hidden or (drafts_from_hidden and len(rows) > 0)
+            hidden |= self._follower(request) is not None
             spans.append(self.seating.cache.span(sequence, part.inputs, rows, hidden))
             spans[-1].second_text = request.second_text
         return self.backend.run(spans, stop)
@@ -166,12 +167,19 @@ class Batcher:
         try:
             self.backend.require_finite(output)
             accepted = request.absorb(len(sequence.tokens), part.inputs, output)
+            if (drafter := self._follower(request)) and isinstance(request, Decoding):
+                assert output.hidden is not None
+                drafter.follow(request, len(sequence.tokens), output.hidden[:accepted])
         except Exception as error:
             self._fail(request, error)
             return False
         part.chosen = len(request.tokens) - known
         self.seating.cache.advance(sequence, part.inputs, accepted)
         return True
+
+    def _follower(self, request: Request[Any]) -> Drafter | None:
+        drafter = self._drafter
+        return drafter if drafter and drafter.needs_states and request.is_reply else None
 
     def _record(self, parts: list[_Part], seconds: float) -> None:
         """Everyone in a step waits for all of it, so each is charged its whole time."""

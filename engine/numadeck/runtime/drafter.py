@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Protocol
 
+from numadeck.arrays import Floats
 from numadeck.monitor import Monitor
 from numadeck.runtime.decoding import Decoding
 
@@ -14,6 +15,13 @@ class Drafter(Protocol):
     def needs_hidden(self) -> bool:
         """Whether `propose` reads the replies' final hidden states."""
         ...
+
+    @property
+    def needs_states(self) -> bool:
+        """Whether it has to `follow` every position of a reply, its prompt included."""
+        ...
+
+    def follow(self, reply: Decoding, position: int, states: Floats) -> None: ...
 
     def propose(self, replies: Sequence[Decoding], rows: int, monitor: Monitor) -> list[list[int]]:
         """A draft for each reply of a step, at most `rows` tokens in all."""

@@ -68,6 +68,10 @@ class Model:
         """Each label with its logit and probability, in the model's order."""
         return tasks.classify(self._runner, text, Monitor())
 
+    def rerank(self, query: str, documents: Sequence[str]) -> Floats:
+        """A score for each document, in their order. The higher, the better it answers."""
+        return tasks.rerank(self._runner, query, documents, Monitor())
+
     def reward(self, text: str | Sequence[int]) -> Reward:
         """The reward head's score at every token."""
         return tasks.reward(self._runner, text, Monitor())

@@ -112,7 +112,7 @@ class Runner:
         recipe, _ = choose_recipe(
             self.inspection.checkpoint.embedding, self.preview.settings, width
         )
-        return Embedder(recipe, width, self.text)
+        return Embedder(recipe, width, self.text, cuts=not self.inspection.mapped.program.is_causal)
 
     def chat(
         self,

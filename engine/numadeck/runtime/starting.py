@@ -21,7 +21,7 @@ from numadeck.hardware.advice import advise
 from numadeck.hardware.topology import read_topology
 from numadeck.loading.draft import require_same_tokens
 from numadeck.loading.heap import release_free_memory, trim_heap
-from numadeck.loading.inspection import Inspection, inspect_model, preview_load
+from numadeck.loading.inspection import Inspection, inspect_settings, preview_load
 from numadeck.loading.random_weights import RandomCheckpoint
 from numadeck.monitor import Monitor
 from numadeck.planning.fit import Credit
@@ -60,14 +60,14 @@ def load_without_text(settings: Settings, monitor: Monitor) -> Runner:
 def prepare(settings: Settings, monitor: Monitor, credit: Credit | None = None) -> Prepared:
     """Everything that can be done while another model is still loaded."""
     started = time.perf_counter()
-    inspection = inspect_model(settings.model, settings.task, monitor)
+    inspection = inspect_settings(settings, monitor)
     draft = inspection.draft_for(settings, monitor)  # Opened here, where it can be cancelled.
     preview = preview_load(inspection, settings, credit)
     require_fit(preview.review, settings)
     for warning in preview.warnings:
         monitor.warn(warning)
     text = None
-    if draft and not draft.head:
+    if draft and draft.is_whole_model:
         text = inspection.checkpoint.load_text(monitor)
         require_same_tokens(draft, inspection.mapped.program, text.tokenizer, monitor)
     seconds = time.perf_counter() - started

@@ -8,6 +8,9 @@ import numpy as np
 from numadeck.arrays import Floats
 from numadeck.backends.batch import Output
 from numadeck.backends.solo import require_room, require_tokens
+from numadeck.checkpoints.embedding import Transform
+from numadeck.checkpoints.stored.sentence_modules import ACTIVATIONS, sigmoid
+from numadeck.errors import PromptError, UnsupportedModelError
 from numadeck.loading.embedding import EmbeddingInput
 from numadeck.monitor import Monitor
 from numadeck.protocol.results import LabelScore, Reward
@@ -54,13 +57,62 @@ def classify(runner: Runner, prompt: Prompt, monitor: Monitor) -> tuple[LabelSco
     # As in transformers, the head is read at the last token that is not padding.
     padding = config.get("pad_token_id")
     last = max((at for at, token in enumerate(tokens) if token != padding), default=0)
-    [outputs] = _read(runner, tokens, (last,), monitor).logits
+    place = 0 if runner.inspection.mapped.spec.has_pooler else last
+    [outputs] = _read(runner, tokens, (place,), monitor).logits
     if len(outputs) == 1 or config.get("problem_type") == "multi_label_classification":
-        chances = np.exp(-np.logaddexp(0, -outputs))
+        chances = sigmoid(outputs)
     else:
         chances = np.exp(log_softmax(outputs))
     labels = runner.preview.summary.labels
     return tuple(map(LabelScore, labels, outputs.tolist(), chances.tolist()))
+
+
+def rerank(runner: Runner, query: str, documents: Sequence[str], monitor: Monitor) -> Floats:
+    """A score for each document, as sentence-transformers' CrossEncoder gives it."""
+    logits = rerank_logits(runner, query, documents, monitor)
+    return _score_activation(runner)(logits)
+
+
+def rerank_logits(runner: Runner, query: str, documents: Sequence[str], monitor: Monitor) -> Floats:
+    runner.require_task("classify")
+    if not runner.preview.summary.can_rerank:
+        raise PromptError(
+            f"{runner.preview.name} is no reranker.", "Load an encoder that has a single label."
+        )
+    if isinstance(documents, str) or not all(isinstance(t, str) for t in (query, *documents)):
+        raise PromptError("Reranking takes a query and a list of documents.", "Give all as text.")
+    if not documents:
+        raise PromptError("There is nothing to rank.", "Give at least one document with the query.")
+    tokenizer, readings = runner.text.require_tokenizer(), []
+    for document in documents:
+        monitor.check()
+        tokenizer.check_room(query + document, runner.context)
+        tokens, second = tokenizer.encode_pair(query, document)
+        _require_readable(runner, runner.encode(tokens))
+        readings.append(Reading(tokens, (0,), hidden=False))
+        readings[-1].second_text = second
+    logits = np.empty(len(readings), np.float32)
+    with closing(runner.run(readings, monitor)) as outputs:
+        for at, output in outputs:
+            logits[at] = output.logits[0, 0]
+    return logits
+
+
+def _score_activation(runner: Runner) -> Transform:
+    config = runner.inspection.mapped.config
+    own = config.get("sentence_transformers")
+    stated = str(
+        runner.inspection.checkpoint.embedding.score_activation
+        or (isinstance(own, dict) and own.get("activation_fn"))
+        or config.get("sbert_ce_default_activation_function")
+        or "Sigmoid"
+    )
+    if (activation := ACTIVATIONS.get(stated.rpartition(".")[2])) is None:
+        raise UnsupportedModelError(
+            f"{runner.preview.name} scores with {stated:.80}, which numadeck does not implement.",
+            "Remove the activation from its config.",
+        )
+    return activation
 
 
 def reward(runner: Runner, prompt: Prompt, monitor: Monitor) -> Reward:

@@ -8,13 +8,15 @@ import msgspec
 from msgspec.structs import replace
 
 from numadeck.checkpoints.library import scan_library
+from numadeck.checkpoints.stored.sentence_modules import sigmoid
 from numadeck.errors import FitError
 from numadeck.hardware import compiling, device_report
 from numadeck.hardware.topology import read_topology
 from numadeck.loading.choosing import fit_choices
+from numadeck.loading.library import with_support
 from numadeck.protocol import commands, events
 from numadeck.protocol.events import Result
-from numadeck.protocol.results import TokenLogprob
+from numadeck.protocol.results import LabelScore, TokenLogprob
 from numadeck.runtime import tasks
 from numadeck.runtime.meter import ReplyMeter
 from numadeck.runtime.runner import Reply, Runner
@@ -47,7 +49,7 @@ def _describe_machine(state: EngineState, job: Job, command: commands.DescribeMa
 
 
 def _list_library(state: EngineState, job: Job, command: commands.ListLibrary) -> Result:
-    return events.LibraryListed(tuple(scan_library(command.folders, job)))
+    return events.LibraryListed(tuple(map(with_support, scan_library(command.folders, job))))
 
 
 def _plan(state: EngineState, job: Job, command: commands.Plan) -> Result:
@@ -107,6 +109,13 @@ def _embed(state: EngineState, job: Job, command: commands.Embed) -> Result:
 
 def _classify(state: EngineState, job: Job, command: commands.Classify) -> Result:
     return events.Classified(tasks.classify(state.models.require(command.model), command.text, job))
+
+
+def _rerank(state: EngineState, job: Job, command: commands.Rerank) -> Result:
+    runner, documents = state.models.require(command.model), command.documents
+    logits = tasks.rerank_logits(runner, command.query, documents, job)
+    scores = map(LabelScore, documents, logits.tolist(), sigmoid(logits).tolist())
+    return events.Classified(tuple(scores))
 
 
 def _score_reward(state: EngineState, job: Job, command: commands.ScoreReward) -> Result:
@@ -183,6 +192,7 @@ _HANDLERS: dict[type[commands.Command], Callable[[EngineState, Job, Any], Result
     commands.Generate: _generate,
     commands.Embed: _embed,
     commands.Classify: _classify,
+    commands.Rerank: _rerank,
     commands.ScoreReward: _score_reward,
     commands.Bench: _bench,
     commands.MeasureQuality: workbench.measure_quality,

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 from numadeck.hardware.memory_sampler import MemorySampler
 from numadeck.hardware.topology import read_topology
-from numadeck.loading.inspection import Inspection, inspect_model, preview_load
+from numadeck.loading.inspection import Inspection, inspect_settings, preview_load
 from numadeck.planning.fit import Credit
 from numadeck.planning.review import PlanReview
 from numadeck.protocol.events import LoadStarted, ModelUnloaded
@@ -25,7 +25,7 @@ _HEADERS_FRESH_S = 60.0
 
 @dataclass
 class _Previewed:
-    key: tuple[str, str] = ("", "")
+    key: tuple[str | None, ...] = ()
     inspection: Inspection | None = None
     used_at: float = field(default_factory=time.monotonic)
     lock: threading.Lock = field(default_factory=threading.Lock)
@@ -44,13 +44,13 @@ class EngineState:
         self._previewed = _Previewed()
 
     def preview(self, settings: Settings, job: Job) -> Preview:
-        key, entry = (settings.model, settings.task), self._previewed
+        key, entry = (settings.model, settings.task, settings.adapter), self._previewed
         if entry.key != key or time.monotonic() - entry.used_at > _HEADERS_FRESH_S:
             entry = self._previewed = _Previewed(key)
         # Previews that were overtaken while they waited here drop out, which keeps the last quick.
         with entry.lock:
             job.check()
-            entry.inspection = entry.inspection or inspect_model(settings.model, settings.task, job)
+            entry.inspection = entry.inspection or inspect_settings(settings, job)
             entry.used_at = time.monotonic()
             return preview_load(entry.inspection, settings, self.credit())
 

@@ -17,7 +17,7 @@ from numadeck.settings.kinds import (
     Task,
     WeightLayout,
 )
-from numadeck.settings.names import Address, DeviceName, DraftSource, IsaName
+from numadeck.settings.names import Address, DeviceName, DraftSource, IsaName, OptionalAddress
 from numadeck.settings.pairs import LayoutSwitches, RoleStores
 from numadeck.settings.readers import SWITCH_WORDS, Count, OneOf, Share, Switch
 from numadeck.settings.setting import Group, Setting, annotations_of
@@ -51,9 +51,14 @@ class Settings(msgspec.Struct, frozen=True, forbid_unknown_fields=True, omit_def
         _auto_or(Pooling, {"last_token": "last", "average": "mean"}), "KIND",
     )] = "auto"
     draft: Annotated[str | None, Setting(
-        "Model", "Draft", "Proposes several tokens for each step to verify, by lookup, with a "
-        "smaller model or with draft heads. The output stays the same.",
+        "Model", "Draft", "Proposes several tokens for each step to verify, by lookup, with "
+        "the model's own layer for it (mtp), a smaller model or draft heads. The output stays the "
+        "same.",
         DraftSource(), "SOURCE",
+    )] = None
+    adapter: Annotated[str | None, Setting(
+        "Model", "Adapter", "The folder or hub id of a LoRA adapter, merged while loading.",
+        OptionalAddress(), "ADAPTER",
     )] = None
 
     device: Annotated[str, Setting(

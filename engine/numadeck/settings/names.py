@@ -15,13 +15,18 @@ class Address(Reader):
         return text
 
 
-class DraftSource(Reader):
-    wanted = "lookup, or the address of a smaller model or of draft heads"
+class OptionalAddress(Reader):
+    wanted = Address.wanted
 
     def read(self, value: object) -> str | None:
-        if word(value) in ("off", "none", "false"):
-            return None
-        return "lookup" if word(value) == "lookup" else Address().read(value)
+        return None if word(value) in ("off", "none", "false") else Address().read(value)
+
+
+class DraftSource(OptionalAddress):
+    wanted = "lookup, mtp, or the address of a smaller model or of draft heads"
+
+    def read(self, value: object) -> str | None:
+        return word(value) if word(value) in ("lookup", "mtp") else super().read(value)
 
 
 class DeviceName(Reader):

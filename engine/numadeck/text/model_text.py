@@ -11,6 +11,23 @@ from numadeck.text.tokenizer import Tokenizer
 
 Message = Mapping[str, Any]  # At least "role" and "content".
 
+_MEDIA = {"image": "an image", "video": "a video", "audio": "sound"}
+
+
+def refuse_media(message: Message, subject: str) -> None:
+    """Multimodal checkpoints load, so people will try."""
+    content = message.get("content")
+    parts = (
+        [part for part in content if isinstance(part, Mapping)] if isinstance(content, list) else []
+    )
+    kinds = [str(part.get("type")) for part in parts] + [key for key in message if message[key]]
+    for mark, medium in _MEDIA.items():
+        if any(mark in str(kind) for kind in kinds):
+            raise PromptError(
+                f"{subject} holds {medium}, but numadeck runs only the text side of a model.",
+                "Leave it out, or describe it in words.",
+            )
+
 
 class ChatFormat(ABC):
     stop_strings: tuple[str, ...] = ()  # Text that ends a reply in this format.
@@ -48,6 +65,8 @@ class ModelText:
         if not messages:
             raise PromptError("The conversation is empty.", "Give at least one message.")
         for number, message in enumerate(messages, 1):
+            if isinstance(message, Mapping):
+                refuse_media(message, f"Message {number}")
             if not isinstance(message, Mapping) or not all(
                 isinstance(message.get(key), str) for key in ("role", "content")
             ):

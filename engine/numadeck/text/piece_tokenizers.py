@@ -107,7 +107,15 @@ class SentencePieceTokenizer(PieceTokenizer):
 class RankTokenizer(PieceTokenizer):
     """A tiktoken file: on each line, a token's bytes in base64 and its rank."""
 
-    def __init__(self, lines: str, pattern: str, specials: Sequence[str], nfc: bool) -> None:
+    def __init__(
+        self,
+        lines: str,
+        pattern: str,
+        specials: Sequence[str] | Mapping[str, int],
+        nfc: bool,
+        ordinary: Collection[str] = (),
+    ) -> None:
+        """Specials without ids of their own follow the ranks."""
         import tiktoken
 
         rows = (line.split() for line in lines.splitlines() if line.strip())
@@ -122,7 +130,8 @@ class RankTokenizer(PieceTokenizer):
         )
         self._nfc = nfc
         added = {name: len(ranks) + place for place, name in enumerate(specials)}
-        super().__init__(len(ranks), added)
+        self._ranks = len(ranks)
+        super().__init__(len(ranks), specials if isinstance(specials, Mapping) else added, ordinary)
 
     def _encode_piece(self, text: str, first: bool) -> list[int]:
         try:
@@ -131,4 +140,4 @@ class RankTokenizer(PieceTokenizer):
             raise PromptError(f"The model's tokenizer cannot encode this text: {error}.") from None
 
     def _piece_bytes(self, token: int, first: bool) -> bytes:
-        return self._encoding.decode_single_token_bytes(token)
+        return self._encoding.decode_single_token_bytes(token) if token < self._ranks else b""

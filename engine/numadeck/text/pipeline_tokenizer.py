@@ -33,6 +33,10 @@ class PipelineTokenizer(Tokenizer):
         inner = [place for place, added in enumerate(framed.special_tokens_mask) if not added]
         self.prefix_ids = tuple(framed.ids[: inner[0]] if inner else framed.ids)
         self.suffix_ids = tuple(framed.ids[inner[-1] + 1 :] if inner else ())
+        pair, length = pipeline.encode("a", "a"), len(inner)
+        start, stop = len(self.prefix_ids) + length, len(pair) - len(self.suffix_ids) - length
+        self.between_ids = tuple(pair.ids[start:stop])
+        self.marks_second = any(pair.type_ids)
 
     def token_id(self, spelling: str) -> int | None:
         token: int | None = self.pipeline.token_to_id(spelling)

@@ -17,6 +17,8 @@ class Tokenizer(ABC):
     special_ids: frozenset[int]
     prefix_ids: tuple[int, ...] = ()  # What a raw prompt starts with, such as BOS.
     suffix_ids: tuple[int, ...] = ()
+    between_ids: tuple[int, ...] = ()  # The two texts of a pair.
+    marks_second = False  # Whether the model is told which tokens are of the second text.
 
     def encode(self, text: str, add_special: bool = True) -> list[int]:
         """Ids for text in which special tokens may be spelled out. Never truncates."""
@@ -25,6 +27,12 @@ class Tokenizer(ABC):
             return ids
         spelled_out = tuple(ids[: len(self.prefix_ids)]) == self.prefix_ids
         return [*(() if spelled_out else self.prefix_ids), *ids, *self.suffix_ids]
+
+    def encode_pair(self, first: str, second: str) -> tuple[list[int], int | None]:
+        """The ids, and where the second text begins if the model is told."""
+        lead = [*self.prefix_ids, *self.encode(first, add_special=False), *self.between_ids]
+        ids = [*lead, *self.encode(second, add_special=False), *self.suffix_ids]
+        return ids, len(lead) if self.marks_second else None
 
     def check_room(self, text: str, context: int) -> None:
         """Refuse a text far beyond `context` early: encoding takes hundreds of bytes a letter."""

@@ -14,7 +14,7 @@ from numadeck.backends.backend import Backend
 from numadeck.backends.solo import SoloSequence
 from numadeck.bundled import resource
 from numadeck.errors import PromptError, SettingsError
-from numadeck.loading.inspection import Inspection, inspect_model, preview_load
+from numadeck.loading.inspection import Inspection, inspect_settings, preview_load
 from numadeck.loading.sections import (
     SectionLoader,
     States,
@@ -70,7 +70,7 @@ def measure_quality(
         text, text_name = evaluation_text(), "the bundled text"
     elif not text.strip():
         raise PromptError(f"{text_name or 'The text'} is empty.", "Give some text.")
-    inspection = inspect_model(settings.model, settings.task, monitor)
+    inspection = inspect_settings(settings, monitor)
     if obstacle := obstacle_to_quality(inspection, settings):
         raise PromptError(obstacle, "Choose a language model with real weights.")
     preview = preview_load(inspection, structs.replace(settings, draft=None))

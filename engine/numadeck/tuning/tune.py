@@ -15,7 +15,7 @@ from numadeck.errors import (
 )
 from numadeck.hardware.topology import read_topology
 from numadeck.loading.draft import require_same_tokens
-from numadeck.loading.inspection import inspect_model, preview_load
+from numadeck.loading.inspection import inspect_settings, preview_load
 from numadeck.monitor import Monitor, Quiet
 from numadeck.planning.mixing import rounded_to_4_bits
 from numadeck.planning.plan import LoadPlan
@@ -101,7 +101,7 @@ class _Search:
         meter: Meter | None,
     ) -> None:
         self._start, self._request, self._on_update = start, request, on_update
-        self._inspection = inspect_model(start.model, start.task, monitor)
+        self._inspection = inspect_settings(start, monitor)
         draft = self._inspection.draft_for(start, monitor)
         self._require_hope()
         text = self._inspection.checkpoint.load_text(monitor)

@@ -113,8 +113,10 @@ class LibraryDialog(Dialog):
         rows: list[Row] = [
             (
                 entry.name,
-                entry.architecture,
-                entry.file_format + ("" if entry.complete else ", incomplete"),
+                entry.architecture + (f" for {short_name(entry.base)}" if entry.base else ""),
+                entry.file_format
+                + ("" if entry.complete else ", incomplete")
+                + (", not supported" if entry.problem else ""),
                 Figure(entry.size_bytes, format_bytes(entry.size_bytes)),
                 "hub cache" if entry.source == "hub" else entry.source,
             )

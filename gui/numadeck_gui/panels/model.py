@@ -36,15 +36,19 @@ class ModelPanel(Panel):
         self.open.setMenu(menu)
         self.family, self.figures = Line(style="strong", tone="text"), Line()
         self._warnings = Line(tone="warning")
-        self._summary = frame(column(self.family, self.figures, self._warnings, spacing=1))
+        self.on_disk = Line()
+        lines = column(self.family, self.figures, self.on_disk, self._warnings, spacing=1)
+        self._summary = frame(lines)
 
         self.task, self.draft = Choice(), Choice()
-        self.pooling = Choice()
+        self.pooling, self.adapter = Choice(), Choice()
+        self.adapter.edited.connect(self._choose_adapter)
         self.draft.edited.connect(self._choose_draft)
         fields = (
             (self.form.add("task", self.task), 1),
             (self.form.add("pooling", self.pooling), 1),
             (self.form.add("draft", self.draft, bound=False), 1),
+            (self.form.add("adapter", self.adapter, bound=False), 1),
         )
         source = row((self.address, 1), self.browse, self.open, spacing=5)
         self.arrange((self.tensors,), source, self._summary, self.notice, row(*fields, spacing=6))
@@ -88,6 +92,9 @@ class ModelPanel(Panel):
             self.family.show_text("Reading the model's headers…" if state.is_planning else "")
             self.figures.show_text("")
 
+        note = preview.review.disk_note if preview else ""
+        self.on_disk.setVisible(bool(note))
+        self.on_disk.show_text(note, detail=note)
         warnings = preview.warnings if preview else ()
         self._warnings.setVisible(bool(warnings))
         self._warnings.show_text(" ".join(warnings), detail="\n".join(warnings))
@@ -97,9 +104,16 @@ class ModelPanel(Panel):
         pooling = preview and settings.pooling == "auto" and preview.pooling
         self.pooling.set_options(options_of("pooling", pooling))
         drafts = [Option(None, "Off"), Option("lookup", "Lookup in the prompt")]
-        if settings.draft not in (None, "lookup"):
+        if settings.draft == "mtp" or (preview and preview.summary.has_mtp):
+            drafts.append(Option("mtp", "The model's MTP layer"))
+        if settings.draft not in (None, "lookup", "mtp"):
             drafts.append(Option(settings.draft, short_name(settings.draft or "")))
         self.draft.set_options([*drafts, Option(_ANOTHER_MODEL, "A smaller model or draft head…")])
+        adapters = [Option(None, "None")]
+        if settings.adapter:
+            adapters.append(Option(settings.adapter, short_name(settings.adapter)))
+        self.adapter.set_options([*adapters, Option(_ANOTHER_MODEL, "A LoRA adapter…")])
+        self.form.show("adapter", settings.adapter)
         can_draft = task in ("auto", "generate") or settings.draft
         self.form.show("task", settings.task, why="Auto follows the architecture's name.")
         self.form.show("pooling", settings.pooling, why="Auto follows the model's files.")
@@ -145,3 +159,10 @@ class ModelPanel(Panel):
             self.library.ask("Choose a draft", lambda model: self.session.edit(draft=model))
         else:
             self.session.edit(draft=draft)
+
+    def _choose_adapter(self, adapter: object) -> None:
+        if adapter is _ANOTHER_MODEL:
+            self.refresh()
+            self.library.ask("Choose an adapter", lambda found: self.session.edit(adapter=found))
+        else:
+            self.session.edit(adapter=adapter)

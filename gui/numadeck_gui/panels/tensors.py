@@ -59,17 +59,16 @@ def _summary(preview: Preview) -> str:
 
 
 def _tensor_rows(preview: Preview) -> list[Row]:
-    planned = {weight.name: weight for weight in preview.review.plan.weights}
     return [
         (
             tensor.tensor,
             ", ".join(dict.fromkeys(tensor.roles)) or "not used",
             Figure(prod(tensor.shape), " × ".join(map(str, tensor.shape))),
             tensor.encoding,
-            ", ".join(dict.fromkeys(planned[name].format for name in tensor.weights)),
-            ", ".join(dict.fromkeys(planned[name].store for name in tensor.weights)),
+            formats,
+            stores,
         )
-        for tensor in preview.tensors
+        for tensor, formats, stores in preview.destinations()
     ]
 
 

@@ -1,6 +1,7 @@
 """The first tab: a chat, or the display that fits the loaded model's task."""
 
 from functools import partial
+from typing import Literal
 
 from PySide6.QtCore import Signal
 from PySide6.QtWidgets import QStackedLayout, QStackedWidget
@@ -15,14 +16,18 @@ from numadeck_gui.views.task_results import EmbeddingRows, LabelBars, RewardText
 from numadeck_gui.widgets.controls import copy_button
 from numadeck_gui.widgets.layout import STRETCH, EmptyState, column, frame, row, scrolled
 
-_DISPLAYS: dict[Task, type[EmbeddingRows | LabelBars | RewardText]] = {
+Job = Task | Literal["rerank"]
+
+_DISPLAYS: dict[Job, type[EmbeddingRows | LabelBars | RewardText]] = {
     "embed": EmbeddingRows,
     "classify": LabelBars,
+    "rerank": LabelBars,
     "reward": RewardText,
 }
-_INVITATIONS: dict[Task, tuple[str, str]] = {
+_INVITATIONS: dict[Job, tuple[str, str]] = {
     "embed": ("Embed and compare texts", "One text on each line (Shift+Enter starts another)"),
     "classify": ("Classify a text", "A text to give a probability for each label"),
+    "rerank": ("Rank documents", "A query, then one document on each line (Shift+Enter)"),
     "reward": ("Score a text", "A text to give a reward for each token"),
 }
 
@@ -30,7 +35,7 @@ _INVITATIONS: dict[Task, tuple[str, str]] = {
 class HeadView(PromptView):
     """Embeds, classifies or scores. The prompt stays in its box, to be varied."""
 
-    def __init__(self, session: Session, task: Task) -> None:
+    def __init__(self, session: Session, task: Job) -> None:
         super().__init__(session)
         self._task = task
         self.display = _DISPLAYS[task]()
@@ -49,6 +54,7 @@ class HeadView(PromptView):
         command, title = {
             "embed": (commands.Embed(lines), "Embedding"),
             "classify": (commands.Classify(text), "Classifying"),
+            "rerank": (commands.Rerank("".join(lines[:1]), lines[1:]), "Ranking"),
             "reward": (commands.ScoreReward(text), "Scoring"),
         }[self._task]
         show = partial(self._show, lines)
@@ -88,7 +94,8 @@ class TaskTab(QStackedWidget):
         model = self._session.state.model
         if model is None or model is self._head_model:
             return
-        self._head_model, task = model, model.preview.summary.task
+        self._head_model, summary = model, model.preview.summary
+        task: Job = "rerank" if summary.can_rerank else summary.task
         draft = self.head.composer.toPlainText() if self.head else ""
         if self.head:
             self.removeWidget(self.head)

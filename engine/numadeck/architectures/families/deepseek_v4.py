@@ -182,6 +182,7 @@ def deepseek_v4(config: Config) -> DecoderSpec:
         routed_scaling_factor=1.5,
         swiglu_limit=10.0,
         num_hash_layers=3,
+        num_nextn_predict_layers=1,
     )
     # It has one shared expert, no groups, and weights that sum to 1, whatever the config says.
     fixed = config.with_values(n_shared_experts=1, norm_topk_prob=True, n_group=1, topk_group=1)

@@ -153,7 +153,7 @@ def nemotron_h(config: Config) -> DecoderSpec:
     )
     prediction = None
     if spare := config.optional_size("num_nextn_predict_layers"):
-        prediction = PredictionSpec(_layers(config, "mtp_", "*E"), replace(_NAMES, base="mtp."), 0)
+        prediction = PredictionSpec(_layers(config, "mtp_", "*E"), "mtp.")
     return DecoderSpec(
         hidden_size=config.size("hidden_size"),
         vocabulary=config.size("vocab_size"),

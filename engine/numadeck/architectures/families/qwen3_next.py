@@ -90,7 +90,7 @@ def delta_net_decoder(config: Config, *packed: Packed, gate: Activation = "silu"
         spec.with_layers(recurrent_layers(config), attention=None, recurrence=delta_net),
         norm=replace(spec.norm, stored_minus_one=True),
         names=names,
-        prediction=PredictionSpec(spec.layers[-1:], replace(names, base="mtp."), 0),
+        prediction=PredictionSpec(spec.layers[-1:], "mtp."),
     )
 
 

@@ -36,5 +36,4 @@ class Gguf:
         spec = replace(spec, names=names, spare_layers=file.spare_layers)
         spec = self.adapt(spec, file) if self.adapt else spec
         prediction = spec.prediction if file.spare_layers else None
-        prediction = prediction and replace(prediction, names=spec.names, first=len(spec.layers))
-        return replace(spec, prediction=prediction)
+        return replace(spec, prediction=prediction and replace(prediction, base=None))

@@ -19,7 +19,7 @@ from numadeck.text.patterns import (
 )
 
 KEY = "tokenizer.ggml."
-MODELS = ("llama", "gpt2", "gemma4", "bert")
+MODELS = ("llama", "gpt2", "gemma4", "bert", "t5")
 
 
 @dataclass(frozen=True, slots=True)
@@ -57,7 +57,7 @@ _TEKKEN = _cuts(rf"{_CASED_WORDS}|{DIGIT}|{SIGNS}[\r\n/]*|{SPACES}")
 # The first name of each is the one that an export gets.
 _KINDS = {
     "gpt-2 phi-2 mpt olmo jais trillion granite-docling gigachat a.x-4.0 mellum exaone4 "
-    "jina-es jina-de": _cuts(GPT2),
+    "jina-es jina-de roberta-bpe": _cuts(GPT2),
     "smollm refact starcoder command-r codeshell exaone minerva-7b mellum2": _cuts(DIGIT, GPT2),
     "llama-bpe llama3 llama-v3 falcon3 falcon-h1 midm-2.0 lfm2 jina-v5-nano": replace(
         _LLAMA3, whole_words_first=True, adds_bos=True
@@ -91,6 +91,7 @@ _KINDS = {
         rf"{WORDS}|{DIGIT}|{SIGNS}[\r\n]*|\s*[\r\n]|{BLANKS}"
     ),
     "seed-coder": _cuts(rf"{WORDS}|{DIGIT}|{SIGNS}|{SPACES}"),
+    "kimi-k2": _cuts(patterns.KIMI),
     "laguna": _cuts(_LINES, patterns.QWEN),
     "gemma4": PreTokenizer((_LINES,), adds_bos=True, byte_level=False),
     "sarvam-moe domyn-small": PreTokenizer((_LINES,), byte_level=False),

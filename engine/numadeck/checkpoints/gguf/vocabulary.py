@@ -27,6 +27,7 @@ from numadeck.text.tokenizer import Tokenizer
 _SET_APART = {TokenKind.UNKNOWN, TokenKind.CONTROL, TokenKind.USER_DEFINED}
 _USUAL_IDS = {
     "llama": {"unknown": 0, "bos": 1, "eos": 2},
+    "t5": {"unknown": 3, "bos": 0, "eos": 2},  # XLM-RoBERTa is the only family that has it.
     "bert": {"unknown": 100, "bos": 101, "seperator": 102},  # GGUF's own spelling.
 }
 
@@ -51,7 +52,10 @@ def build_tokenizer(metadata: Metadata) -> Tokenizer:
             _set_apart(_word_pieces(metadata, tokens, kinds), tokens, kinds),
             True,
         )
-        tokenizer.suffix_ids = named_id(metadata, "seperator")
+        tokenizer.between_ids = tokenizer.suffix_ids = named_id(metadata, "seperator")
+    elif model == "t5":
+        tokenizer, usually_bos = _set_apart(_unigrams(metadata, tokens), tokens, kinds), True
+        tokenizer.suffix_ids = named_id(metadata, "eos")
     else:
         pre = pre_tokenizer_name(metadata) or ""
         vocabulary = {token: place for place, token in enumerate(tokens)}
@@ -65,6 +69,9 @@ def build_tokenizer(metadata: Metadata) -> Tokenizer:
         tokenizer.prefix_ids = named_id(metadata, "bos")
     if metadata.values.get(KEY + "add_eos_token") and model != "bert":
         tokenizer.suffix_ids = named_id(metadata, "eos")
+    if model == "t5" or pre_tokenizer_name(metadata) == "roberta-bpe":
+        tokenizer.between_ids = tokenizer.suffix_ids * 2
+    tokenizer.marks_second = model == "bert"
     return tokenizer
 
 
@@ -127,6 +134,22 @@ def _word_pieces(
     pipeline.normalizer = normalizers.BertNormalizer(strip_accents=strips, lowercase=lowercase)
     pipeline.pre_tokenizer = pre_tokenizers.BertPreTokenizer()
     pipeline.decoder = decoders.WordPiece(cleanup=False)
+    return pipeline
+
+
+def _unigrams(metadata: Metadata, tokens: Sequence[str]) -> tokenizers.Tokenizer:
+    scores = metadata.require(KEY + "scores", np.ndarray).tolist()
+    [unknown] = named_id(metadata, "unknown")
+    pipeline = tokenizers.Tokenizer(models.Unigram(list(zip(tokens, scores, strict=True)), unknown))
+    steps: list[normalizers.Normalizer] = []
+    if (table := metadata.get(KEY + "precompiled_charsmap", np.ndarray)) is not None:
+        steps.append(normalizers.Precompiled(table.tobytes()))
+    if metadata.values.get(KEY + "remove_extra_whitespaces"):
+        steps += [normalizers.Replace(tokenizers.Regex(" +"), " "), normalizers.Strip()]
+    pipeline.normalizer = normalizers.Sequence(steps)
+    scheme = "always" if metadata.values.get(KEY + "add_space_prefix", True) else "never"
+    pipeline.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme=scheme)
+    pipeline.decoder = decoders.Metaspace(prepend_scheme=scheme)
     return pipeline
 
 

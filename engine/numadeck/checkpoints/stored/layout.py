@@ -94,7 +94,7 @@ def rival_warnings(files: ModelFiles, entry: str, chosen: Collection[str]) -> li
     if ADAPTER_CONFIG in names:
         warnings.append(
             f"{files.name} also holds a LoRA adapter, which is not applied: only {entry} is used. "
-            "Unless it is merged already, merge it with peft."
+            "Unless it is merged already, give the folder as the adapter too."
         )
     return warnings
 

@@ -30,7 +30,15 @@ _MODES: dict[str, tuple[Pooling, str]] = {
     "weightedmean": ("weighted_mean", "weightedmean_tokens"),
     "lasttoken": ("last", "lasttoken"),
 }
-_ACTIVATIONS: dict[str, Transform] = {
+
+
+def sigmoid(values: Floats) -> Floats:
+    chances: Floats = np.exp(-np.logaddexp(0, -values))
+    return chances
+
+
+ACTIVATIONS: dict[str, Transform] = {
+    "Sigmoid": sigmoid,
     "Identity": lambda values: values,
     "Tanh": np.tanh,
     "ReLU": lambda values: np.maximum(values, 0),
@@ -55,6 +63,7 @@ class _Options(msgspec.Struct):
     prompts: dict[str, str | None] | None = None
     default_prompt_name: str | None = None
     truncate_dim: int | None = None
+    activation_fn: str | None = None
 
 
 class _Dense(msgspec.Struct):
@@ -95,11 +104,16 @@ class _Reader:
             prompt=(options.prompts or {}).get(options.default_prompt_name or "") or "",
             lower_case=inputs.do_lower_case,
             most_dimensions=max(options.truncate_dim or 0, 0) or None,
-            trained_tokens=inputs.max_seq_length,
+            trained_tokens=inputs.max_seq_length or self._tokenizer_limit(),
+            score_activation=options.activation_fn or "",
         )
         for module in modules:
             recipe = self._with_module(recipe, module)
         return recipe
+
+    def _tokenizer_limit(self) -> int | None:
+        stated = self._optional("tokenizer_config.json").get("model_max_length")
+        return stated if type(stated) is int and stated > 0 else None
 
     def _with_module(self, recipe: EmbeddingRecipe, module: _Module) -> EmbeddingRecipe:
         package, kind = module.type.partition(".")[0], module.type.rpartition(".")[2]
@@ -140,7 +154,7 @@ class _Reader:
             return Stage(kind, partial(_layer_norm, self._weights(folder), width), (width, width))
         dense = msgspec.convert(options, _Dense)
         activation = dense.activation_function
-        if not activation.startswith("torch.") or activation.rpartition(".")[2] not in _ACTIVATIONS:
+        if not activation.startswith("torch.") or activation.rpartition(".")[2] not in ACTIVATIONS:
             raise self._unsupported(f"the activation {activation:.80}", f"{folder}config.json")
         widths = dense.in_features, dense.out_features
         return Stage(kind, partial(_dense, self._weights(folder), dense), widths)
@@ -197,7 +211,7 @@ def _dense(weights: _Weights, options: _Dense) -> Transform:
         weights.read("linear.weight", shape),
         weights.read("linear.bias", shape[:1], True),
     )
-    activation = _ACTIVATIONS[options.activation_function.rpartition(".")[2]]
+    activation = ACTIVATIONS[options.activation_function.rpartition(".")[2]]
     if not options.use_residual:
         return lambda values: activation(matrix @ values + bias)
     if shape[0] == shape[1]:

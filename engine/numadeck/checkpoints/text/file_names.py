@@ -8,7 +8,9 @@ _VOCABULARY_FILES = (
     ("tokenizer.json",),
     ("qwen.tiktoken",),
     ("tokenizer.model",),
+    ("tiktoken.model",),
     ("vocab.json", "merges.txt"),
+    ("vocab.txt",),
 )
 GLM_CODE = "tokenization_chatglm.py"  # Only searched as text, to tell ChatGLM2 from 3.
 _OPTION_FILES = (

@@ -66,7 +66,9 @@ def build_tokenizer(source: TokenizerSource) -> Tokenizer:
         "tokenizer.json": (_from_pipeline, ["tokenizers"]),
         "qwen.tiktoken": (_from_qwen_ranks, ["tiktoken"]),
         "tokenizer.model": (_from_sentencepiece, ["sentencepiece"]),
+        "tiktoken.model": (_from_kimi_ranks, ["tiktoken"]),
         "vocab.json": (_from_merges, ["tokenizers"]),
+        "vocab.txt": (_from_word_pieces, ["tokenizers"]),
     }[first]
     if first == "tokenizer.model" and source.family == "chatglm":
         build, libraries = _from_glm_model, ["sentencepiece", "tiktoken"]
@@ -113,6 +115,17 @@ def _from_merges(source: TokenizerSource) -> Tokenizer:
     return _complete(pipeline, source)
 
 
+def _from_word_pieces(source: TokenizerSource) -> Tokenizer:
+    lines, options = _read(source, "vocab.txt").removesuffix("\n").split("\n"), source.options
+    built = tokenizers.BertWordPieceTokenizer(
+        {line: place for place, line in enumerate(lines)},
+        handle_chinese_chars=options.get("tokenize_chinese_chars") is not False,
+        strip_accents=options.get("strip_accents"),
+        lowercase=options.get("do_lower_case") is not False,
+    )
+    return _complete(tokenizers.Tokenizer.from_str(built.to_str()), source)
+
+
 def _complete(pipeline: tokenizers.Tokenizer, source: TokenizerSource) -> Tokenizer:
     """Add what the configuration knows and the vocabulary file does not."""
     known = pipeline.get_added_tokens_decoder()
@@ -133,6 +146,18 @@ def _complete(pipeline: tokenizers.Tokenizer, source: TokenizerSource) -> Tokeni
 
 def _from_qwen_ranks(source: TokenizerSource) -> Tokenizer:
     return RankTokenizer(_read(source, "qwen.tiktoken"), patterns.QWEN, _QWEN_SPECIALS, nfc=True)
+
+
+def _from_kimi_ranks(source: TokenizerSource) -> Tokenizer:
+    """Such a file does not say how text is cut, and only Kimi is known to use this name."""
+    added = source.added()
+    return RankTokenizer(
+        _read(source, "tiktoken.model"),
+        patterns.KIMI,
+        {entry.content: token for token, entry in added.items()},
+        nfc=False,
+        ordinary={entry.content for entry in added.values() if not entry.special},
+    )
 
 
 def _read_model(source: TokenizerSource) -> bytes:

@@ -10,6 +10,7 @@ from numadeck.checkpoints.checkpoint import Checkpoint
 from numadeck.loading.draft import Draft
 from numadeck.runtime.drafting.heads import MedusaSource, SpeculatorSource
 from numadeck.runtime.drafting.lookup import Lookup
+from numadeck.runtime.drafting.own_layer import OwnLayer, Predictor
 from numadeck.runtime.drafting.paced import PacedDrafter
 from numadeck.runtime.drafting.small_model import SmallModel
 from numadeck.runtime.drafting.source import DraftSource
@@ -30,6 +31,9 @@ def load_drafter(
         return PacedDrafter(Lookup(), target.program)
     checkpoint, program = draft.checkpoint, draft.program
     vocabulary = target.program.vocabulary or 0
+    if prediction := draft.prediction:
+        predictor = Predictor(prediction, checkpoint, load_backend(checkpoint, program), target)
+        return PacedDrafter(OwnLayer(predictor), target.program)
     if head := draft.head:
         return PacedDrafter(_load_head(head, checkpoint, target, load_backend), target.program)
 

@@ -5,6 +5,7 @@ from weakref import WeakKeyDictionary
 
 from numadeck.architectures.program import Program
 from numadeck.architectures.rope import turns_alike
+from numadeck.arrays import Floats
 from numadeck.monitor import Monitor
 from numadeck.runtime.decoding import Decoding
 from numadeck.runtime.drafting.pacing import Outcome, Pacer
@@ -14,12 +15,15 @@ from numadeck.runtime.drafting.source import DraftSource
 class PacedDrafter:
     def __init__(self, source: DraftSource, target: Program) -> None:
         self.source = source
-        self.needs_hidden = source.needs_hidden
+        self.needs_hidden, self.needs_states = source.needs_hidden, source.needs_states
         self._target = target
         # By the number of replies in a step: the fuller it is, the more each further row costs.
         self._pacers: dict[int, Pacer] = {}
         self._sources: WeakKeyDictionary[Decoding, DraftSource] = WeakKeyDictionary()
         self._proposed: dict[int, tuple[int, int]] = {}  # By reply: the level and the length.
+
+    def follow(self, reply: Decoding, position: int, states: Floats) -> None:
+        self._source_for(reply).follow(reply.tokens, position, states)
 
     def propose(self, replies: Sequence[Decoding], rows: int, monitor: Monitor) -> list[list[int]]:
         if len(replies) not in self._pacers:

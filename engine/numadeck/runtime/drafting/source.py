@@ -13,7 +13,8 @@ class DraftSource(ABC):
     A draft's first token has the level that `level` gives, and each later one the next.
     """
 
-    needs_hidden = False
+    needs_hidden = False  # The state that predicted the last token.
+    needs_states = False  # Those of all tokens.
     longest = 8  # The most tokens in one draft.
     # By level, the chance of being right when all before were, until measurements replace it.
     expected_acceptance: tuple[float, ...] = (0.7,) * 4
@@ -21,6 +22,10 @@ class DraftSource(ABC):
     def for_reply(self) -> "DraftSource":
         """A source that follows one reply. It is not closed."""
         return self
+
+    def follow(self, tokens: Sequence[int], position: int, states: Floats) -> None:
+        """The target's hidden states from `position` on, if `needs_states`."""
+        return
 
     def level(self, tokens: Sequence[int]) -> int | None:
         """None when there is nothing to propose. Called before every `guess`."""
