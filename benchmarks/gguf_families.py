@@ -5,21 +5,30 @@ usage: python -m benchmarks.gguf_families LLAMA_CPP_TREE [--only NAME ...] [--ke
 """
 
 import argparse
+import json
 import shutil
 import subprocess
 import sys
 import tempfile
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from contextlib import closing
+from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from numadeck.architectures.program import weights_in
+from numadeck.architectures.reading import read_weight
 from numadeck.backends.solo import SoloSequence
 from numadeck.errors import NumadeckError
+from numadeck.loading.draft import own_draft
+from numadeck.loading.inspection import inspect_model
+from numadeck.monitor import Monitor
 from tests.support.mxfp4 import deepseek_v4_in_mxfp4, gpt_oss_in_mxfp4
-from tests.support.running import TWO_SHARDS, load_backend, run_logits
+from tests.support.prediction import PREDICTING, with_prediction
+from tests.support.running import TWO_SHARDS, load_backend, load_program, run_logits
 from tests.support.tiny_cases import ENCODER_CASES, FAMILY_CASES, VOCABULARY
 from tests.support.tiny_models import TinyModel, tiny_model, tiny_tokens
 
@@ -67,6 +76,10 @@ class Source:
         config["architectures"] = [self.architecture or config["architectures"][0]]
         shutil.copytree(model.variant(config).path, folder)
         return model
+
+
+def _predicting(name: str, tokenizer: bool, task: str, **changes: Any) -> TinyModel:
+    return with_prediction(name, json.dumps(changes))[0]
 
 
 _INDEXED = {"sparse_num_index_heads": 2, "sparse_index_dim": 12, "sparse_topk_blocks": 3}
@@ -159,10 +172,33 @@ SOURCES = {name: Source(name) for name in FAMILY_CASES if name != "baichuan"} | 
     "qwen4_exp": Source(
         "qwen4_exp", {}, {"layer_types": ["linear_attention", "full_attention", "linear_attention"]}
     ),
-    "deepseek_v4": Source("deepseek_v4", _HASHED, _V4, build=deepseek_v4_in_mxfp4),
+    # The converter rounds fp8 to q8_0.
+    "deepseek_v4": Source(
+        "deepseek_v4", _HASHED, _V4, build=partial(deepseek_v4_in_mxfp4, with_fp8=False)
+    ),
     "bert": Source("bert"),
     "xlm-roberta": Source("xlm-roberta"),
 }
+# The converter leaves out DeepSeek V3's MTP layer.
+SOURCES |= {
+    f"{name}-mtp": replace(SOURCES[name], build=partial(_predicting, name))
+    for name in PREDICTING
+    if name != "deepseek_v3"
+}
+
+
+def prediction_difference(source: Path, converted: Path) -> float:
+    """The tests compare the source's MTP layer with transformers'."""
+    states, rows = np.random.default_rng(0).normal(size=(9, 144)), []
+    for path in (source, converted):
+        inspection = inspect_model(str(path), "auto", Monitor())
+        draft = own_draft(inspection.checkpoint, inspection.mapped)
+        assert draft.prediction is not None
+        norms = weights_in((draft.prediction.token_norm, draft.prediction.state_norm))
+        gains = np.hstack([read_weight(draft.checkpoint, each) for each in norms])
+        with closing(load_program(draft.checkpoint, draft.program)) as backend:
+            rows.append(SoloSequence(backend).forward(states * gains, hidden=True).hidden)
+    return float(np.abs(np.subtract(*rows)).max())
 
 
 def difference(model: TinyModel, path: Path, is_encoder: bool) -> float:
@@ -187,6 +223,8 @@ def compare(tree: Path, names: list[str], folder: Path) -> int:
     for name, model in models.items():
         try:
             found = difference(model, folder / f"{name}.gguf", SOURCES[name].case in ENCODER_CASES)
+            if name.endswith("-mtp"):
+                found = max(found, prediction_difference(model.path, folder / f"{name}.gguf"))
             print(f"{name:22} {found:.1e}{'' if found < BOUND else '  differs'}")
             failures += not found < BOUND
         except NumadeckError as error:

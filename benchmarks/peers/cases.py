@@ -7,6 +7,7 @@ from pathlib import Path
 
 from huggingface_hub import hf_hub_download
 
+from benchmarks.peers.random_models import RANDOM_MODELS, write_random
 from numadeck.checkpoints.opening import open_checkpoint
 from numadeck.monitor import Monitor
 
@@ -41,6 +42,10 @@ class Case:
         return 3 if self.model == "135m" and not self.depth else 1
 
     @property
+    def reads_peers_file(self) -> bool:
+        return self.quant == "q4_k_m" or self.model in RANDOM_MODELS
+
+    @property
     def name(self) -> str:
         depth = f"-depth{self.depth}" if self.depth else ""
         return f"{self.model}-{self.quant}{depth}" + "-vs-bf16" * self.peer_may_narrow
@@ -56,8 +61,10 @@ CASES = [
     Case("1.7b", "q4_0", "q4_0", (1.2, 1.1)),
     Case("1.7b", "q8_0", "q8_0", (1.05, 1.05)),
     Case("1.7b", "q8align", "q8_0", (1.05, 1.05)),
-    Case("1.7b", "q4_k_m", "q4_k_m", (1.0, 1.0)),  # numadeck reads the peers' own file.
+    Case("1.7b", "q4_k_m", "q4_k_m", (1.0, 1.0)),
     Case("granite", "q4_0", "q4_0", (1.05, 1.05)),
+    Case("delta-net", "q4_0", "q4_0", (1.3, 1.1)),
+    Case("gpt-oss", "mxfp4", "mxfp4", (1.3, 1.1)),
 ]
 
 
@@ -94,7 +101,9 @@ class Converter:
         target = self.folder / f"{model}-{kind}.gguf"
         if not target.exists():
             partial = target.with_suffix(".partial")
-            if kind == "f16":
+            if model in RANDOM_MODELS:
+                write_random(model, partial)
+            elif kind == "f16":
                 self.convert(self.source_folder(model), partial)
             else:
                 self.quantize(self.file(model, "f16"), partial, kind)

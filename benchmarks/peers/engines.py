@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from benchmarks.peers.cases import DECODE, MODELS, PREFILL, Case, run_quietly
+from benchmarks.peers.random_models import RANDOM_MODELS
 
 Speeds = tuple[float, float]  # Tokens a second: prefill, decode.
 # numadeck asks for huge pages, so the peers get them too, through their allocator.
@@ -16,7 +17,7 @@ HUGE_PAGES = "env", "GLIBC_TUNABLES=glibc.malloc.hugetlb=1"
 
 def measure_numadeck(case: Case, file: Path, threads: int) -> tuple[Speeds, float]:
     """The speeds, and the GB/s that decoding read."""
-    model = [file] if case.quant == "q4_k_m" else [MODELS[case.model], "--quant", case.quant]
+    model = [file] if case.reads_peers_file else [MODELS[case.model], "--quant", case.quant]
     options = f"--device cpu --kv fp16 --threads {threads} --repeats {case.repeats} --json"
     workload = f"--prefill {PREFILL} --decode {DECODE} --depth {case.depth}"
     command = sys.executable, "-m", "numadeck", "bench", *model
@@ -51,7 +52,7 @@ class IkLlamaCpp(LlamaCpp):
     name: str = "ik_llama.cpp"
 
     def variants(self, case: Case) -> list[str]:
-        merged = "-mqkv 1 -muge 1" if case.model == "granite" else "-mqkv 1"
+        merged = "-mqkv 1 -muge 1" if case.model in ("granite", *RANDOM_MODELS) else "-mqkv 1"
         repacking = "-mmp 0" if case.peer_type == "f16" and not case.peer_may_narrow else "-rtr 1"
         loads = repacking, f"{repacking} {merged}"
         options = (f"-fa {flash} {load}" for flash in (1, 0) for load in loads)

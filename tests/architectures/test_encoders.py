@@ -76,7 +76,7 @@ def test_a_real_reranker_matches_sentence_transformers(capsys, monkeypatch):
     expected = CrossEncoder(RERANKER).predict([(QUERY, text) for text in documents])
     with numadeck.load(RERANKER, **EXACT) as model:
         np.testing.assert_allclose(model.rerank(QUERY, documents), expected, atol=1e-3)
-        with pytest.raises(numadeck.ContextError):
+        with pytest.raises(numadeck.PromptError, match="context of 512"):
             model.rerank(QUERY, [TEXTS[-1] * 2])
         with pytest.raises(numadeck.PromptError, match="list of documents"):
             model.rerank(QUERY, "one text")

@@ -33,6 +33,23 @@ def write_gguf(
         )
     if extra:
         extra(writer)
+    return _finish(writer, path)
+
+
+def write_renamed(path, architecture, config, tensors, keys):
+    """Tensors of bytes are MXFP4 blocks, and `keys` follow the architecture's name."""
+    writer = gguf.GGUFWriter(path, architecture)
+    _add_config(writer, config)
+    for key, value in keys.items():
+        add = {bool: writer.add_bool, int: writer.add_uint32, float: writer.add_float32}
+        add[type(value)](f"{architecture}.{key}", value)
+    for name, values in tensors.items():
+        kind = gguf.GGMLQuantizationType.MXFP4 if values.dtype == np.uint8 else None
+        writer.add_tensor(name, np.ascontiguousarray(values), raw_dtype=kind)
+    return _finish(writer, path)
+
+
+def _finish(writer, path):
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
@@ -103,8 +120,8 @@ def _add_config(writer, config):
         writer.add_rope_scaling_factor(rope["factor"])
 
 
-def renamed_tensors(config, tensors):
-    architecture = _ARCHITECTURES.get(config["model_type"], config["model_type"])
+def renamed_tensors(config, tensors, architecture=None):
+    architecture = architecture or _ARCHITECTURES.get(config["model_type"], config["model_type"])
     [known] = [key for key, name in gguf.MODEL_ARCH_NAMES.items() if name == architecture]
     names = gguf.get_tensor_name_map(known, config["num_hidden_layers"])
     renamed, experts = {}, {}
@@ -116,7 +133,7 @@ def renamed_tensors(config, tensors):
             for part, half in zip(("gate", "up"), np.split(values, 2, axis=1), strict=True):
                 renamed[f"blk.{name.split('.')[2]}.ffn_{part}_exps.weight"] = half
         else:
-            if re.search("[qk]_proj", name) and "qwen" not in architecture:
+            if re.search("[qk]_proj", name) and architecture in ("llama", "granitemoe", "baichuan"):
                 size = (
                     config.get("head_dim") or config["hidden_size"] // config["num_attention_heads"]
                 )

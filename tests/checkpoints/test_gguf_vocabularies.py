@@ -1,5 +1,9 @@
 """benchmarks/gguf_vocabularies.py compares all of these with llama.cpp itself."""
 
+import base64
+import json
+import re
+
 import numpy as np
 import pytest
 import tokenizers
@@ -30,6 +34,7 @@ def with_vocabulary(path, model, tokens, kinds, extra=lambda writer: None):
         ("dbrx", "It|'S| camelCase| |123|45| नमस|्त|े| x|+=|1|\n\n|你好"),
         ("qwen35", "It|'S| camelCase| |1|2|3|4|5| नमस्ते| x|+=|1|\n\n|你好"),
         ("gpt-4o", "It'S| camel|Case| |123|45| नमस्ते| x|+=|1|\n\n|你好"),
+        ("kimi-k2", "It'S| camel|Case| |123|45| नमस्ते| x|+=|1|\n\n|你好"),
         ("falcon", "It|'|S| camelCase| |123|45| नमस|्|त|े| x|+=|1|\n|\n|你好"),
         ("deepseek-llm", "It|'|S| camelCase| |12345| |नमस्ते| x|+=|1|\n|\n|你好"),
         ("deepseek-coder", "It|'|S| camelCase| |1|2|3|4|5| |नमस|्|त|े| x|+=|1|\n|\n|你好"),
@@ -98,3 +103,21 @@ def test_sampling_keys_are_used_or_named(tmp_path):
     text = text_of(small_gguf(tmp_path / "a.gguf", extra=add), monitor := Recorder())
     assert text.suppressed_ids == {4, 9}
     assert "asks for mirostat, which" in monitor.warnings[0]
+
+
+def test_unigrams_give_the_ids_of_xlm_robertas_tokenizer(tmp_path):
+    source = transformers.AutoTokenizer.from_pretrained("FacebookAI/xlm-roberta-base")
+    described = json.loads(source.backend_tokenizer.to_str())
+    tokens, scores = zip(*described["model"]["vocab"], strict=True)
+    table = re.search(r'"precompiled_charsmap": "(.*?)"', json.dumps(described["normalizer"]))[1]
+
+    def add(writer):
+        writer.add_token_scores(scores)
+        writer.add_precompiled_charsmap(base64.b64decode(table))
+        writer.add_remove_extra_whitespaces(True)
+
+    kinds = [3, 3, 3, 2] + [1] * (len(tokens) - 4)
+    tokenizer = text_of(with_vocabulary(tmp_path, "t5", tokens, kinds, add)).tokenizer
+    for sample in [*TEXTS, SAMPLE, "ﬁve  ①"]:
+        assert tokenizer.encode(sample) == source.encode(sample)
+    assert tokenizer.encode_pair("Why?", SAMPLE) == (source.encode("Why?", SAMPLE), None)

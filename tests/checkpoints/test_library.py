@@ -1,6 +1,9 @@
+import json
+
 import pytest
 
 from numadeck.checkpoints.library import scan_library
+from numadeck.loading.library import with_support
 from numadeck.monitor import Monitor
 from tests.checkpoints.gguf_files import small_gguf
 from tests.checkpoints.samples import (
@@ -62,3 +65,22 @@ def test_broken_models_are_listed_as_incomplete(home):
         ["a", "b", "c.gguf"], False
     )
     assert "gone" in monitor.warnings[0]
+
+
+def test_unknown_architectures_are_marked_and_adapters_name_their_base(tmp_path):
+    configs = {
+        "known": {"architectures": ["Qwen3_5ForConditionalGeneration"], "model_type": "qwen3_5"},
+        "renamed": {"architectures": ["MyForCausalLM"], "model_type": "llama"},
+        "draft": {"model_type": "medusa"},
+        "unknown": {"architectures": ["Qwen9ForCausalLM"], "model_type": "qwen9"},
+    }
+    for name, config in configs.items():
+        (tmp_path / name).mkdir()
+        (tmp_path / name / "config.json").write_text(json.dumps(config))
+        (tmp_path / name / "model.safetensors").touch()
+    small_gguf(tmp_path / "a.gguf", extra=lambda w: w.add_string("general.architecture", "rwkv7"))
+    (tmp_path / "adapter_config.json").write_text('{"base_model_name_or_path": "acme/base"}')
+    found = {e.name: with_support(e) for e in scan_library([tmp_path]) if e.source == "folder"}
+    assert {name for name, entry in found.items() if entry.problem} == {"unknown", "a.gguf"}
+    assert "Qwen3ForCausalLM" in found["unknown"].problem
+    assert found[tmp_path.name].base == "acme/base"

@@ -8,6 +8,7 @@ import pytest
 from safetensors.torch import save_file
 
 import numadeck
+from tests.checkpoints.samples import text_of
 from tests.support.tiny_models import tiny_model, tiny_tokens
 
 
@@ -41,3 +42,13 @@ def test_an_image_is_refused(message):
         pytest.raises(numadeck.PromptError, match="Message 1 holds an image"),
     ):
         loaded.chat([{"role": "user", **message}])
+
+
+def test_a_template_that_reads_only_parts_gets_them():
+    model = tiny_model("smolvlm", tokenizer=True).variant()
+    (model.path / "chat_template.jinja").write_text(
+        "{% for message in messages %}{{ message.role }}:{% for part in message.content %}"
+        "{% if part['type'] == 'text' %}{{ part['text'] }}{% endif %}{% endfor %}{% endfor %}"
+    )
+    text = text_of(model.path)
+    assert text.tokenizer.decode(text.encode_chat([{"role": "user", "content": "Hi"}])) == "user:Hi"

@@ -1,3 +1,4 @@
+import base64
 import json
 import random
 import shutil
@@ -21,6 +22,7 @@ from tests.checkpoints.samples import (
     write_model,
     write_ranks,
 )
+from tests.support.tiny_models import tiny_model
 
 
 def test_the_default_model_matches_transformers():
@@ -266,3 +268,25 @@ def test_unusable_text_is_refused(tmp_path, sample, cause):
     piece_model(write_model(tmp_path))
     with pytest.raises(PromptError, match=cause):
         text_of(tmp_path).tokenizer.encode(sample * (8_000_001 if sample == "a" else 1))
+
+
+def test_a_vocab_txt_gives_the_ids_and_pairs_of_transformers():
+    words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "the", "cafe", "##s", ",", "你"]
+    folder = tiny_model("bert", task="embed").variant().path
+    (folder / "vocab.txt").write_text("\r\n".join(words) + "\r\n")
+    source = transformers.BertTokenizer({word: at for at, word in enumerate(words)})
+    expected = source("The CAFÉS, 你好", "the [MASK]")
+    tokens, second = text_of(folder).tokenizer.encode_pair("The CAFÉS, 你好", "the [MASK]")
+    assert (tokens, second) == (expected.input_ids, expected.token_type_ids.index(1))
+
+
+def test_kimis_ranks_take_their_special_tokens_from_the_config():
+    folder = tiny_model().variant().path
+    pieces = [*(bytes([byte]) for byte in range(256)), b"ab", b"bC"]
+    lines = (f"{base64.b64encode(piece).decode()} {rank}" for rank, piece in enumerate(pieces))
+    (folder / "tiktoken.model").write_text("\n".join(lines))
+    added = {"261": {"content": "<|im_end|>", "special": True}, "263": {"content": "<think>"}}
+    (folder / "tokenizer_config.json").write_text(json.dumps({"added_tokens_decoder": added}))
+    tokenizer = text_of(folder).tokenizer
+    assert tokenizer.encode("ab bC<think><|im_end|>") == [256, *b" bC", 263, 261]
+    assert tokenizer.decode([256, 259, 263, 261]) == "ab<think>"

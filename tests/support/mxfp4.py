@@ -35,8 +35,8 @@ def gpt_oss_in_mxfp4(**changes):
 
 
 @torch.no_grad()
-def deepseek_v4_in_mxfp4(**changes):
-    """The other matrices of the shared experts are fp8, with a power of two for each block."""
+def deepseek_v4_in_mxfp4(with_fp8=True, **changes):
+    """The shared experts' last matrices are in fp8, with a power of two for each block."""
     model = tiny_model("deepseek_v4", hidden_size=96, moe_intermediate_size=64, **changes)
     reference, generator = copy.deepcopy(model.reference), torch.Generator().manual_seed(1)
     tensors = {
@@ -56,7 +56,7 @@ def deepseek_v4_in_mxfp4(**changes):
             experts = reference.model.layers[layer].mlp.experts
             halves = experts.gate_up_proj[expert].chunk(2)
             {1: halves[0], 3: halves[1], 2: experts.down_proj[expert]}[part].copy_(values)
-        elif found := re.fullmatch(r"layers\.(\d+)\.ffn\.shared_experts\.w2", stem):
+        elif with_fp8 and (found := re.fullmatch(r"layers\.(\d+)\.ffn\.shared_experts\.w2", stem)):
             tensors[name] = (tensors[name] * 4).to(torch.float8_e4m3fn)
             tensors[f"{stem}.scale"] = torch.full((1, 1), 0.25).to(torch.float8_e8m0fnu)
             shared = reference.model.layers[int(found[1])].mlp.shared_experts

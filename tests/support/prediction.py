@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import json
 import re
 
 import torch
@@ -42,10 +43,11 @@ class _Block(torch.nn.ModuleList):
 
 @functools.cache
 @torch.no_grad()
-def with_prediction(name, **changes):
+def with_prediction(name, changes="{}"):
     """The model, and a function for the logits of each token after the next."""
+    changes = json.loads(changes)
     if name == "nemotron_h":
-        changes |= {"hybrid_override_pattern": "ME*E"}
+        changes["hybrid_override_pattern"] = "ME*E"
     model = tiny_model(name, tokenizer=True, **changes)
     reference, tensors, config = copy.deepcopy(model.reference), model.tensors, model.config
     decoder, names = reference.get_decoder(), PREDICTING[name]

@@ -18,7 +18,7 @@ from numadeck.architectures.nesting import nested, text_config
 from numadeck.architectures.operations import RouteExperts
 from numadeck.architectures.prediction import has_prediction
 from numadeck.architectures.program import Program
-from numadeck.architectures.registry import Resolution, resolve, resolve_gguf
+from numadeck.architectures.registry import Resolution, gguf_forms, resolve, resolve_gguf
 from numadeck.architectures.rope_config import hides_rope_base
 from numadeck.architectures.spec import DecoderSpec
 from numadeck.architectures.summary import ModelSummary, TensorRow
@@ -122,6 +122,7 @@ def _describe(outer: Config, ledger: Ledger) -> _Described:
 
 
 def _describe_gguf(checkpoint: GgufCheckpoint, ledger: Ledger) -> _Described:
+    gguf_forms(checkpoint.metadata.architecture)  # An unknown one may lack any key.
     file = GgufFile(checkpoint)
     resolution, form = resolve_gguf(file)
     config = Config(form.read_config(file))

@@ -40,7 +40,17 @@ class TemplateChat(ChatFormat):
             "tools": None,
             "documents": None,
         }
-        return self._fill(variables, monitor)
+        text = self._fill(variables, monitor)
+        # Some multimodal models' templates read only lists of parts, and pass over plain text.
+        if (latest := messages[-1]["content"].strip()) not in text:
+            variables["messages"] = [
+                {**each, "content": [{"type": "text", "text": each["content"]}]}
+                for each in messages
+            ]
+            with contextlib.suppress(PromptError):
+                other = self._fill(variables, monitor)
+                text = other if latest in other and "'type': 'text'" not in other else text
+        return text
 
     def _fill(self, variables: Mapping[str, object], monitor: Monitor) -> str:
         request = json.dumps({"source": self.source, "variables": variables}, default=str)
