@@ -19,13 +19,12 @@ from typing import Any
 
 import numpy as np
 
-from numadeck.architectures.program import weights_in
-from numadeck.architectures.reading import read_weight
 from numadeck.backends.solo import SoloSequence
 from numadeck.errors import NumadeckError
 from numadeck.loading.draft import own_draft
 from numadeck.loading.inspection import inspect_model
 from numadeck.monitor import Monitor
+from numadeck.runtime.drafting.own_layer import Predictor
 from tests.support.mxfp4 import deepseek_v4_in_mxfp4, gpt_oss_in_mxfp4
 from tests.support.prediction import PREDICTING, with_prediction
 from tests.support.running import TWO_SHARDS, load_backend, load_program, run_logits
@@ -44,7 +43,7 @@ known = transformers.AutoConfig.from_pretrained
 for folder in map(pathlib.Path, folders):
     try:
         # transformers renames these families' layer types, which the converter does not expect.
-        is_raw = folder.name in ("qwen4_exp", "glm5_next")
+        is_raw = folder.name.startswith(("qwen4_exp", "glm5_next"))
         transformers.AutoConfig.from_pretrained = None if is_raw else known
         config = conversion.ModelBase.load_hparams(folder, False)
         name = conversion.get_model_architecture(config, conversion.ModelType.TEXT)
@@ -179,25 +178,30 @@ SOURCES = {name: Source(name) for name in FAMILY_CASES if name != "baichuan"} | 
     "bert": Source("bert"),
     "xlm-roberta": Source("xlm-roberta"),
 }
-# The converter leaves out DeepSeek V3's MTP layer.
+# The converter leaves out DeepSeek's MTP layers.
 SOURCES |= {
     f"{name}-mtp": replace(SOURCES[name], build=partial(_predicting, name))
     for name in PREDICTING
-    if name != "deepseek_v3"
+    if "deepseek" not in name
 }
 
 
 def prediction_difference(source: Path, converted: Path) -> float:
     """The tests compare the source's MTP layer with transformers'."""
-    states, rows = np.random.default_rng(0).normal(size=(9, 144)), []
+    rows = []
     for path in (source, converted):
         inspection = inspect_model(str(path), "auto", Monitor())
         draft = own_draft(inspection.checkpoint, inspection.mapped)
         assert draft.prediction is not None
-        norms = weights_in((draft.prediction.token_norm, draft.prediction.state_norm))
-        gains = np.hstack([read_weight(draft.checkpoint, each) for each in norms])
-        with closing(load_program(draft.checkpoint, draft.program)) as backend:
-            rows.append(SoloSequence(backend).forward(states * gains, hidden=True).hidden)
+        states = np.random.default_rng(0).normal(size=(9, 400)).astype(np.float32)
+        with (
+            load_backend(path) as target,
+            closing(load_program(draft.checkpoint, draft.program)) as own,
+        ):
+            inputs = Predictor(draft.prediction, draft.checkpoint, own, target).start(
+                [*range(9)], states
+            )
+            rows.append(SoloSequence(own).forward(inputs, hidden=True).hidden)
     return float(np.abs(np.subtract(*rows)).max())
 
 

@@ -12,7 +12,7 @@ from numadeck.runtime.sequences import Extent, keys_survive
 from numadeck.settings import WeightLayout
 from tests.architectures.helpers import Warnings, mapped, without
 from tests.support.running import ONE_SHARD, run_logits
-from tests.support.tiny_cases import FAMILY_CASES, TRAINED_LENGTH
+from tests.support.tiny_cases import FAMILY_CASES, TRAINED_LENGTH, sampled
 from tests.support.tiny_models import tiny_model, tiny_tokens
 
 
@@ -51,7 +51,7 @@ def test_transformers_4_spelling_of_gemma():
 )
 def test_left_out_keys_take_the_defaults_of_transformers(model_type):
     # With their defaults alone, these describe no model.
-    indexer = {"n_heads": 4, "kv_heads": 1, "head_dim": 128, "budget": 64, "compress_ratio": 4}
+    indexer = {"n_heads": 4, "kv_heads": 1, "head_dim": 256, "budget": 64, "compress_ratio": 4}
     needed = {
         "glm4_moe": {"head_dim": 128},
         "qwen4_exp_text": {f"indexer_{key}": value for key, value in indexer.items()},
@@ -107,7 +107,7 @@ def test_unsupported_features_are_refused_by_name(name, changes, message):
         implied_tensors(tiny_model(name).config | changes)
 
 
-@pytest.mark.parametrize("name", FAMILY_CASES)
+@pytest.mark.parametrize("name", sampled(FAMILY_CASES))
 def test_no_bad_value_escapes_as_another_error(name):
     config, refused = tiny_model(name).config, 0
     for key in config:

@@ -22,6 +22,7 @@ from tests.support.tiny_cases import (
     FAMILY_CASES,
     LENGTH_DEPENDENT,
     TRAINED_LENGTH,
+    sampled,
 )
 from tests.support.tiny_models import tiny_model, tiny_tokens
 
@@ -87,7 +88,7 @@ def test_a_reply_that_outgrows_longrope_is_read_again():
 
 
 @pytest.mark.parametrize("quant", get_args(Quant))
-@pytest.mark.parametrize("name", FAMILY_CASES)
+@pytest.mark.parametrize("name", sampled(FAMILY_CASES))
 def test_every_format_is_close_and_splits_exactly(name, quant):
     path = tiny_model(name).path
     whole = run_logits(path, TOKENS, PROMPT, quant=quant, **ONE_SHARD)

@@ -63,10 +63,10 @@ def test_twins_in_other_formats_are_no_rivals(tmp_path):
 
 def test_an_adapter_beside_its_base_is_never_dropped_silently():
     folder = tiny_model().variant().path
-    write_json(folder / "adapter_config.json", {"base_model_name_or_path": "acme/base"})
+    write_json(folder / "adapter_config.json", {"peft_type": "LORA"})
     save_file(OLD, folder / "adapter_model.safetensors")
     for name in ("adapter_model.safetensors", "adapter_config.json"):
-        assert "Merge it into acme/base" in refusal(folder / name)
+        assert "LoRA adapter, not a whole model" in refusal(folder / name)
     map_checkpoint(opened(folder), monitor=(monitor := Recorder()))
     assert "LoRA adapter, which is not applied" in monitor.warnings[0]
     assert not opened(folder / "model.safetensors").warnings

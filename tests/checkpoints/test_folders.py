@@ -190,12 +190,6 @@ def test_missing_files_are_named(tmp_path):
     assert "holds no weights" in refusal(tmp_path / "empty")
 
 
-def test_an_adapter_alone_names_its_base(tmp_path):
-    write_json(tmp_path / "adapter_config.json", {"base_model_name_or_path": "acme/base"})
-    save_file({"lora_A": torch.ones(2)}, tmp_path / "adapter_model.safetensors")
-    assert "LoRA adapter, not a whole model. Merge it into acme/base" in refusal(tmp_path)
-
-
 @pytest.mark.parametrize("name", ["../other/model.safetensors", "{}/other/model.safetensors"])
 def test_an_index_cannot_leave_its_folder(tmp_path, name):
     write_model(tmp_path / "other")

@@ -105,6 +105,7 @@ def test_sampling_keys_are_used_or_named(tmp_path):
     assert "asks for mirostat, which" in monitor.warnings[0]
 
 
+@pytest.mark.slow
 def test_unigrams_give_the_ids_of_xlm_robertas_tokenizer(tmp_path):
     source = transformers.AutoTokenizer.from_pretrained("FacebookAI/xlm-roberta-base")
     described = json.loads(source.backend_tokenizer.to_str())

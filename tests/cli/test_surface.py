@@ -22,14 +22,14 @@ SETTINGS = """
     --profile --task --pooling --draft --device --backend --dtype --isa --compile --layout
     --memory-fraction --quant --head-quant --weight-budget --kv --context --batch --threads --nodes
     --cpus --placement --role-placement --calibrate --no-calibrate --overcommit --no-overcommit
-    --parallel --cache-tokens
+    --parallel --cache-tokens --adapter
 """
 FLAGS = {
     "gui": f"{SETTINGS} --host --remote-program",
     "devices": f"{SETTINGS} --json --bandwidth",
     "plan": f"{SETTINGS} --json --tensors --prove --bandwidth",
     "run": f"""{SETTINGS} --json --prompt -p --system --raw --max-tokens --temperature --top-k
-        --top-p --min-p --repetition-penalty --seed --stop --logprobs""",
+        --top-p --min-p --repetition-penalty --seed --stop --logprobs --document""",
     "bench": f"""{SETTINGS} --json --prefill --decode --depth --repeats --warm-up --no-warm-up
         --users""",
     "quality": f"{SETTINGS} --json --text --encoding --tokens --layers",

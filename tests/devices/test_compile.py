@@ -8,7 +8,7 @@ from numadeck.errors import SettingsError
 from numadeck.hardware import compiling
 from tests.devices.running import PROMPT, TOKENS, Recorder, load, logits_of
 from tests.runtime.crowd import VOCABULARY, Crowd, Reply
-from tests.support.tiny_cases import FAMILY_CASES
+from tests.support.tiny_cases import FAMILY_CASES, sampled
 from tests.support.tiny_models import tiny_model
 
 
@@ -92,7 +92,7 @@ def test_off_disables_compiling_in_the_whole_process_until_the_last_close():
     assert compiles()
 
 
-@pytest.mark.parametrize("case", FAMILY_CASES)
+@pytest.mark.parametrize("case", sampled(FAMILY_CASES))
 def test_torchscript_gives_the_eager_result(case):
     assert_runs_compiled(tiny_model(case), "script")
 

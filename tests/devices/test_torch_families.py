@@ -10,7 +10,7 @@ from numadeck.backends.torch.experts import RouteExperts
 from numadeck.errors import CancelledError, EngineError
 from numadeck.settings import WeightLayout
 from tests.devices.running import PROMPT, TOKENS, Recorder, load, logits_of, relative_error
-from tests.support.tiny_cases import CASES
+from tests.support.tiny_cases import CASES, sampled
 from tests.support.tiny_models import tiny_model
 
 SWITCHES = WeightLayout.__struct_fields__
@@ -24,7 +24,7 @@ MAIN_LAYOUTS = [WeightLayout()] + [
 @pytest.mark.parametrize(
     "layouts", [MAIN_LAYOUTS, pytest.param(EVERY_LAYOUT, marks=pytest.mark.slow)], ids=len
 )
-@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize("case", sampled(CASES))
 def test_logits_match_the_oracle_under_each_layout(case, layouts):
     model = tiny_model(case)
     expected = model.logits(TOKENS, PROMPT)

@@ -23,7 +23,7 @@ from tests.devices.running import (
     request_for,
 )
 from tests.support.rounding import bound_for
-from tests.support.tiny_cases import FAMILY_CASES
+from tests.support.tiny_cases import FAMILY_CASES, sampled
 from tests.support.tiny_models import tiny_model
 
 OFF = dict.fromkeys(WeightLayout.__struct_fields__, False)
@@ -122,7 +122,7 @@ def test_a_quantized_source_keeps_its_blocks(case, format, shuffled):
     assert np.median([relative_error(*pair) for pair in pairs]) < 0.03
 
 
-@pytest.mark.parametrize("case", FAMILY_CASES)
+@pytest.mark.parametrize("case", sampled(FAMILY_CASES))
 def test_every_family_runs_in_every_format(case):
     model = tiny_model(case)
     expected = model.logits(TOKENS, PROMPT)

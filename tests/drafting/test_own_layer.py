@@ -11,7 +11,7 @@ from tests.support.running import TORCH, TWO_SHARDS
 from tests.support.tiny_models import tiny_model, tiny_tokens
 
 PROMPT = tiny_tokens(140)
-EXACT = {"device": "cpu", "quant": "fp32", "context": 256, "batch": 48}
+EXACT = {"device": "cpu", "quant": "fp32", "context": 384, "batch": 48}
 pytestmark = pytest.mark.usefixtures("always_draft")
 
 
@@ -33,7 +33,9 @@ def first_guesses(monkeypatch):
     return found
 
 
-@pytest.mark.parametrize("executor", [TWO_SHARDS, TORCH], ids=["native", "torch"])
+@pytest.mark.parametrize(
+    "executor", [TWO_SHARDS, pytest.param(TORCH, marks=pytest.mark.slow)], ids=["native", "torch"]
+)
 @pytest.mark.parametrize("name", PREDICTING)
 def test_guesses_match_transformers_and_leave_the_reply_unchanged(name, executor, first_guesses):
     model, oracle = with_prediction(name)

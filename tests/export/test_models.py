@@ -17,6 +17,7 @@ from tests.checkpoints.samples import (
     write_json,
 )
 from tests.export.exporting import TOKENS, WHOLE_BLOCKS, export, loaded, logits_of
+from tests.support.tiny_cases import sampled
 from tests.support.tiny_models import tiny_model
 
 CASES = {
@@ -45,7 +46,7 @@ def relative_error(found, expected):
     return np.linalg.norm(found - expected) / np.linalg.norm(expected)
 
 
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize("name", sampled(CASES))
 def test_an_export_gives_the_logits_of_transformers(name, target):
     model = tiny_model(name, **CASES[name])
     export(model.path, target, quant="fp32")

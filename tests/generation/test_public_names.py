@@ -19,7 +19,7 @@ PROMISED = {
         memory_stats memory_summary new_event new_stream properties reset_peak_memory seed seed_all
         select_device set_memory_fraction set_rng_state set_rng_state_all synchronize to_device
         use_stream utilization""",
-    "Model": "task context chat generate tokenize logits embed classify reward close",
+    "Model": "task context chat generate tokenize logits embed classify rerank reward close",
     "sampling": """max_tokens temperature top_k top_p min_p repetition_penalty seed stop
         logprobs""",
     "Piece": "text tokens logprobs stats",

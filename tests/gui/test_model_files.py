@@ -14,9 +14,11 @@ from numadeck.loading.choosing import fit_choices
 from numadeck.monitor import Monitor
 from numadeck.settings import Settings
 from numadeck.units import format_bytes
+from tests.architectures.test_adapters import trained
 from tests.checkpoints.gguf_files import small_gguf, write_gguf
 from tests.checkpoints.samples import write_json
 from tests.planning.machines import two_sockets
+from tests.support.prediction import with_prediction
 from tests.support.tiny_models import tiny_model
 
 
@@ -162,3 +164,27 @@ def test_an_export_shows_progress_and_a_cancel_leaves_no_file(launch, tmp_path):
     assert bars[0]
     assert dialog.outcome.text().startswith("Cancelled")
     assert list(tmp_path.iterdir()) == []
+
+
+def test_a_reranker_ranks_the_later_lines_against_the_first(launch):
+    app = launch("cross-encoder/ms-marco-MiniLM-L6-v2")
+    app.load()
+    view = app.window.tasks.view
+    view.composer.setPlainText("What causes tides?\nBread needs yeast.\nThe Moon causes tides.")
+    app.click(view.send)
+    assert [each.label[:5] for each in view.display.scores] == ["The M", "Bread"]
+
+
+def test_an_adapter_and_the_mtp_layer_are_chosen_in_the_model_panel(launch):
+    model, _ = with_prediction("glm4_moe")
+    adapter, _ = trained(model, target_modules=["q_proj"])
+    app = launch(model.path)
+    panel = app.window.model
+    app.qtbot.keyClicks(panel.draft, "The model")
+    app.qtbot.keyClicks(panel.adapter, "A LoRA")
+    app.enter(panel.library.search, adapter)
+    app.load()
+    loaded = app.state.model.preview
+    assert (loaded.settings.draft, loaded.name) == ("mtp", f"{model.path.name}+{adapter.name}")
+    app.say("Hi")
+    assert not app.messages()

@@ -96,7 +96,7 @@ def check_accounts(cache):
 class Oracle:
     """A drafter that knows each reply, and errs now and then."""
 
-    needs_hidden = False
+    needs_hidden = needs_states = False
 
     def __init__(self, texts, seed=0):
         self.texts, self.random, self.accepted = texts, np.random.default_rng(seed), 0

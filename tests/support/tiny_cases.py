@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass, field, replace
 
+import pytest
+
 # More rows than the tiny tokenizer has tokens, and no size that is a multiple of a block.
 VOCABULARY = 267
 CONTEXT = 512
@@ -418,3 +420,13 @@ ENCODER_CASES = {
 CASES = FAMILY_CASES | VARIANT_CASES
 # Their rope depends on the sequence's length, so a prompt fed in pieces gives other logits.
 LENGTH_DEPENDENT = ("llama-dynamic", "phi3-longrope", "qwen-long")
+# Between them they have every operation.
+_SAMPLE = (
+    "llama", "gemma3", "gpt2", "bloom", "mixtral", "deepseek_v3", "gpt_oss", "qwen3_5_moe",
+    "nemotron_h", "deepseek_v4", "qwen4_exp",
+)  # fmt: skip
+
+
+def sampled(names):
+    """For a sweep that takes long: `make test` runs a sample, and `make test-slow` the rest."""
+    return [pytest.param(name, marks=() if name in _SAMPLE else pytest.mark.slow) for name in names]

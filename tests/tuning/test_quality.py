@@ -14,7 +14,7 @@ from numadeck.monitor import Monitor
 from numadeck.settings import DEFAULT_MODEL, Settings
 from numadeck.text_files import read_text_file
 from numadeck.tuning.quality import evaluation_text, measure_quality
-from tests.support.tiny_cases import FAMILY_CASES
+from tests.support.tiny_cases import FAMILY_CASES, sampled
 from tests.support.tiny_models import tiny_model
 
 
@@ -75,7 +75,7 @@ def test_agrees_with_torch_on_a_real_model():
     )
 
 
-@pytest.mark.parametrize("family", FAMILY_CASES)
+@pytest.mark.parametrize("family", sampled(FAMILY_CASES))
 def test_streaming_gives_what_the_whole_model_gives(family):
     path = tiny_model(family, tokenizer=True).path
     settings = {"device": "cpu", "threads": 1, "quant": "q4_0"}

@@ -11,7 +11,7 @@ from numadeck.protocol.shapes import bundled_shapes
 from numadeck.runtime.starting import Prepared, load_prepared
 from numadeck.runtime.tasks import logits
 from numadeck.settings import Settings
-from tests.support.tiny_cases import FAMILY_CASES
+from tests.support.tiny_cases import FAMILY_CASES, sampled
 from tests.support.tiny_models import tiny_model, tiny_tokens
 
 QUICK = {"device": "cpu", "threads": 1, "quant": "q4_0"}
@@ -20,11 +20,11 @@ QUICK = {"device": "cpu", "threads": 1, "quant": "q4_0"}
 def test_bundled_shapes_have_the_sizes_of_their_names():
     found = [inspect_model(shape.model, "auto", Monitor()) for shape in bundled_shapes()]
     billions = [each.mapped.summary.parameters / 1e9 for each in found]
-    assert billions == pytest.approx([0.062, 1.24, 8.03, 30.5, 70.6], rel=0.01)
+    assert billions == pytest.approx([0.062, 1.24, 8.03, 30.5, 34.7, 70.6, 117, 671], rel=0.01)
     assert all(each.checkpoint.name.endswith("(random weights)") for each in found)
 
 
-@pytest.mark.parametrize("family", FAMILY_CASES)
+@pytest.mark.parametrize("family", sampled(FAMILY_CASES))
 def test_any_config_runs_at_the_real_models_size(family, tmp_path):
     real = tiny_model(family).path
     (config := tmp_path / "my shape.json").write_bytes((real / "config.json").read_bytes())

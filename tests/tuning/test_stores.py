@@ -22,6 +22,7 @@ from tests.tuning.helpers import Listener, a_run
 
 SAMPLES = Path(__file__).parent / "samples"
 EVERYTHING = Settings(
+    adapter="~/my adapter",
     model="~/Modèles/“a” b",
     task="generate",
     pooling="mean",

@@ -19,7 +19,7 @@ _PARTS: dict[Role, str] = {
     "ngram_key",
     "value": "value state_value state_gate state_gate_latent state_step state_step_latent "
     "state_strength ngram_value layer_input",
-    "output": "output state_output joining",
+    "output": "output state_output joining token_joining state_joining",
     "gate": "gate shared_gate layer_input_gate",
     "up": "up shared_up experts_input pooler stream_narrowing",
     "down": "down shared_down experts_output layer_input_output stream_widening",

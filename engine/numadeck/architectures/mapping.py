@@ -184,7 +184,8 @@ def _summarize(
     resolution: Resolution, task: Task, spec: DecoderSpec, program: Program, labels: tuple[str, ...]
 ) -> ModelSummary:
     routed = [op for op in program.operations if isinstance(op, RouteExperts)]
-    learned = (weight for weight in program.weights if weight.sources[0].transform != "identity")
+    once = {weight.sources: weight for weight in program.weights}.values()
+    learned = (weight for weight in once if weight.sources[0].transform != "identity")
     tables = sum(math.prod(lookup.shape) for lookup in program.lookups)
     parameters = tables + sum(weight.parameters for weight in learned)
     idle = sum(

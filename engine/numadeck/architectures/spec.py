@@ -239,6 +239,8 @@ class PredictionSpec:
 
     layers: tuple[LayerSpec, ...]
     base: str | None = None  # Prefixes their names. Without one they follow the last layer.
+    layer: str | None = None  # In place of `TensorNames.layer`.
+    keeps_streams: bool = False  # They read the model's streams, instead of its final state.
 
 
 @dataclass(frozen=True)

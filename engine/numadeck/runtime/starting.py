@@ -117,6 +117,9 @@ def _load(prepared: Prepared, monitor: Monitor, meter: Meter) -> Runner:
     started = time.perf_counter()
     checkpoint, preview = prepared.inspection.checkpoint, prepared.preview
     program, plan = prepared.inspection.mapped.program, preview.review.plan
+    draft = prepared.inspection.draft_for(preview.settings, monitor)
+    if draft and draft.prediction:
+        program = draft.prediction.serving(program)
     with ExitStack() as undo:
         # The tokenizer's parser uses one core, and the weights' loader releases the GIL.
         with ThreadPoolExecutor(1) as pool:

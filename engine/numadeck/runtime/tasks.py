@@ -40,13 +40,13 @@ def embedding_inputs(
 
 
 def embed_inputs(runner: Runner, inputs: Sequence[EmbeddingInput], monitor: Monitor) -> Floats:
-    embedder = runner.embedder
+    embedder, width = runner.embedder, runner.preview.summary.hidden_size
     vectors = np.empty((len(inputs), embedder.width), np.float32)
     readings = (Reading(each.tokens, (), hidden=True) for each in inputs)
     with closing(runner.run(readings, monitor)) as outputs:
         for at, output in outputs:
             assert output.hidden is not None
-            vectors[at] = embedder.vector(output.hidden, inputs[at].first_pooled)
+            vectors[at] = embedder.vector(output.hidden[:, :width], inputs[at].first_pooled)
     return vectors
 
 

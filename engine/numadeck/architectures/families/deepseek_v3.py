@@ -71,9 +71,6 @@ def with_trailing_prediction(spec: DecoderSpec, config: Config) -> DecoderSpec:
     """The layers that guess further tokens are stored as further layers, like the last one."""
     config = config.with_defaults(num_nextn_predict_layers=1)
     layer = next((each for each in reversed(spec.layers) if each.attention), spec.layers[-1])
-    if (attention := layer.attention) and attention.indexer:
-        indexer = replace(attention.indexer, is_borrowed=False)
-        layer = replace(layer, attention=replace(attention, indexer=indexer))
     return replace(
         spec,
         spare_layers=config.optional_size("num_nextn_predict_layers", "num_mtp_layers") or 0,

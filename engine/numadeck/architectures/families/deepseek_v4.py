@@ -29,6 +29,7 @@ from numadeck.architectures.spec import (
     LayerSpec,
     NormSpec,
     PoolingSpec,
+    PredictionSpec,
     SharedHeadSpec,
     StreamsSpec,
 )
@@ -65,6 +66,11 @@ _NAMES = TensorNames(
         **_POOLING,
         "embedding": "embed|embed_tokens",
         "final_norm": "norm",
+        "token_norm": "enorm",
+        "state_in_norm": "hnorm",
+        "token_joining": "e_proj",
+        "state_joining": "h_proj",
+        "guess_norm": "norm",
         "attention_norm": "attn_norm|input_layernorm",
         "query_latent": "attn.wq_a|self_attn.q_a_proj",
         "query_latent_norm": "attn.q_norm|self_attn.q_a_norm",
@@ -202,6 +208,9 @@ def deepseek_v4(config: Config) -> DecoderSpec:
         streams=balanced_streams(config),
         tied_head=config.flag("tie_word_embeddings"),
         spare_layers=config.optional_size("num_nextn_predict_layers") or 0,
+        prediction=PredictionSpec(
+            (LayerSpec(attentions[_WINDOWED], experts),), "mtp.", "{}.", keeps_streams=True
+        ),
     )
     hashed = layers_of(config, "mlp_layer_types", "hash_moe", "moe")
     if hashed is None:

@@ -18,6 +18,7 @@ from numadeck.architectures.spec import (
     IndexerSpec,
     NgramSpec,
     PoolingSpec,
+    PredictionSpec,
     StreamsSpec,
 )
 from numadeck.checkpoints.text.options import as_list
@@ -49,6 +50,8 @@ _MODULES = {
     "ngram_query_norm": "ple.norm_query",
     "ngram_taps_norm": "ple.norm_conv",
     "ngram_taps": "ple.conv1d",
+    "token_joining": "fc_embedding",
+    "state_joining": "fc_hidden",
 }
 _WORD = (1 << 64) - 1
 
@@ -121,6 +124,7 @@ def qwen4_exp(config: Config) -> DecoderSpec:
     if tabled and not 1 <= tabled[0] <= tabled[-1] <= len(spec.layers):
         raise invalid_config("ple_layer_ids names a layer that there is not")
     spec = spec.with_attention(indexer=indexer)
+    guessing = next((layer for layer in spec.layers if layer.attention), None)
     for index, number in enumerate(tabled):
         spec = spec.with_layers([number - 1], ngrams=_ngrams(config, index))
     packed = Packed("self_attn.indexer.index_qk_proj", ("index_query", "index_key"))
@@ -129,7 +133,7 @@ def qwen4_exp(config: Config) -> DecoderSpec:
         names=spec.names.renamed(**_MODULES).packing(packed),
         streams=StreamsSpec(config.size("hc_count"), config.size("hc_lowrank")),
         final_norm=False,
-        prediction=None,
+        prediction=PredictionSpec((guessing,), "mtp.", keeps_streams=True) if guessing else None,
     )
 
 
@@ -195,6 +199,10 @@ _GGUF_MODULES = {
     "ngram_query_norm": "ple_norm_query",
     "ngram_taps_norm": "ple_norm_conv",
     "ngram_taps": "ple_conv1d",
+    **{
+        f"final:stream_{part}": f"output_hc_{end}|nextn.hc_head_{end}"
+        for part, end in (("norm", "norm"), ("narrowing", "down"), ("widening", "up"))
+    },
 }
 
 

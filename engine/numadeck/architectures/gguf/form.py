@@ -36,4 +36,4 @@ class Gguf:
         spec = replace(spec, names=names, spare_layers=file.spare_layers)
         spec = self.adapt(spec, file) if self.adapt else spec
         prediction = spec.prediction if file.spare_layers else None
-        return replace(spec, prediction=prediction and replace(prediction, base=None))
+        return replace(spec, prediction=prediction and replace(prediction, base=None, layer=None))

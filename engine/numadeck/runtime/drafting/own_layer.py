@@ -3,7 +3,7 @@
 Its position p reads the target's state at p and the token at p + 1.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
@@ -14,6 +14,7 @@ from numadeck.arrays import Floats
 from numadeck.backends.backend import Backend
 from numadeck.checkpoints.checkpoint import Checkpoint
 from numadeck.monitor import Monitor
+from numadeck.runtime.cache import Match
 from numadeck.runtime.drafting.source import DraftSource
 from numadeck.runtime.sequences import CachedSequence, Extent
 from numadeck.runtime.stepping import cache_for
@@ -28,33 +29,51 @@ class Predictor:
         self.backend, self.cache, self._target = own, cache_for(own), target
         table = next(op.table for op in target.program.prologue if isinstance(op, Embed))
         self._embed = checkpoint.map_rows(table.sources[0].tensor)
-        self._norms = [
-            (norm.epsilon, _gains(checkpoint, norm))
-            for norm in (prediction.token_norm, prediction.state_norm)
-        ]
+        self._joining = [weight.name for weight in prediction.joining]
+        self._token_norm = _norm(checkpoint, prediction.token_norm)
+        self._state_norm = _norm(checkpoint, prediction.state_norm)
+
+    def start(self, tokens: list[int], states: Floats) -> Floats:
+        """What the layer reads, from the outputs of the target or of the layer itself."""
+        program, multiply = self.backend.program, self.backend.multiply
+        streams = states[:, -program.width(program.inputs) :]
+        streams = self._state_norm(streams.reshape(len(tokens), -1, program.hidden_size))
+        embedded = self._token_norm(self._embed(np.array(tokens))[:, None])[:, 0]
+
+        def join(stream: Floats) -> Floats:
+            halves = [embedded, stream] if self._joining[1:] else [np.hstack([embedded, stream])]
+            total: Floats = np.sum([*map(multiply, self._joining, halves)], axis=0)
+            return total
+
+        return np.hstack([join(np.ascontiguousarray(each)) for each in streams.swapaxes(0, 1)])
 
     def extend(self, sequence: CachedSequence, tokens: list[int], states: Floats) -> Floats:
-        """Reads at most a batch, and returns the state after the last token."""
-        halves = self._embed(np.array(tokens)), states
-        joined = np.hstack(
-            [
-                half / np.sqrt(np.square(half).mean(axis=1, keepdims=True) + epsilon) * gains
-                for half, (epsilon, gains) in zip(halves, self._norms, strict=True)
-            ]
-        )
+        """Reads at most a batch, and returns the outputs of the last token."""
         self.cache.aim(sequence, _extent(len(sequence.tokens) + len(tokens)))
         is_reserved = self.cache.reserve(sequence, len(tokens))
-        assert is_reserved, "one sequence is open at a time"
+        assert is_reserved, "the pools have room for any one sequence"
         span = self.cache.span(sequence, tokens, (), hidden=True)
-        span.inputs = joined
+        span.inputs = self.start(tokens, states)
         [output] = self.backend.run([span])
         self.backend.require_finite(output)
         self.cache.advance(sequence, tokens, len(tokens))
         assert output.hidden is not None
         return output.hidden[-1:]
 
+    def draft(self, sequence: CachedSequence, state: Floats, count: int) -> list[int]:
+        """Later guesses extend a fork, since an indexer's state cannot be rewound."""
+        guesses: list[int] = []
+        fork = self.cache.open(Match(sequence, len(sequence.tokens)), sequence.extent)
+        try:
+            while len(guesses) < count and (not guesses or self.cache.reserve(fork, 1)):
+                state = self.extend(fork, guesses[-1:], state) if guesses else state
+                guesses.append(int(self.logits(state).argmax()))
+        finally:
+            self.cache.drop(fork)
+        return guesses
+
     def logits(self, state: Floats) -> Floats:
-        row: Floats = self._target.multiply("head", state)[0]
+        row: Floats = self._target.multiply("head", state[:, : self.backend.program.hidden_size])[0]
         return row
 
 
@@ -88,7 +107,7 @@ class OwnLayer(DraftSource):
     def guess(
         self, tokens: Sequence[int], hidden: Floats | None, count: int, monitor: Monitor
     ) -> list[int]:
-        predictor, cache, guesses = self.predictor, self.predictor.cache, list[int]()
+        predictor, cache = self.predictor, self.predictor.cache
         text, states = list(tokens[1 : self._end + 1]), np.vstack(self._unread)
         first, extent = len(text) - len(states), _extent(len(text))
         match = cache.find(text, first, extent, self._sequence)
@@ -104,15 +123,10 @@ class OwnLayer(DraftSource):
                 blank = np.zeros((stop - done, states.shape[1]), np.float32)
                 given = blank if done < first else states[done - first : stop - first]
                 state = predictor.extend(sequence, text[done:stop], given)
-            for _ in range(min(count, cache.plan.context - len(text))):
-                if guesses:
-                    state = predictor.extend(sequence, guesses[-1:], state)
-                guesses.append(int(predictor.logits(state).argmax()))
             self._unread = []
+            return predictor.draft(sequence, state, min(count, cache.plan.context - len(text)))
         finally:
-            cache.rewind(sequence, len(text))
             cache.keep(sequence)
-        return guesses
 
     def close(self) -> None:
         self.predictor.backend.close()
@@ -122,6 +136,13 @@ def _extent(length: int) -> Extent:
     return Extent(length, length)
 
 
-def _gains(checkpoint: Checkpoint, norm: Norm) -> Floats:
+def _norm(checkpoint: Checkpoint, norm: Norm) -> Callable[[Floats], Floats]:
+    """For [tokens, streams, width]."""
     assert norm.weight is not None
-    return read_weight(checkpoint, norm.weight)
+    gains = read_weight(checkpoint, norm.weight)
+
+    def apply(values: Floats) -> Floats:
+        sizes = np.sqrt(np.square(values).mean(axis=-1, keepdims=True) + norm.epsilon)
+        return np.asarray(values / sizes * gains.reshape(-1, values.shape[-1]), np.float32)
+
+    return apply
