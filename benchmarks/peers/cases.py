@@ -8,6 +8,7 @@ from pathlib import Path
 from huggingface_hub import hf_hub_download
 
 from benchmarks.peers.random_models import RANDOM_MODELS, write_random
+from numadeck.bundled import resource
 from numadeck.checkpoints.opening import open_checkpoint
 from numadeck.monitor import Monitor
 
@@ -22,8 +23,8 @@ PREFILL, DECODE = 256, 64
 _QUANTIZER_FLAGS = {
     "q4_0": ["--pure", "--token-embedding-type", "q8_0"],
     "q8_0": ["--pure"],
-    "q4_k_m": [],
 }
+_NEED_IMPORTANCE = ("iq3_xxs", "iq2_xxs")
 
 
 @dataclass(frozen=True)
@@ -43,7 +44,7 @@ class Case:
 
     @property
     def reads_peers_file(self) -> bool:
-        return self.quant == "q4_k_m" or self.model in RANDOM_MODELS
+        return self.peer_type not in ("f16", *_QUANTIZER_FLAGS) or self.model in RANDOM_MODELS
 
     @property
     def name(self) -> str:
@@ -62,6 +63,8 @@ CASES = [
     Case("1.7b", "q8_0", "q8_0", (1.05, 1.05)),
     Case("1.7b", "q8align", "q8_0", (1.05, 1.05)),
     Case("1.7b", "q4_k_m", "q4_k_m", (1.0, 1.0)),
+    *(Case("1.7b", kind, kind, (1.2, 1.15)) for kind in ("q5_k_m", "iq4_xs", "q3_k_m", "q2_k")),
+    *(Case("1.7b", kind, kind, (1.0, 1.0)) for kind in _NEED_IMPORTANCE),
     Case("granite", "q4_0", "q4_0", (1.05, 1.05)),
     Case("delta-net", "q4_0", "q4_0", (1.3, 1.1)),
     Case("gpt-oss", "mxfp4", "mxfp4", (1.3, 1.1)),
@@ -93,9 +96,17 @@ class Converter:
         script = self.tree / "convert_hf_to_gguf.py"
         run_quietly(sys.executable, script, source, "--outtype", "f16", "--outfile", target)
 
-    def quantize(self, source: Path, target: Path, kind: str) -> None:
-        program = self.tree / "build/bin/llama-quantize"
-        run_quietly(program, *_QUANTIZER_FLAGS[kind], source, target, kind, self.threads)
+    def quantize(self, source: Path, target: Path, kind: str, *flags: object) -> None:
+        program, usual = self.tree / "build/bin/llama-quantize", _QUANTIZER_FLAGS.get(kind, [])
+        run_quietly(program, *usual, *flags, source, target, kind, self.threads)
+
+    def importance(self, source: Path, text: Path, chunks: int = -1) -> Path:
+        """llama.cpp's importance matrix, from that many windows of the text or from all."""
+        target = self.folder / f"{source.stem}-{text.stem}{chunks}.imatrix.gguf"
+        if not target.exists():
+            flags = "-m", source, "-f", text, "-o", target, "-c", 512, "--chunks", chunks
+            run_quietly(self.tree / "build/bin/llama-imatrix", *flags, "-t", self.threads)
+        return target
 
     def file(self, model: str, kind: str) -> Path:
         target = self.folder / f"{model}-{kind}.gguf"
@@ -105,6 +116,10 @@ class Converter:
                 write_random(model, partial)
             elif kind == "f16":
                 self.convert(self.source_folder(model), partial)
+            elif kind in _NEED_IMPORTANCE:
+                source = self.file(model, "f16")
+                importance = self.importance(source, resource("texts", "evaluation.txt"), 1)
+                self.quantize(source, partial, kind, "--imatrix", importance)
             else:
                 self.quantize(self.file(model, "f16"), partial, kind)
             partial.rename(target)

@@ -119,6 +119,7 @@ class ModelPanel(Panel):
         self.form.show("pooling", settings.pooling, why="Auto follows the model's files.")
         self.form.show("draft", settings.draft, "" if can_draft else "Only generation can draft.")
         self.form.fields["pooling"].setVisible(task == "embed")
+        self.form.fields["draft"].setVisible(task != "embed" or bool(settings.draft))
 
     def _show_failure(self, failure: Failed | None) -> None:
         if failure and (choices := failure.choices):
@@ -134,7 +135,7 @@ class ModelPanel(Panel):
             show_failure(self.notice, failure, self.session)
 
     def _show_summary(self, summary: ModelSummary, download_bytes: int) -> None:
-        is_sparse = summary.active_parameters < summary.parameters
+        is_sparse = summary.active_parameters < 0.99 * summary.parameters
         size = f"{large_count(summary.parameters)} parameters"
         active = f"{large_count(summary.active_parameters)} active" if is_sparse else ""
         download = f"{format_bytes(download_bytes)} to download" if download_bytes else ""
