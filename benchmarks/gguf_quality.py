@@ -35,7 +35,9 @@ EXPORTS: dict[str, dict[str, object]] = {
     "q8align": {"quant": "q8align"},
     "q4_0": {"quant": "q4_0"},
     "q4_0 calibrated": {"quant": "q4_0", "calibrate": True},
-    "mixed": {"quant": "q4_0", "weight_budget": "110MB"},
+    **{name: {"quant": name} for name in ("q5_0", "iq4_nl", "mxfp4")},
+    **{name: {"quant": name} for name in ("q6_k", "q5_k", "q4_k", "iq4_xs", "q3_k")},
+    "mixed": {"weight_budget": "110MB"},
 }
 TEXT = resource("texts", "evaluation.txt")
 ATTEMPTS = 3  # llama-perplexity can exit before its logging thread has printed the result.
@@ -122,6 +124,7 @@ def main() -> None:
     parser.add_argument("llama_cpp", type=Path, help="a built llama.cpp tree")
     parser.add_argument("work", type=Path, metavar="WORK")
     parser.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS))
+    parser.add_argument("--only-exports", action="store_true")
     parser.add_argument("--chunks", type=int, default=4, help=f"of {CONTEXT} tokens each")
     parser.add_argument("--threads", type=int, default=1)
     arguments = parser.parse_args()
@@ -133,7 +136,7 @@ def main() -> None:
         for size in arguments.models:
             source, kinds = MODELS[size]
             reference = compare.reference(arguments.work / f"{size}-f16.gguf")
-            for name in (f"{size}-{kind}.gguf" for kind in kinds):
+            for name in (f"{size}-{kind}.gguf" for kind in kinds if not arguments.only_exports):
                 results[name] = compare.read_file(arguments.work / name, source, reference)
                 print(name, results[name], file=sys.stderr)
             for name, settings in EXPORTS.items() if size == "135m" else ():

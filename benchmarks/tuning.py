@@ -1,38 +1,26 @@
-"""Tune against an exhaustive search, and what calibration and the mixed plan gain.
-
-Prints one JSON object. `search` takes about ten minutes and needs an idle machine; the figures
-of `quality` do not depend on load.
-"""
+"""Tune against an exhaustive search. It needs ten idle minutes, and prints one JSON object."""
 
 import argparse
 import itertools
 import json
-import re
 import statistics
 import subprocess
 import sys
-import tempfile
 import time
 from contextlib import closing
-from pathlib import Path
 from typing import Any
 
-import gguf
 import msgspec
 from msgspec.structs import replace
 
-from numadeck.bundled import resource
 from numadeck.hardware.topology import read_topology
 from numadeck.loading.inspection import inspect_model, preview_load
-from numadeck.loading.sections import WINDOW
 from numadeck.monitor import Monitor
 from numadeck.planning.plan import LoadPlan
 from numadeck.protocol.bench_report import Workload
-from numadeck.protocol.quality_report import QualityReport
 from numadeck.runtime.starting import load_runner
 from numadeck.settings import DEFAULT_MODEL, Settings
 from numadeck.tuning.bench import run_bench
-from numadeck.tuning.quality import measure_quality
 from numadeck.tuning.space import Space
 
 FINALISTS = 4
@@ -102,75 +90,13 @@ def search(model: str, budget: float, goal: str) -> dict[str, Any]:
     }
 
 
-def summarize(report: QualityReport) -> dict[str, Any]:
-    """llama-perplexity scores the second half of each full window, so that is given too."""
-    full = len(report.tokens) // WINDOW * WINDOW
-    late = [each for at, each in enumerate(report.tokens[:full]) if at % WINDOW > WINDOW // 2]
-    return {
-        "weight_bytes": report.weight_bytes,
-        "kl": report.kl.value,
-        "kl_error": report.kl.error,
-        "top1": report.top1.value,
-        "second_halves_kl": statistics.fmean(each.kl or 0 for each in late),
-        "second_halves_top1": statistics.fmean(each.agrees for each in late),
-    }
-
-
-def llama_cpp_quality(program: Path, source: Path, quantized: Path) -> dict[str, Any]:
-    with tempfile.TemporaryDirectory() as folder:
-        shared: list[str | Path] = [program, "-c", str(WINDOW), "-b", str(WINDOW), "-t", "1"]
-        shared += ["--kl-divergence-base", Path(folder) / "logits"]
-        text = resource("texts", "evaluation.txt")
-        subprocess.run([*shared, "-m", source, "-f", text], check=True, capture_output=True)
-        command = [*shared, "-m", quantized, "--kl-divergence"]
-        output = subprocess.check_output(command, stderr=subprocess.STDOUT, text=True)
-    kl = re.search(r"Mean\s+KLD:\s*(\S+)\s*±\s*(\S+)", output)
-    top = re.search(r"Same top p:\s*(\S+)", output)
-    if not (kl and top):
-        sys.exit(f"{program} printed no divergence:\n{output[-2000:]}")
-    return {
-        "file": quantized.name,
-        "weight_bytes": sum(int(each.n_bytes) for each in gguf.GGUFReader(quantized).tensors),
-        "second_halves_kl": float(kl[1]),
-        "second_halves_kl_error": float(kl[2]),
-        "second_halves_top1": float(top[1]) / 100,
-    }
-
-
-def quality(model: str, peer: list[Path] | None, threads: int | None) -> dict[str, Any]:
-    def measure(**changes: Any) -> dict[str, Any]:
-        settings = Settings(model, device="cpu", quant="q4_0", threads=threads, **changes)
-        return summarize(measure_quality(settings, Monitor())[0])
-
-    plain, calibrated = measure(), measure(calibrate=True)
-    found = {"plain": plain, "calibrated": calibrated}
-    if peer:
-        found["llama_cpp"] = llama_cpp_quality(*peer)
-        found["mixed"] = measure(calibrate=True, weight_budget=found["llama_cpp"]["weight_bytes"])
-    gain = 1 - calibrated["kl"] / plain["kl"]
-    return {**found, "calibration_lowers_kl_by": gain, "meets_targets": gain >= 0.2}
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only", choices=("search", "quality"))
     parser.add_argument("--model", default=DEFAULT_MODEL)
     parser.add_argument("--budget", type=float, default=60)
     parser.add_argument("--goal", choices=("decode", "prefill"), default="decode")
-    parser.add_argument("--threads", type=int, help="for quality")
-    parser.add_argument(
-        "--llama-cpp",
-        nargs=3,
-        type=Path,
-        metavar=("LLAMA_PERPLEXITY", "F16_GGUF", "Q4_K_M_GGUF"),
-        help="compare the mixed plan with this file, at equal bytes",
-    )
     options = parser.parse_args()
-    report: dict[str, Any] = {"model": options.model}
-    if options.only != "search":
-        report["quality"] = quality(options.model, options.llama_cpp, options.threads)
-    if options.only != "quality":
-        report["search"] = search(options.model, options.budget, options.goal)
+    report = {"model": options.model, **search(options.model, options.budget, options.goal)}
     print(json.dumps(report, indent=2))
 
 

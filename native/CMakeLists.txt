@@ -86,7 +86,7 @@ if(NUMADECK_PYTHON)
   find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
   find_package(nanobind CONFIG REQUIRED)
   nanobind_add_module(_native NB_SUPPRESS_WARNINGS bindings/module.cpp bindings/program.cpp
-    bindings/sampling.cpp)
+    bindings/rounding.cpp bindings/sampling.cpp)
   target_compile_options(_native PRIVATE ${warnings})
   target_link_libraries(_native PRIVATE core)
   install(TARGETS _native LIBRARY DESTINATION numadeck)

@@ -41,6 +41,13 @@ class Pool:
 
     def affinities(self) -> list[list[list[int]]]: ...
 
+def fit_scales(values: Floats, format: str, importance: Floats, /) -> tuple[Bytes, Floats]:
+    """Blocks without codes, and their grid: [scales and offsets, rows, runs of 16 columns]."""
+
+def write_codes(values: Floats, format: str, blocks: Bytes, grid: Floats) -> None: ...
+def feed_back(format: str, weights: Floats, grid: Floats, shares: Floats, values: Floats) -> None:
+    """`Kernels::feed_back`. Here arrays are [columns, rows], and the grid has every column."""
+
 MAX_VOCABULARY: int
 
 class Sampler:
@@ -78,9 +85,10 @@ class Vector:
 
 class Matrix:
     def regions(self) -> _Regions: ...
-    def observe(self) -> None: ...
-    def take_observations(self) -> tuple[list[float], int]:
-        """Stop observing. Gives each input's sum of squares, and the number of tokens."""
+    def observe(self) -> None:
+        """Keep every row that it multiplies from now on. Not for a router."""
+
+    def take_observed(self, item: int, /) -> Floats: ...
 
 class Weights:
     def __init__(self, pool: Pool, isa: str, shard_bytes: Sequence[int], /) -> None: ...
@@ -90,6 +98,8 @@ class Weights:
     def add_matrix(
         self, format: str, count: int, rows: int, columns: int, store: str, bounds: Sequence[int], /
     ) -> Matrix: ...
+    def set_codebook(self, format: str, entries: NDArray[np.uint32], /) -> None: ...
+    def set_factor(self, matrix: Matrix, item: int, factor: float, /) -> None: ...
     def reorder_inputs(self, matrix: Matrix, item: int, order: Sequence[int], /) -> None: ...
     def load_file(
         self,

@@ -9,7 +9,9 @@
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
+#include "bindings/arrays.h"
 #include "bindings/program.h"
+#include "bindings/rounding.h"
 #include "bindings/sampling.h"
 #include "decoder/checks.h"
 #include "decoder/loader.h"
@@ -23,40 +25,14 @@ using namespace nb::literals;
 namespace numadeck {
 namespace {
 
-template <class T>
-using Array = nb::ndarray<T, nb::c_contig, nb::device::cpu>;
 using ShardList = std::vector<std::pair<int, std::vector<int>>>;
 using Unlocked = nb::call_guard<nb::gil_scoped_release>;
-
-template <class T>
-std::span<T> span_of(const Array<T>& array) {
-  return {array.data(), array.size()};
-}
-
-template <class T>
-std::span<T> span_of(const std::optional<Array<T>>& array) {
-  return array ? span_of(*array) : std::span<T>();
-}
-
-template <class T>
-nb::ndarray<nb::numpy, T> new_array(std::initializer_list<size_t> shape) {
-  size_t count = 1;
-  for (size_t length : shape) count *= length;
-  T* values = new T[count];
-  return {values, shape,
-          nb::capsule(values, [](void* p) noexcept { delete[] static_cast<T*>(p); })};
-}
 
 template <class Enum>
 Enum named(const std::string& name, std::initializer_list<const char*> names) {
   const auto found = std::find(names.begin(), names.end(), name);
   if (found == names.end()) throw std::invalid_argument("unknown name " + name);
   return static_cast<Enum>(found - names.begin());
-}
-
-Format format_named(const std::string& name) {
-  return named<Format>(
-      name, {"fp32", "fp16", "bf16", "q8_0", "q8align", "q4_0", "q4_1", "q4_k", "q6_k", "mxfp4"});
 }
 
 std::vector<Shard> shards_of(const ShardList& list) {
@@ -149,30 +125,7 @@ void bind_machine(nb::module_& module) {
           Unlocked());
 }
 
-nb::ndarray<nb::numpy, uint8_t> quantize(const Array<const float>& values, const std::string& name,
-                                         const std::optional<Array<const float>>& importance) {
-  const Format format = format_named(name);
-  require(values.ndim() == 2 && values.shape(1) >= 1 && values.shape(1) <= kMaxDimension &&
-              is_encodable(format),
-          "only a matrix can be quantized, and only to a format that is made on loading");
-  const int columns = static_cast<int>(values.shape(1));
-  const size_t stride = row_bytes(format, columns);
-  auto rows = new_array<uint8_t>({values.shape(0), stride});
-  nb::gil_scoped_release unlocked;
-  RowEncoder encoder(*supported_instruction_sets()[0].kernels, format, columns,
-                     span_of(importance));
-  for (size_t row = 0; row < values.shape(0); ++row) {
-    const auto* source = reinterpret_cast<const uint8_t*>(values.data() + row * columns);
-    if (encoder.encode(Format::fp32, source, rows.data() + row * stride) != LoadResult::done) {
-      throw std::overflow_error("a value is not finite, or too large for " + name);
-    }
-  }
-  return rows;
-}
-
 void bind_weights(nb::module_& module) {
-  module.def("quantize", quantize, "values"_a, "format"_a, "importance"_a = nb::none());
-
   nb::enum_<LoadResult>(module, "LoadResult")
       .value("done", LoadResult::done)
       .value("cut_short", LoadResult::cut_short)
@@ -186,13 +139,13 @@ void bind_weights(nb::module_& module) {
 
   nb::class_<Matrix>(module, "Matrix")
       .def("regions", [](Matrix& self) { return listed(self.regions()); })
-      .def("observe",
-           [](Matrix& self) {
-             self.input_energy.assign(self.columns, 0);
-             self.observed_tokens = 0;
-           })
-      .def("take_observations", [](Matrix& self) {
-        return std::pair(std::exchange(self.input_energy, {}), self.observed_tokens);
+      .def("observe", [](Matrix& self) { self.observed.assign(self.count, {}); })
+      .def("take_observed", [](Matrix& self, size_t item) {
+        std::vector<float>& rows = self.observed.at(item);
+        const size_t columns = self.columns;
+        auto taken = new_array<float>({rows.size() / columns, columns});
+        std::ranges::copy(std::exchange(rows, {}), taken.data());
+        return taken;
       });
 
   nb::class_<Weights>(module, "Weights")
@@ -218,6 +171,11 @@ void bind_weights(nb::module_& module) {
                                     std::move(row_bounds));
           },
           nb::rv_policy::reference_internal)
+      .def("set_codebook",
+           [](Weights& self, const std::string& format, const Array<const uint32_t>& entries) {
+             self.set_codebook(format_named(format), span_of(entries));
+           })
+      .def("set_factor", &Weights::set_factor)
       .def("reorder_inputs", &Weights::reorder_inputs)
       .def(
           "load_file",
@@ -344,6 +302,7 @@ NB_MODULE(_native, module) {
   });
   numadeck::bind_machine(module);
   numadeck::bind_sampling(module);
+  numadeck::bind_rounding(module);
   numadeck::bind_weights(module);
   numadeck::bind_decoder(module);
 }

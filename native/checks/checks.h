@@ -1,6 +1,7 @@
 // A self-check that needs no Python, so that it runs under emulators and sanitizers.
 #pragma once
 
+#include <array>
 #include <random>
 #include <string>
 #include <vector>
@@ -9,9 +10,11 @@
 
 namespace numadeck::checks {
 
-inline constexpr Format kFormats[] = {Format::fp32,    Format::fp16, Format::bf16, Format::q8_0,
-                                      Format::q8align, Format::q4_0, Format::q4_1, Format::q4_k,
-                                      Format::q6_k,    Format::mxfp4};
+inline constexpr auto kFormats = [] {
+  std::array<Format, kFormatCount> all;
+  for (int index = 0; index < kFormatCount; ++index) all[index] = Format{index};
+  return all;
+}();
 inline constexpr Format kCacheFormats[] = {Format::fp32, Format::fp16, Format::q8_0};
 inline constexpr Activation kActivations[] = {
     Activation::silu,     Activation::gelu,  Activation::gelu_tanh,
@@ -36,6 +39,8 @@ class Random {
   std::mt19937 engine_;
 };
 
+// Made up, and the same on every call.
+std::vector<uint32_t> codebook_for(Format format);
 void expect(bool holds, const std::string& what);
 
 // Barriers must keep threads in step, and an adopted thread must get its affinity back.

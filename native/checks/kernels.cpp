@@ -18,7 +18,8 @@ class PackedRows {
              const std::vector<uint8_t>& source)
       : data_(rows * panel_row_bytes(format, columns)),
         scales_(rows * row_blocks(format, columns)),
-        panels{format, columns, data_.data(), scales_.data()} {
+        codebook_(codebook_for(format)),
+        panels{format, columns, data_.data(), scales_.data(), codebook_.data()} {
     for (int row = 0; row < rows; row += kRowTile) {
       interleave(&source[row * row_bytes(format, columns)],
                  {format, columns, &data_[row * panel_row_bytes(format, columns)],
@@ -30,6 +31,7 @@ class PackedRows {
  private:
   std::vector<uint8_t> data_;
   std::vector<float> scales_;
+  std::vector<uint32_t> codebook_;
 
  public:
   const Panels panels;
@@ -42,11 +44,16 @@ void check_encoding(const InstructionSet& set, Random& random) {
       const int columns = 200 + random.between(0, 40);
       std::vector<float> values = random.normal(columns, spread + 1e-45f);
       values[3] = -(values[20] = 6 * spread);  // A tie for the extreme.
-      values.resize(round_up(columns, kBlock));
+      values.resize(256);
       std::vector<uint8_t> ours(row_bytes(format, columns)), expected(ours.size());
       set.kernels->encode_row(format, values.data(), nullptr, columns, ours.data());
       reference().encode_row(format, values.data(), nullptr, columns, expected.data());
       expect(ours == expected, set.name + " encode_row");
+      std::vector<float> importance = random.normal(values.size());
+      for (float& each : importance) each *= each;
+      set.kernels->encode_row(format, values.data(), importance.data(), columns, ours.data());
+      reference().encode_row(format, values.data(), importance.data(), columns, expected.data());
+      expect(ours == expected, set.name + " encode_row, weighted");
       if (is_quantized(format)) continue;
       std::vector<float> widened(columns), expected_values(columns);
       expect(set.kernels->widen(format, ours.data(), columns, widened.data()) ==
@@ -58,7 +65,7 @@ void check_encoding(const InstructionSet& set, Random& random) {
 }
 
 void check_product(const InstructionSet& set, Random& random, Format format, int tokens) {
-  const int rows = kRowTile * random.between(1, 5), columns = random.between(1, 600);
+  const int rows = kRowTile * random.between(1, 5), columns = random.between(1, 700);
   const std::vector<uint8_t> source = random.rows(format, rows, columns);
   const PackedRows ours(*set.kernels, format, rows, columns, source);
   const PackedRows expected(reference(), format, rows, columns, source);

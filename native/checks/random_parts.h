@@ -70,7 +70,8 @@ class RandomParts {
 
   Matrix* matrix(int rows, int columns, int count = 1, bool may_reorder = true,
                  std::vector<int> bounds = {}) {
-    const Format format = model_.one_of(kFormats);
+    const Format format{model_.between(0, kFormatCount - 1)};
+    weights_.set_codebook(format, codebook_for(format));
     if (bounds.empty()) bounds = row_bounds(rows);
     bounds[1] = number(bounds[1]);
     Matrix& result =
@@ -83,6 +84,7 @@ class RandomParts {
       const RowSource source{
           encoding, {{number(cut * stride), number(rows - cut)}, {0, cut}}, -1, bytes, {}};
       load_rows(weights_, result, number(item), number(0), source);
+      if (format == Format::nvfp4) weights_.set_factor(result, number(item), 0.7f);
       if (may_reorder && is_quantized(format) && model_.between(0, 3) == 0) {
         std::vector<int> order(columns);
         for (int& input : order) input = model_.between(0, columns - 1);

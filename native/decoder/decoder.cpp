@@ -135,7 +135,7 @@ bool Decoder::can_drop_tokens(const Batch& batch, const StepRequest& request) co
   return std::ssize(kept) < batch.tokens && request.hidden_outputs.empty() &&
          std::ranges::adjacent_find(kept, std::greater_equal()) == kept.end() &&
          std::ranges::all_of(
-             weights_.matrices(), [](const Matrix& matrix) { return matrix.input_energy.empty(); });
+             weights_.matrices(), [](const Matrix& matrix) { return matrix.observed.empty(); });
 }
 
 void Decoder::keep_only(Step& step, std::span<const int32_t> tokens) const {

@@ -8,10 +8,21 @@
 namespace numadeck {
 namespace {
 
-// A shard's rows of `down`, if they alone are too few tasks for its threads; otherwise 0.
-int scarce_rows(const Matrix& down, int shard, int64_t threads) {
+// A shard's rows of `down`, if each expert's are tasks of their own; otherwise 0. They are when
+// rows alone would be too few tasks, and for one token, which then reads each matrix in one
+// stretch.
+int rows_by_expert(const Matrix& down, int shard, int64_t threads, int tokens) {
   const int rows = down.row_bounds[shard + 1] - down.row_bounds[shard];
-  return ceil_div(rows, kRowTile) < 2 * threads ? round_up(rows, kRowTile) : 0;
+  return tokens == 1 || ceil_div(rows, kRowTile) < 2 * threads ? round_up(rows, kRowTile) : 0;
+}
+
+// One of the tasks that take each chosen expert's chunks in turn. Its prefetching runs on into the
+// next expert.
+Chunk chunk_of(int task, const RowChunks& chunks, const Assignment& slots) {
+  Chunk chunk = chunks[task % chunks.count()];
+  const int next = task / chunks.count() + 1;
+  if (next < *slots.active_count) chunk.next_item = slots.active[next];
+  return chunk;
 }
 
 // Each task takes some rows through all the experts.
@@ -50,7 +61,7 @@ void narrow_by_expert(Step& step, const RouteExperts& op, const Assignment& slot
   };
   const RowChunks chunks(down, step.worker, *slots.active_count);
   step.share(*slots.active_count * chunks.count(), [&](int task) {
-    const Chunk chunk = chunks[task % chunks.count()];
+    const Chunk chunk = chunk_of(task, chunks, slots);
     const int expert = slots.active[task / chunks.count()];
     const int first = slots.starts[expert], visits = slots.slots_of(expert);
     const float* values = step.multiply(experts.down, expert, chunk, inner, visits, 0, first);
@@ -80,11 +91,14 @@ void RouteExperts::prepare(Setup& setup) {
   prepare_routing(setup, *this);
   prepare_feed_forward(setup, experts, count(), routing.top_k);
   for (int shard = 0; shard < std::ssize(setup.shards); ++shard) {
-    const size_t rows = scarce_rows(*experts.down.weight, shard, setup.shards[shard].cpus.size());
-    Carver measure;
-    Assignment(measure, *this, setup.batch);
-    measure.take<float>(rows * setup.batch * routing.top_k);
-    Needs::raise(setup.needs.shard_bytes, measure.bytes());
+    for (int tokens : {1, setup.batch}) {
+      const size_t rows =
+          rows_by_expert(*experts.down.weight, shard, setup.shards[shard].cpus.size(), tokens);
+      Carver measure;
+      Assignment(measure, *this, tokens);
+      measure.take<float>(rows * tokens * routing.top_k);
+      Needs::raise(setup.needs.shard_bytes, measure.bytes());
+    }
   }
 }
 
@@ -98,12 +112,13 @@ void RouteExperts::run(Step& step) const {
   const int chunks = layer.chunks().count();
   step.share(*slots.active_count * chunks, [&](int task) {
     const int expert = slots.active[task / chunks], first = slots.starts[expert];
-    layer.fill(expert, layer.chunks()[task % chunks], inputs, slots.slots_of(expert), first,
+    layer.fill(expert, chunk_of(task, layer.chunks(), slots), inputs, slots.slots_of(expert), first,
                slots.slot_tokens + first);
   });
 
   const Inputs inner = layer.gather(step.batch.tokens * routing.top_k);
-  const size_t rows = scarce_rows(*experts.down.weight, step.worker.shard, step.worker.shard_size);
+  const size_t rows = rows_by_expert(*experts.down.weight, step.worker.shard,
+                                     step.worker.shard_size, step.batch.tokens);
   if (rows == 0) return narrow_by_rows(step, experts, slots, inner);
   narrow_by_expert(step, *this, slots, inner, carver.take<float>(rows * inner.rows), rows);
 }

@@ -36,11 +36,7 @@ Inputs stage_source(Step& step, const FeedForward& block, Matrix* router) {
   Matrix* const readers[] = {block.up.weight, block.gate ? block.gate->weight : nullptr, router};
   const bool quantize = std::ranges::any_of(
       readers, [](const Matrix* each) { return each && is_quantized(each->format); });
-  const Inputs inputs = step.stage(*block.source, step.batch.tokens, block.norm, quantize);
-  for (Matrix* each : readers) {
-    if (each) step.observe(*each, inputs);
-  }
-  return inputs;
+  return step.stage(*block.source, step.batch.tokens, block.norm, quantize);
 }
 
 InnerLayer::InnerLayer(Step& step, const FeedForward& block, int matrices)
@@ -79,11 +75,8 @@ void InnerLayer::fill(int item, Chunk chunk, const Inputs& inputs, int count, in
 Inputs InnerLayer::gather(int rows) const {
   step_.barrier(Reach::all);
   if (is_handed_) return step_.take_over(width_, rows);
-  Matrix& down = *block_.down.weight;
-  const Inputs inputs =
-      step_.stage(step_.scratch.inner(width_), rows, {}, is_quantized(down.format));
-  step_.observe(down, inputs);
-  return inputs;
+  return step_.stage(step_.scratch.inner(width_), rows, {},
+                     is_quantized(block_.down.weight->format));
 }
 
 void FeedForward::prepare(Setup& setup) {

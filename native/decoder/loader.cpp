@@ -23,10 +23,8 @@ float largest_storable(Format format) {
       return kLargestBf16;
     case Format::q8_0:
       return 127 * kLargestFp16;
-    case Format::q4_0:
-      return 8 * kLargestFp16;
     default:
-      return std::numeric_limits<float>::max();
+      return is_searched(format) ? 8 * kLargestFp16 : std::numeric_limits<float>::max();
   }
 }
 
@@ -124,7 +122,7 @@ RowEncoder::RowEncoder(const Kernels& kernels, Format format, int columns,
     : kernels_(kernels),
       format_(format),
       columns_(columns),
-      values_(round_up(columns, kBlock)),
+      values_(round_up(columns, std::max(kBlock, block_layout(format).values))),
       importance_(importance.begin(), importance.end()) {
   require(importance.empty() || std::ssize(importance) == columns,
           "importance needs one value for each column");

@@ -12,7 +12,6 @@ void project(Step& step, const Inputs& inputs, std::span<const Project::Output> 
   };
   int tasks = 0;
   for (const Project::Output& output : outputs) {
-    step.observe(*output.linear.weight, inputs);
     tasks += chunks_of(output).count();
   }
   step.share(tasks, [&](int task) {

@@ -100,21 +100,11 @@ Inputs Step::stage(const Buffer& source, int rows, const std::optional<Norm>& no
   return inputs;
 }
 
-void Step::observe(Matrix& matrix, const Inputs& inputs) const {
-  if (worker.id != 0 || matrix.input_energy.empty()) return;
-  for (int row = 0; row < inputs.rows; ++row) {
-    const float* values = inputs.floats + row * inputs.stride;
-    for (int i = 0; i < matrix.columns; ++i)
-      matrix.input_energy[i] += double{values[i]} * values[i];
-  }
-  matrix.observed_tokens += inputs.rows;
-}
-
 float* Step::multiply(const Linear& linear, int item, Chunk chunk, const Inputs& inputs, int count,
                       int slot, int first, const int* picked) {
   float* out = thread.chunks[slot];
   if (is_stopping()) return out;
-  const Matrix& matrix = *linear.weight;
+  Matrix& matrix = *linear.weight;
   const size_t blocks = ceil_div(matrix.columns, kBlock);
   const std::vector<int>* order = nullptr;
   if (!matrix.input_orders.empty() && !matrix.input_orders[item].empty()) {
@@ -123,6 +113,10 @@ float* Step::multiply(const Linear& linear, int item, Chunk chunk, const Inputs&
   for (int i = 0; i < count; ++i) {
     const size_t row = picked ? picked[i] : first + i;
     const float* floats = inputs.floats + row * inputs.stride;
+    // One thread alone has a matrix's first rows.
+    if (!matrix.observed.empty() && chunk.first == 0) {
+      matrix.observed[item].insert(matrix.observed[item].end(), floats, floats + matrix.columns);
+    }
     if (order) {
       ActivationBlock* reordered = thread.reordered[slot] + i * blocks;
       if (reordered_for[slot] != order) quantize_reordered(kernels, floats, *order, reordered);
@@ -135,13 +129,26 @@ float* Step::multiply(const Linear& linear, int item, Chunk chunk, const Inputs&
   }
   if (order) reordered_for[slot] = order;
 
-  const Panels panels = matrix.panels(worker.shard, item, chunk.first);
+  Panels panels = matrix.panels(worker.shard, item, chunk.first);
+  if (chunk.next_item >= 0) {
+    const int first_row = matrix.row_bounds[worker.shard];
+    const auto start_of = [&](int each) {
+      return reinterpret_cast<uintptr_t>(matrix.panels(worker.shard, each, first_row).data);
+    };
+    const int own_rows = round_up(matrix.row_bounds[worker.shard + 1] - first_row, kRowTile);
+    panels.end = start_of(item) + own_rows * panel_row_bytes(matrix.format, matrix.columns);
+    panels.jump = start_of(chunk.next_item) - panels.end;
+  }
   const int rows = round_up(chunk.rows, kRowTile);
   if (chunk.columns == 0) {
     kernels.multiply(panels, rows, thread.inputs, count, out, kChunkRows);
   } else {
     kernels.multiply_columns(panels, rows, chunk.first_column, chunk.first_column + chunk.columns,
                              thread.inputs, count, out, kChunkRows);
+  }
+  for (int i = 0; !matrix.factors.empty() && i < count; ++i) {
+    kernels.scale_add(out + i * kChunkRows, matrix.factors[item], nullptr, chunk.rows,
+                      out + i * kChunkRows);
   }
   for (int i = 0; linear.bias && chunk.first_column == 0 && i < count; ++i) {
     float* row = out + i * kChunkRows;
@@ -175,7 +182,7 @@ Inputs Step::take_over(int width, int rows) const {
 }
 
 bool reads_only_blocks(const Matrix& matrix) {
-  return is_quantized(matrix.format) && matrix.input_orders.empty() && matrix.input_energy.empty();
+  return is_quantized(matrix.format) && matrix.input_orders.empty() && matrix.observed.empty();
 }
 
 void check_norm(const std::optional<Norm>& norm, int width) {

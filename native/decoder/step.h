@@ -35,6 +35,7 @@ class RowChunks {
   struct Chunk {
     int first, rows;
     int first_column = 0, columns = 0;  // 0 stands for all. Only plain formats can take fewer.
+    int next_item = -1;  // The matrix of the stack that will probably be read after this one.
   };
 
   // No chunk but the last has fewer rows than `least`.
@@ -102,9 +103,6 @@ struct Step {
   // Every thread of the shard must call it.
   Inputs stage(const Buffer& source, int rows, const std::optional<Norm>& norm, bool quantize,
                const int32_t* picked = nullptr);
-
-  // Adds the inputs to the matrix's calibration sums, if it is observed.
-  void observe(Matrix& matrix, const Inputs& inputs) const;
 
   // Multiplies `count` input rows, from `first` on or those in `picked`, by a chunk of a matrix.
   // Returns thread.chunks[slot], with the bias added.

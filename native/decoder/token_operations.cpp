@@ -10,6 +10,8 @@ namespace {
 void read_row(const Step& step, const Matrix& table, int row, float* values) {
   const int tile = row / kRowTile * kRowTile;
   step.kernels.decode_row(table.panels(step.worker.shard, 0, tile), row - tile, values);
+  if (!table.factors.empty())
+    step.kernels.scale_add(values, table.factors[0], nullptr, table.columns, values);
 }
 
 }  // namespace

@@ -38,7 +38,7 @@ Panels Matrix::panels(int shard, int item, int row) const {
     scales = reinterpret_cast<float*>(start + slice.rows * stride) +
              skipped * row_blocks(format, columns);
   }
-  return {format, columns, start + skipped * stride, scales};
+  return {format, columns, start + skipped * stride, scales, codebook};
 }
 
 std::vector<Region> Matrix::regions() const {
@@ -86,8 +86,10 @@ Matrix& Weights::add_matrix(Format format, int count, int rows, int columns, Sto
                 store,
                 std::move(row_bounds),
                 {},
-                {},
                 {}};
+  const std::vector<uint32_t>& codebook = codebooks_[static_cast<int>(format)];
+  require(std::ssize(codebook) == block_layout(format).codebook, "the format needs its codebook");
+  matrix.codebook = codebook.data();
   for (size_t shard = 0; shard < arenas_.size(); ++shard) {
     Matrix::Slice& slice = matrix.slices.emplace_back();
     if (store == Store::first && shard > 0) continue;
@@ -100,6 +102,22 @@ Matrix& Weights::add_matrix(Format format, int count, int rows, int columns, Sto
   }
   own_.insert(&matrices_.emplace_back(std::move(matrix)));
   return matrices_.back();
+}
+
+void Weights::set_codebook(Format format, std::span<const uint32_t> entries) {
+  const bool has_four = format == Format::iq3_s || format == Format::iq3_xxs;
+  const uint32_t ranks = has_four ? 0x07070707 : 0x33333333;
+  require(std::ssize(entries) == block_layout(format).codebook &&
+              std::ranges::all_of(entries, [&](uint32_t entry) { return (entry & ~ranks) == 0; }),
+          "the codebook does not match its format");
+  std::vector<uint32_t>& codebook = codebooks_[static_cast<int>(format)];
+  if (codebook.empty()) codebook.assign(entries.begin(), entries.end());
+}
+
+void Weights::set_factor(Matrix& matrix, int item, float factor) {
+  require(!sealed_ && holds(&matrix) && item >= 0 && item < matrix.count, "no such open matrix");
+  matrix.factors.resize(matrix.count, 1);
+  matrix.factors[item] = factor;
 }
 
 void Weights::reorder_inputs(Matrix& matrix, int item, std::vector<int> order) {

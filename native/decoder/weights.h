@@ -49,9 +49,11 @@ struct Matrix {
   std::vector<Slice> slices;
   // For each matrix, the input that each stored column multiplies. Empty means in order.
   std::vector<std::vector<int>> input_orders;
-  // While observed: each input's sum of squares, and over how many tokens.
-  std::vector<double> input_energy;
-  size_t observed_tokens = 0;
+  // For each matrix, a factor on all its values. Empty means 1.
+  std::vector<float> factors = {};
+  const uint32_t* codebook = nullptr;
+  // While observed: for each matrix, the rows that it has been given, one after another.
+  std::vector<std::vector<float>> observed = {};
 
   // The panels from `row`, a multiple of kRowTile, in the copy nearest to `shard`.
   Panels panels(int shard, int item, int row) const;
@@ -67,6 +69,9 @@ class Weights {
   Matrix& add_matrix(Format format, int count, int rows, int columns, Store store,
                      std::vector<int> row_bounds);
 
+  // Before the first matrix in a format that has one.
+  void set_codebook(Format format, std::span<const uint32_t> entries);
+  void set_factor(Matrix& matrix, int item, float factor);
   void reorder_inputs(Matrix& matrix, int item, std::vector<int> order);
   // Refuses further changes of shape, which a decoder's scratch was not sized for.
   void seal() { sealed_ = true; }
@@ -86,6 +91,7 @@ class Weights {
   std::deque<Arena> arenas_;
   std::deque<Vector> vectors_;
   std::deque<Matrix> matrices_;
+  std::vector<uint32_t> codebooks_[kFormatCount];
   std::unordered_set<const void*> own_;
   bool sealed_ = false;
 };

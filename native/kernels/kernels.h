@@ -45,6 +45,23 @@ struct RowScale {
   float mean, inverse_size;
 };
 
+inline constexpr int kGridRun = 16;
+
+// For every kGridRun values of a row: each becomes scale * level + offset.
+struct RowGrid {
+  float *scales, *offsets;
+};
+
+inline constexpr int kMostFedBack = 128;
+
+// Some columns of a matrix, each [rows] with `rows` a multiple of kRowTile.
+struct Feedback {
+  int columns, rows;
+  const float *weights, *scales, *offsets;
+  const float* shares;  // [j][k]: how much of column j's error a later column k makes up for.
+  float* values;        // What to aim for in place of the weights, and then the rounded ones.
+};
+
 struct Kernels {
   int lanes;           // Rows in a panel.
   bool unsigned_int8;  // int8 weights are stored plus 128.
@@ -54,6 +71,13 @@ struct Kernels {
   // `values` and `importance` (which may be null) are finite, and padded to whole blocks.
   void (*encode_row)(Format format, const float* values, const float* importance, int count,
                      uint8_t* row);
+  // Its two halves, for whole blocks of a searched format: one writes the scales and fills in the
+  // grid, and the other writes the codes of any values on that grid.
+  void (*fit_row)(Format format, const float* values, const float* importance, int count,
+                  uint8_t* row, RowGrid grid);
+  void (*round_row)(Format format, const float* values, int count, uint8_t* row, RowGrid grid);
+  // Rounds one column after another, each time moving the later ones to make up for it.
+  void (*feed_back)(Format format, const Feedback& work);
   void (*decode_row)(const Panels& weights, int row, float* values);
 
   // Fills ceil(count / kBlock) blocks.

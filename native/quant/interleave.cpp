@@ -69,10 +69,13 @@ bool has_finite_scales(Format format, const uint8_t* rows, size_t blocks) {
   constexpr uint16_t kExponent = 0x7c00;
   const BlockLayout layout = block_layout(format);
   for (size_t block = 0; block < blocks; ++block) {
-    if (layout.leading_bytes > 0 && rows[block * layout.bytes] == 0xff) return false;
-    for (int i = 0; i < layout.halves; ++i) {
+    const uint8_t* own = rows + block * layout.bytes;
+    if (layout.leading_bytes > 0 && own[0] == 0xff) return false;
+    if (format == Format::iq1_m && (own[55] & 0x70) == 0x70 && own[53] >= 0xc0) return false;
+    // iq4_xs's second 16-bit field is no float.
+    for (int i = 0; i < layout.halves - (format == Format::iq4_xs); ++i) {
       uint16_t half;
-      std::memcpy(&half, rows + block * layout.bytes + layout.halves_at + 2 * i, sizeof half);
+      std::memcpy(&half, own + layout.halves_at + 2 * i, sizeof half);
       if ((half & kExponent) == kExponent) return false;
     }
   }

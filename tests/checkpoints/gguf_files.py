@@ -36,15 +36,15 @@ def write_gguf(
     return _finish(writer, path)
 
 
-def write_renamed(path, architecture, config, tensors, keys):
-    """Tensors of bytes are MXFP4 blocks, and `keys` follow the architecture's name."""
+def write_renamed(path, architecture, config, tensors, keys, format="mxfp4"):
+    """Tensors of bytes are blocks of `format`, and `keys` follow the architecture's name."""
     writer = gguf.GGUFWriter(path, architecture)
     _add_config(writer, config)
     for key, value in keys.items():
         add = {bool: writer.add_bool, int: writer.add_uint32, float: writer.add_float32}
         add[type(value)](f"{architecture}.{key}", value)
     for name, values in tensors.items():
-        kind = gguf.GGMLQuantizationType.MXFP4 if values.dtype == np.uint8 else None
+        kind = gguf.GGMLQuantizationType[format.upper()] if values.dtype == np.uint8 else None
         writer.add_tensor(name, np.ascontiguousarray(values), raw_dtype=kind)
     return _finish(writer, path)
 

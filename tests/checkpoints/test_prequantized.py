@@ -125,7 +125,7 @@ def test_awq_activation_scales_divide_the_inputs(tmp_path, name):
         (awq, {"version": "gemv"}, "'gemv'"),
         (awq, {"group_size": 64}, "has a qzeros of shape [2, 1], not [1, 1]"),
         (gptq, {"checkpoint_format": "marlin"}, "'marlin'"),
-        (packed, {"format": "nvfp4-pack-quantized"}, "nvfp4"),
+        (packed, {"format": "marlin-24"}, "marlin-24"),
         (packed, {"transform_config": {"config_groups": {"u": {}}}}, "transform_config"),
         (fp8, {"weight_block_size": [0, 0]}, "weight_block_size"),
     ],

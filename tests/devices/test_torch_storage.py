@@ -22,16 +22,13 @@ from tests.devices.running import (
     relative_error,
     request_for,
 )
+from tests.support.blocks import BLOCK_FORMATS, WIDE, gguf_type, random_blocks
 from tests.support.rounding import bound_for
 from tests.support.tiny_cases import FAMILY_CASES, sampled
 from tests.support.tiny_models import tiny_model
 
 OFF = dict.fromkeys(WeightLayout.__struct_fields__, False)
-HALVES = {"q8_0": [0], "q4_0": [0], "q4_1": [0, 2], "q4_k": [0, 2], "q6_k": [208]}
-
-
-def gguf_type(format):
-    return gguf.GGMLQuantizationType[format.upper()]
+NARROW = ["q8_0", "q4_0", "q4_1", "iq4_nl"]
 
 
 def stored_values(backend, weight):
@@ -45,21 +42,15 @@ def held_bytes(tensors):
 class RandomBlocks(Checkpoint):
     """A model whose matrices are random blocks, which the gguf package decodes."""
 
-    def __init__(self, case, format, shuffled=False):
-        self.plain = request_for(tiny_model(case)).checkpoint
+    def __init__(self, case, format, shuffled=False, **sizes):
+        self.plain = request_for(tiny_model(case, **sizes)).checkpoint
         self.name, self.config, self.tensors = case, self.plain.config, dict(self.plain.tensors)
         self.format, self.blocks, self.orders = format, {}, {}
         rng = np.random.default_rng(0)
-        values, size = gguf.GGML_QUANT_SIZES[gguf_type(format)]
         for name, info in self.plain.tensors.items():
             if len(info.shape) == 2:
                 rows, columns = info.shape
-                blocks = rng.integers(0, 256, (rows, -(-columns // values), size), np.uint8)
-                unit = {"q8_0": 1e-3, "q4_k": 2e-4, "q6_k": 5e-5}.get(format, 0.01)
-                for at in HALVES[format]:
-                    halves = rng.uniform(-unit, unit, (*blocks.shape[:2], 1)).astype(np.float16)
-                    blocks[..., at : at + 2] = halves.view(np.uint8)
-                self.blocks[name] = blocks.reshape(rows, -1)
+                self.blocks[name] = random_blocks(format, rows, columns, rng)
                 self.tensors[name] = replace(info, encoding=format)
                 if shuffled:
                     self.orders[name] = rng.permutation(columns).astype(np.int32)
@@ -106,8 +97,21 @@ def test_importance_lowers_the_error_where_it_counts():
     assert (errors[1] ** 2 @ importance).sum() < 0.8 * (errors[0] ** 2 @ importance).sum()
 
 
+@pytest.mark.parametrize("format", BLOCK_FORMATS)
+def test_every_type_is_held_at_its_size_and_decodes_as_in_the_gguf_package(format):
+    checkpoint = RandomBlocks("llama", format, **WIDE)
+    backend = load(checkpoint)
+    for weight in (weight for weight in backend.program.weights if not weight.is_vector):
+        expected = read_weight(checkpoint, weight)
+        assert_allclose(stored_values(backend, weight), expected, rtol=1e-6, atol=1e-7)
+    held = sum(held_bytes(matrix.tensors()) for matrix in backend.model.matrices)
+    pairs = zip(backend.program.weights, backend.plan.weights, strict=True)
+    assert held == sum(plan.shard_bytes[0] for weight, plan in pairs if not weight.is_vector)
+    assert held <= 1.1 * sum(blocks.nbytes for blocks in checkpoint.blocks.values())
+
+
 @pytest.mark.parametrize("shuffled", [False, True], ids=["in order", "act-order"])
-@pytest.mark.parametrize("format", HALVES)
+@pytest.mark.parametrize("format", NARROW)
 @pytest.mark.parametrize("case", ["qwen2", "deepseek_v3"])
 def test_a_quantized_source_keeps_its_blocks(case, format, shuffled):
     checkpoint = RandomBlocks(case, format, shuffled)
@@ -147,9 +151,9 @@ def test_packed_matmuls_agree_with_unpacking(quant, kernel, pad):
 
 
 @pytest.mark.parametrize("dtype", ["fp32", "bf16"])
-@pytest.mark.parametrize("format", ["fp32", "fp16", "q8align", *HALVES])
+@pytest.mark.parametrize("format", ["fp32", "fp16", "q8align", *NARROW])
 def test_the_plan_counts_the_bytes_that_are_held(format, dtype):
-    if format in HALVES:
+    if format in NARROW:
         backend = load(RandomBlocks("deepseek_v3", format), dtype=dtype)
     else:
         backend = load(tiny_model("deepseek_v3"), quant=format, dtype=dtype)

@@ -6,6 +6,7 @@ import transformers
 from numadeck.errors import UnsupportedModelError
 from numadeck.export import tensors as exported_tensors
 from numadeck.export.writing import export_model
+from numadeck.formats import FORMATS
 from tests.checkpoints.quantized_files import as_tensors, awq, gptq
 from tests.checkpoints.samples import (
     CHAT,
@@ -17,6 +18,7 @@ from tests.checkpoints.samples import (
     write_json,
 )
 from tests.export.exporting import TOKENS, WHOLE_BLOCKS, export, loaded, logits_of
+from tests.support.blocks import WIDE
 from tests.support.tiny_cases import sampled
 from tests.support.tiny_models import tiny_model
 
@@ -83,6 +85,21 @@ def test_loaded_values_are_written_unchanged_from_shards_and_from_gguf(quant, ta
     np.testing.assert_array_equal(export(target, again)[1], expected)
     np.testing.assert_array_equal(logits_of(again), expected)
     assert text_of(again).encode_chat(CHAT) == text_of(model.path).encode_chat(CHAT)
+
+
+@pytest.mark.parametrize("quant", [name for name, row in FORMATS.items() if row.error])
+def test_each_rounded_format_is_exported_as_it_was_loaded(quant, target):
+    model = tiny_model(tokenizer=True, **WIDE)
+    report, expected = export(model.path, target, quant=quant, nodes="0,0", threads=2)
+    assert (report.types[quant] >= 14, report.notices) == (True, ())
+    np.testing.assert_array_equal(logits_of(target), expected)
+    reader = gguf.GGUFReader(target)
+    label = gguf.LlamaFileType(reader.fields["general.file_type"].contents())
+    assert label.name.startswith(f"MOSTLY_{quant.upper()}")
+    [down] = (each for each in reader.tensors if "0.ffn_down" in each.name)
+    source = model.tensors["model.layers.0.mlp.down_proj.weight"].numpy()
+    error = relative_error(gguf.dequantize(down.data, down.tensor_type), source)
+    assert error**2 < 1.2 * FORMATS[quant].error
 
 
 @pytest.mark.parametrize(

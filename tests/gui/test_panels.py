@@ -1,4 +1,5 @@
 import json
+import re
 import shutil
 from pathlib import Path
 
@@ -9,6 +10,7 @@ from PySide6.QtCore import Qt
 from PySide6.QtWidgets import QAbstractButton, QAbstractSpinBox, QComboBox
 
 from numadeck.errors import StorageError
+from numadeck.formats import QUANTS
 from numadeck.hardware.device_report import DeviceSample
 from numadeck.hardware.devices import ResolvedDevice
 from numadeck.protocol.events import Sample
@@ -19,10 +21,27 @@ from numadeck_gui.widgets.controls import Button, Entry
 from tests.planning.machines import FakeNode, cores, machine, two_sockets
 
 
+def test_each_format_shows_the_ceiling_that_choosing_it_gives(launch):
+    app = launch("random:small")
+    app.session.measure_bandwidth()
+    app.settle()
+    chip = app.window.quantization.formats.chips["q4_0"]
+    promised = float(re.search(r"≤([\d,.]+)/s", chip.face.detail)[1].replace(",", ""))
+    assert "Estimated" in chip.toolTip()
+    app.click(chip)
+    assert promised == pytest.approx(
+        app.state.ceiling_of(app.state.preview).tokens_per_second, abs=1
+    )
+
+
 def test_fit_follows_the_controls_and_changes_are_marked(launch, tiny):
     app = launch(tiny.path)
     panel, chips = app.window.quantization, app.window.quantization.formats.chips
     before = panel.bars.pools[0]
+    assert list(chips) == ["auto", "q8_0", "q5_k", "q4_k", "q4_0"]
+    app.click(panel.formats.toggle)
+    chips = panel.formats.chips
+    assert set(chips) == {"auto", *QUANTS}
     app.click(chips["fp32"])
     assert panel.bars.pools[0].weight_bytes > 2 * before.weight_bytes
     app.load()
@@ -31,6 +50,8 @@ def test_fit_follows_the_controls_and_changes_are_marked(launch, tiny):
     assert "quant" in panel.marker.text()
     app.click(chips["fp32"])
     assert panel.marker.text() == ""
+    app.click(panel.formats.toggle)
+    assert panel.formats.chips["fp32"].isChecked()
 
     app.enter(app.window.device.nodes, "zero")
     [(cause, _)] = app.messages()

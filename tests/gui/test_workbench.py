@@ -1,10 +1,12 @@
 """Tune, Quality, Bench and the demo, with the real engine process."""
 
+import json
 import os
 import signal
 
 from PySide6.QtCore import Qt
 
+from numadeck.bundled import resource
 from numadeck.records.history import History
 
 
@@ -123,20 +125,45 @@ def test_a_shape_from_the_library_is_timed_and_always_called_random(launch, tiny
     assert "Random weights" in app.visit("Quality").start.toolTip()
 
 
-def test_calibration_and_a_budget_choose_q4_0_and_all_panels_still_show(launch):
+def test_filling_the_machine_mixes_only_what_does_not_fit_whole(launch, tmp_path):
+    app = launch("random:small", weight_budget=1 << 30)
+    fill = app.window.quantization.refinements.fill
+    app.click(fill)
+    assert (app.state.settings.quant, app.state.settings.weight_budget) == ("auto", None)
+    review = app.state.preview.review
+    config = json.loads(resource("shapes", "small.json").read_text())
+    # Layers wide enough to be few, and so many that 8 bits exceed this machine by a quarter.
+    config |= {"hidden_size": 8192, "intermediate_size": 32768, "num_attention_heads": 64}
+    config |= {"num_key_value_heads": 8, "head_dim": 128}
+    config["num_hidden_layers"] = max(2, round(1.25 * review.fit.headroom_bytes / 1.02e9))
+    (path := tmp_path / "large.json").write_text(json.dumps(config))
+    app.enter(app.window.model.address, f"random:{path}")
+    assert not app.state.preview.review.fit.fits
+    app.click(fill)
+    fit = app.state.preview.review.fit
+    assert fit.fits
+    assert fit.peak_bytes > 0.75 * fit.headroom_bytes
+
+
+def test_calibration_and_a_budget_choose_few_bits_and_all_panels_still_show(launch):
     app = launch("random:small")
     panel = app.window.quantization
-    panel.budget.stepBy(2)
+    controls = panel.refinements
+    controls.budget.stepBy(2)
     app.settle()
     settings, review = app.state.settings, app.state.preview.review
-    assert (settings.quant, settings.weight_budget) == ("q4_0", panel.budget.number() << 20)
-    assert panel.formats.chips["auto"].face.detail == panel.formats.chips["q4_0"].face.detail
-    assert (panel.budget.start << 20) < review.fit.weight_bytes <= settings.weight_budget
-    panel.budget.setValue(1)
+    assert (settings.quant, settings.weight_budget) == ("auto", controls.budget.number() << 20)
+    assert (controls.budget.start << 20) < review.fit.weight_bytes <= settings.weight_budget
+    controls.budget.setValue(1)
     app.settle()
     assert app.messages() == [(panel.notice.cause.text(), panel.notice.remedy.text())]
-    panel.calibrate.click()
-    assert app.state.settings.calibrate
+    app.click(panel.formats.chips["q8_0"])
+    controls.calibrate.click()
+    app.enter(controls.text, "my text.txt")
+    settings = app.state.settings
+    assert (settings.quant, settings.calibrate) == ("q4_k", True)
+    assert settings.calibration_text == "my text.txt"
+    app.enter(controls.text, "")
     app.click(panel.formats.chips["q8_0"])
     assert (app.state.settings.calibrate, app.state.settings.weight_budget) == (False, None)
     assert app.window.height() == 768

@@ -1,7 +1,6 @@
 """Single matrices in the native module, and their values by the gguf package."""
 
 import os
-import re
 
 import gguf
 import numpy as np
@@ -9,14 +8,13 @@ import numpy as np
 from numadeck import _native
 from numadeck.architectures.operations import HIDDEN
 from numadeck.architectures.program import Program
+from numadeck.codebooks import packed_ranks
+from numadeck.formats import FORMATS
 from numadeck.planning import footprint
+from tests.support.blocks import gguf_type
 
 ISAS = _native.supported_isas()
 DONE = _native.LoadResult.done
-
-
-def gguf_type(format):
-    return gguf.GGMLQuantizationType[re.sub("^FP", "F", format.upper())]
 
 
 def dequantized(rows, format):
@@ -36,6 +34,8 @@ class LoneMatrix:
         self.rows = rows
         size = footprint.matrix_bytes(format, rows, columns)
         self.weights = _native.Weights(one_thread(), isa, [size])
+        if FORMATS[format].has_codebook:
+            self.weights.set_codebook(format, packed_ranks(format))
         self.matrix = self.weights.add_matrix(format, 1, rows, columns, "split", [0, rows])
 
     def load(self, values, encoding="fp32", importance=None):

@@ -138,10 +138,10 @@ def test_observed_inputs_match_transformers():
     with down.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0][0])):
         model.logits(tokens)
     with load_backend(model.path, **TWO_SHARDS) as backend:
-        backend.observe_inputs()
+        backend.observe("layers.1.down")
         SoloSequence(backend).forward(tokens)
-        energy = backend.input_energy()["layers.1.down"]
-    np.testing.assert_allclose(energy, seen[0].square().mean(0), rtol=1e-3)
+        rows = backend.take_observed("layers.1.down")
+    np.testing.assert_allclose(rows, seen[0], atol=1e-3)
 
 
 def test_a_cancel_stops_inside_a_batch_and_leaves_the_model_usable():

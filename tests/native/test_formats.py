@@ -6,11 +6,12 @@ from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
 
 from numadeck import _native
-from numadeck.formats import FORMATS
-from numadeck.planning.footprint import round_up
-from tests.native.matrices import DONE, ISAS, LoneMatrix, dequantized, gguf_type
+from numadeck.formats import FORMATS, QUANTS
+from numadeck.planning import footprint
+from tests.native.matrices import DONE, ISAS, LoneMatrix, dequantized
+from tests.support.blocks import BLOCK_FORMATS, gguf_type, random_blocks, scale_bytes
 
-ENCODED = ["fp32", "fp16", "bf16", "q8_0", "q8align", "q4_0"]
+SEARCHED = [name for name, row in FORMATS.items() if row.error]
 
 
 def awkward_weights():
@@ -53,18 +54,12 @@ def test_any_rows_quantize_as_gguf_does_once_padded(values, format):
 
 def loaded_matrix(format, rows, columns, isa, random):
     matrix = LoneMatrix(format, rows, columns, isa)
-    if format in ENCODED:
+    if format not in BLOCK_FORMATS:
         assert matrix.load(random.normal(0, 1, (rows, columns)).astype(np.float32)) == DONE
         return matrix
-    values, size = FORMATS[format].block_values, FORMATS[format].block_bytes
-    blocks = random.integers(0, 256, (rows, round_up(columns, values) // values, size), np.uint8)
-    if format == "mxfp4":
-        blocks[..., 0] = random.integers(115, 130, blocks.shape[:2])
-    else:
-        scales = blocks[..., slice(208, 210) if format == "q6_k" else slice(0, 4)]
-        scales.view(np.float16)[:] = random.normal(0, 0.01, blocks.shape[:2])[..., None]
-    assert matrix.load(blocks.reshape(rows, -1), format) == DONE
-    np.testing.assert_array_equal(matrix.blocks(), blocks.reshape(rows, -1))
+    blocks = random_blocks(format, rows, columns, random)
+    assert matrix.load(blocks, format) == DONE
+    np.testing.assert_array_equal(matrix.blocks(), blocks)
     return matrix
 
 
@@ -85,6 +80,80 @@ def test_product_matches_float64(format, rows, columns, tokens, isa):
 
 
 @pytest.mark.parametrize("isa", ISAS)
+@pytest.mark.parametrize("format", BLOCK_FORMATS)
+def test_every_value_decodes_as_in_the_gguf_package_alone_or_in_a_batch(format, isa):
+    # 65,536 runs of eight: each of the largest codebook's 2,048 entries comes about 32 times.
+    matrix = loaded_matrix(format, 2048, 256, isa, np.random.default_rng(0))
+    expected, inputs = dequantized(matrix.blocks(), format), 127 * np.eye(256, dtype=np.float32)
+    found = matrix.times(inputs)
+    bound = 1e-6 * abs(expected).max(axis=1, keepdims=True)
+    assert (abs(found.T / 127 - expected) <= bound).all()
+    mixed = np.random.default_rng(1).normal(0, 1, (9, 256)).astype(np.float32)
+    together = matrix.times(mixed)
+    for count in (1, 2, 3, 4):
+        np.testing.assert_array_equal(matrix.times(mixed[:count]), together[:count])
+
+
+@pytest.mark.parametrize("format", [name for name in BLOCK_FORMATS if FORMATS[name].has_codebook])
+def test_those_bytes_reach_every_entry_of_a_codebook(format, monkeypatch):
+    blocks = random_blocks(format, 2048, 256, np.random.default_rng(0))
+    kind, taken, take = getattr(gguf.quants, format.upper()), set(), np.take_along_axis
+
+    def note(table, indices, axis):
+        if table is kind.grid:
+            taken.update(np.unique(indices))
+        return take(table, indices, axis)
+
+    monkeypatch.setattr(np, "take_along_axis", note)
+    dequantized(blocks, format)
+    assert len(taken) == kind.grid_shape[0]
+
+
+@pytest.mark.parametrize("format", BLOCK_FORMATS)
+def test_a_matrix_takes_no_more_than_a_tenth_beyond_its_stored_size(format):
+    values, size = gguf.GGML_QUANT_SIZES[gguf_type(format)]
+    assert footprint.matrix_bytes(format, 2048, 2048) <= 1.1 * 2048 * 2048 / values * size
+    assert FORMATS[format].gguf_type == gguf_type(format)
+
+
+@pytest.mark.parametrize("isa", ISAS)
+@pytest.mark.parametrize("format", SEARCHED)
+def test_rounding_errs_as_the_table_says(format, isa):
+    values = np.random.default_rng(0).normal(0, 1, (64, 1024)).astype(np.float32)
+    matrix = LoneMatrix(format, *values.shape, isa)
+    assert matrix.load(values, importance=np.ones(1024, np.float32)) == DONE
+    error = np.square(dequantized(matrix.blocks(), format) - values).mean()
+    assert error == pytest.approx(FORMATS[format].error, rel=0.03)
+
+
+@pytest.mark.parametrize("isa", ISAS)
+@pytest.mark.parametrize("format", SEARCHED)
+def test_awkward_rows_are_rounded_well_and_alike_everywhere(format, isa):
+    values = awkward_weights()
+    matrix = LoneMatrix(format, *values.shape, isa)
+    assert matrix.load(values) == DONE
+    np.testing.assert_array_equal(matrix.blocks(), _native.quantize(values, format))
+    errors = np.square(dequantized(matrix.blocks(), format) - values).mean(axis=1)
+    # Row 25 is below what a scale in half precision can hold.
+    assert (errors <= 0.04 * np.square(values).mean(axis=1) + 1e-13).all()
+
+
+@pytest.mark.parametrize("isa", ISAS)
+@pytest.mark.parametrize("format", BLOCK_FORMATS)
+@pytest.mark.parametrize("byte", [0x00, 0x7F, 0xFF])
+def test_the_largest_codes_do_not_saturate(format, byte, isa):
+    blocks = random_blocks(format, 16, 256, np.random.default_rng(0))
+    ones = np.where(scale_bytes(format, blocks.shape), blocks, np.uint8(byte))
+    matrix = LoneMatrix(format, 16, 256, isa)
+    assert matrix.load(ones, format) == DONE
+    weights = dequantized(ones, format).astype(np.float64)
+    for count in (1, 6):
+        inputs = np.full((count, 256), 127, np.float32)
+        bound = 1e-5 * (inputs @ abs(weights).T) + 1e-4
+        assert (abs(matrix.times(inputs) - inputs @ weights.T) <= bound).all()
+
+
+@pytest.mark.parametrize("isa", ISAS)
 @pytest.mark.parametrize("format", ["q8_0", "q8align", "q4_0"])
 @pytest.mark.parametrize("sign", [1, -1])
 def test_blocks_of_extremes_do_not_saturate(format, sign, isa):
@@ -101,9 +170,10 @@ def test_blocks_of_extremes_do_not_saturate(format, sign, isa):
 @pytest.mark.parametrize(
     ("format", "value", "result"),
     [
-        *[(format, bad, "not_finite") for format in ENCODED for bad in (np.nan, -np.inf)],
+        *[(format, bad, "not_finite") for format in QUANTS for bad in (np.nan, -np.inf)],
         ("fp16", 70000, "too_large"),
         ("q4_0", 1e6, "too_large"),
+        *[(format, 1e10, "too_large") for format in SEARCHED if format != "mxfp4"],
         ("q8_0", 1e7, "too_large"),
         ("q4_0", 70000, "done"),
         ("q8align", 1e30, "done"),
@@ -116,14 +186,17 @@ def test_values_that_a_format_cannot_hold_are_refused(format, value, result, isa
 
 
 @pytest.mark.parametrize("isa", ISAS)
-def test_importance_lowers_the_error_where_inputs_are_large(isa):
+@pytest.mark.parametrize("format", SEARCHED)
+def test_importance_lowers_the_error_where_inputs_are_large(format, isa):
     random = np.random.default_rng(1)
     values = random.normal(0, 1, (64, 256)).astype(np.float32)
     importance = random.lognormal(0, 2, 256).astype(np.float32)
 
     def weighted_errors(**options):
-        matrix = LoneMatrix("q4_0", *values.shape, isa)
+        matrix = LoneMatrix(format, *values.shape, isa)
         matrix.load(values, **options)
-        return (dequantized(matrix.blocks(), "q4_0") - values) ** 2 @ importance
+        return (dequantized(matrix.blocks(), format) - values) ** 2 @ importance
 
-    assert (weighted_errors(importance=importance) < weighted_errors()).all()
+    weighted, plain = weighted_errors(importance=importance), weighted_errors()
+    assert weighted.sum() < (1 if format == "mxfp4" else 0.7) * plain.sum()
+    assert format != "q4_0" or (weighted < plain).all()

@@ -1,3 +1,5 @@
+from pathlib import Path
+
 import numpy as np
 import pytest
 import torch
@@ -7,6 +9,7 @@ from transformers import AutoTokenizer
 import numadeck
 from numadeck.bundled import resource
 from numadeck.folders import user_folder
+from numadeck.loading.calibration.sample import read_sample
 from numadeck.loading.sections import SectionLoader, States
 from numadeck.monitor import Monitor
 from numadeck.runtime.starting import prepare
@@ -14,6 +17,7 @@ from numadeck.settings import Settings
 from numadeck.settings.parser import parse_size
 from numadeck.settings.sizes import format_size
 from numadeck.tuning.quality import evaluation_text, measure_quality
+from tests.support.blocks import WIDE
 from tests.support.tiny_models import tiny_model, tiny_tokens
 from tests.tuning.helpers import Listener
 
@@ -30,18 +34,26 @@ def weight_bytes(settings, **changes):
 
 def raised(settings, **changes):
     weights = prepared(settings, **changes).preview.review.plan.weights
-    return {each.name for each in weights if each.format == "q8_0" and each.layer is not None}
+    return {
+        each.name
+        for each in weights
+        if each.format not in ("q4_0", "fp32") and each.layer is not None
+    }
 
 
-def test_the_two_texts_share_no_passage():
+def test_no_text_that_scores_shares_a_passage_with_the_one_that_calibrates():
     def passages(text):
         words = text.lower().split()
         return {tuple(words[at : at + 5]) for at in range(len(words) - 4)}
 
-    assert not passages(TEXT) & passages(evaluation_text())
+    prose, chats = read_sample(None, Monitor())
+    seen = passages(" ".join((prose, *(turn for chat in chats for turn in chat))))
+    others = (Path(__file__).parents[2] / "benchmarks" / "texts").iterdir()
+    for text in (evaluation_text(), *(path.read_text(encoding="utf-8") for path in others)):
+        assert not seen & passages(text)
 
 
-def test_importance_is_what_transformers_sees_on_the_calibration_text(tiny, monkeypatch):
+def test_importance_is_what_transformers_sees_on_the_users_text(tiny, monkeypatch, tmp_path):
     # Measured in fp32 here: a random model amplifies the usual 8-bit rounding, which would hide
     # a slightly wrong text or window.
     on_cpu = SectionLoader.on_cpu
@@ -51,9 +63,11 @@ def test_importance_is_what_transformers_sees_on_the_calibration_text(tiny, monk
         lambda _, given: inputs.append(given[0])
     )
     with hook, torch.no_grad():
-        ids = AutoTokenizer.from_pretrained(tiny.model).encode(TEXT)[:2048]
-        model(torch.tensor(ids).reshape(4, 512))
-    found = prepared(tiny, calibrate=True).importance["layers.1.down"]
+        model(torch.tensor([AutoTokenizer.from_pretrained(tiny.model).encode(TEXT[:200])]))
+    (own := tmp_path / "own é.txt").write_text(TEXT[:200], encoding="utf-16")
+    found = prepared(tiny, listener := Listener(), calibrate=True, calibration_text=str(own))
+    found = found.importance["layers.1.down"]
+    assert "5,000 or more" in listener.warnings[0]
     np.testing.assert_allclose(found, inputs[0].square().mean((0, 1)), rtol=1e-3)
 
 
@@ -77,11 +91,11 @@ def test_both_backends_load_the_same_calibrated_weights(tiny):
 
 def test_the_cache_follows_the_weights_and_survives_damage(tiny):
     def listen(settings):
-        prepared(settings, listener := Listener(), calibrate=True)
+        prepared(settings, listener := Listener(), calibrate=True, calibration="quick")
         return "Calibrating" in listener.stages, len(listener.warnings)
 
     assert [listen(tiny), listen(tiny)] == [(True, 0), (False, 0)]
-    [file] = (user_folder("cache") / "calibration").iterdir()
+    [file] = (user_folder("cache") / "calibration").rglob("*.*")
     file.write_bytes(file.read_bytes()[:100])
     assert [listen(tiny), listen(tiny)] == [(True, 1), (False, 0)]
     assert listen(replace(tiny, model=str(tiny_model(tokenizer=True, seed=1).path))) == (True, 0)
@@ -99,7 +113,7 @@ def test_the_mixed_plan_fills_its_budget_and_gains_quality(tiny):
     low, high = weight_bytes(tiny), weight_bytes(tiny, quant="q8_0")
     budget = (low + high) // 2
     assert budget - (high - low) / 8 < weight_bytes(tiny, weight_budget=budget) <= budget
-    assert weight_bytes(tiny, quant="auto", weight_budget=low) == low
+    assert weight_bytes(tiny, quant="auto", weight_budget=low) <= low
     assert weight_bytes(tiny, weight_budget=2 * high) == high
     kls = [
         measure_quality(replace(tiny, weight_budget=size), Monitor(), tokens=200)[0].kl.value
@@ -108,6 +122,17 @@ def test_the_mixed_plan_fills_its_budget_and_gains_quality(tiny):
     assert kls[0] > 2 * kls[1] > 2 * kls[2]
     with pytest.raises(numadeck.FitError, match=f"{low:,} bytes"):
         prepared(tiny, weight_budget=low - 1)
+
+
+def test_a_budget_chooses_among_many_formats_and_beats_one_format_of_its_size(tiny):
+    wide = replace(tiny, model=str(tiny_model(tokenizer=True, **WIDE).path), head_quant="q8_0")
+    single = replace(wide, quant="q5_0")
+    mixed = replace(wide, weight_budget=weight_bytes(wide, quant="q5_0"))
+    (one, _), (many, loaded) = (measure_quality(s, Monitor(), tokens=300) for s in (single, mixed))
+    formats = {each.format for each in loaded.preview.review.plan.weights}
+    assert len(formats - {"fp32", "q8_0"}) >= 3
+    assert many.weight_bytes <= one.weight_bytes
+    assert many.kl.value < one.kl.value
 
 
 def test_matrices_that_cannot_matter_are_raised_last(tiny):
@@ -139,7 +164,7 @@ def test_sizes():
 
 
 @pytest.mark.slow
-def test_calibration_lowers_a_real_models_kl_by_a_fifth_at_equal_bytes():
+def test_calibration_lowers_a_real_models_kl_by_half_at_equal_bytes():
     plain, calibrated = (
         measure_quality(
             Settings(device="cpu", threads=1, quant="q4_0", calibrate=on), Monitor(), tokens=1024
@@ -147,4 +172,4 @@ def test_calibration_lowers_a_real_models_kl_by_a_fifth_at_equal_bytes():
         for on in (False, True)
     )
     assert calibrated.weight_bytes == plain.weight_bytes
-    assert calibrated.kl.value <= 0.8 * plain.kl.value
+    assert calibrated.kl.value <= 0.5 * plain.kl.value

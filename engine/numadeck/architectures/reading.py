@@ -1,5 +1,6 @@
 """Reads a weight's values out of the tensors that hold them."""
 
+import math
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import TypeVar
@@ -11,6 +12,7 @@ from numadeck.architectures.weights import Source, Weight
 from numadeck.arrays import Bytes, Floats
 from numadeck.checkpoints.checkpoint import Checkpoint
 from numadeck.checkpoints.stored.tensors import matrix_shape
+from numadeck.errors import NumericError
 
 Element = TypeVar("Element", bound=np.generic)
 
@@ -46,6 +48,17 @@ def read_weight(
 def read_blocks(checkpoint: Checkpoint, source: Source, start: int, stop: int) -> Bytes:
     """The same rows as the checkpoint's own quantized blocks, for a source that is as stored."""
     return _gather(partial(checkpoint.read_blocks, source.tensor), source, start, stop)
+
+
+def block_factor(checkpoint: Checkpoint, source: Source) -> float:
+    """What those blocks' values are still to be multiplied by."""
+    factor = checkpoint.block_factor(source.tensor, source.runs[0][0] if source.runs else 0)
+    if not math.isfinite(factor):
+        raise NumericError(
+            f"The scale of {source.tensor} is not finite.",
+            "The checkpoint is damaged; fetch or convert it again.",
+        )
+    return factor
 
 
 def stored_runs(source: Source, start: int, stop: int) -> Iterator[tuple[int, int]]:

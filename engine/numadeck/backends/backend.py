@@ -4,6 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -29,8 +30,10 @@ class LoadRequest:
     program: Program
     plan: LoadPlan
     settings: Settings
-    # By weight name, each input's mean square: it weights the q4_0 scale search.
+    # By weight name, each input's mean square: it weights the search for scales.
     importance: Mapping[str, Floats] = field(default_factory=dict)
+    # By weight name, a file with all its rows, rounded to the planned format already.
+    rounded: Mapping[str, Path] = field(default_factory=dict)
 
 
 class Backend(ABC):

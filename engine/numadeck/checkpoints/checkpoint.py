@@ -91,6 +91,10 @@ class Checkpoint(ABC):
         """Rows of a tensor with a block `encoding`, as GGUF lays them out: [rows, bytes]."""
         raise NotImplementedError(f"{self.name} holds no quantized blocks")
 
+    def block_factor(self, name: str, row: int) -> float:
+        """What `read_blocks` leaves out for the matrix that holds this row. Needs `fetch`."""
+        return 1.0
+
     def input_order(self, name: str) -> NDArray[np.int32] | None:
         """Which input each column of `read_blocks` belongs to, unless they are in order.
 

@@ -194,6 +194,7 @@ def _print_fit(review: PlanReview) -> None:
         {
             "peak": format_bytes(fit.peak_bytes),
             f"free ({fit.limited_by})": format_bytes(fit.headroom_bytes),
+            "room for weights": format_bytes(review.largest_budget),
             "tables": review.disk_note,
             "why": " ".join(fit.problems),
             "would fit with": ", or with ".join(review.would_fit),

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from numadeck.architectures.gguf.names import GGUF_NAMES
-from numadeck.architectures.reading import read_weight, stored_places
+from numadeck.architectures.reading import block_factor, read_weight, stored_places
 from numadeck.architectures.registry import gguf_forms
 from numadeck.architectures.weights import Source, Weight
 from numadeck.arrays import Bytes, Floats
@@ -69,6 +69,7 @@ def plan_tensors(inspection: Inspection, plan: LoadPlan, architecture: str) -> l
         items = range(weight.count)
         is_reordered = any(_order(inspection, weight, loaded_as, at) is not None for at in items)
         is_kept = FORMATS[loaded_as].gguf_type is not None and not is_reordered
+        is_kept &= all(_factor(inspection, weight, loaded_as, at) == 1 for at in items)
         kind = type_named(loaded_as if is_kept else "q8_0")
         if weight.columns % kind.block_values:
             kind = type_named("fp16")
@@ -86,6 +87,8 @@ def widening_notices(tensors: list[Tensor]) -> Iterator[str]:
             continue
         if tensor.type.encoding == "fp16":
             reason = "GGUF holds only rows of whole blocks"
+        elif tensor.loaded_as == "nvfp4":
+            reason = "its scale for the whole matrix is not exported"
         elif tensor.is_reordered:
             reason = "GGUF cannot hold an act-order"
         else:
@@ -105,8 +108,9 @@ def tensor_bytes(tensor: Tensor, inspection: Inspection, backend: NativeBackend)
     step = round_up(1 + _CHUNK_VALUES // weight.columns, math.lcm(ROW_TILE, head or 1))
     for item in range(weight.count):
         order = _order(inspection, weight, tensor.loaded_as, item)
+        factor = _factor(inspection, weight, tensor.loaded_as, item)
         for rows in _stored_rows(backend, weight, item, step):
-            yield _interleaved(_converted(tensor, rows, order), head)
+            yield _interleaved(_converted(tensor, rows, order, factor), head)
 
 
 def _stored_rows(backend: NativeBackend, weight: Weight, item: int, step: int) -> Iterator[Bytes]:
@@ -124,16 +128,20 @@ def _order(
     return None if order is None else list(order.tolist())
 
 
+def _factor(inspection: Inspection, weight: Weight, loaded_as: Format, item: int) -> float:
+    return block_factor(inspection.checkpoint, weight.sources[item]) if loaded_as == "nvfp4" else 1
+
+
 def _interleaved(rows: Bytes, head: int) -> Bytes:
     return rows[np.argsort(stored_places(Source("", interleaved_head=head), 0, len(rows)))]
 
 
-def _converted(tensor: Tensor, rows: Bytes, order: list[int] | None) -> Bytes:
+def _converted(tensor: Tensor, rows: Bytes, order: list[int] | None, factor: float) -> Bytes:
     kind, columns = tensor.type, tensor.weight.columns
     if kind.encoding == tensor.loaded_as and not tensor.is_reordered:
         return rows[:, : columns // kind.block_values * kind.block_bytes]
     if tensor.loaded_as != "q8align":
-        values = type_named(tensor.loaded_as).decode(rows)[:, :columns]
+        values = type_named(tensor.loaded_as).decode(rows)[:, :columns] * np.float32(factor)
     elif kind.encoding == "q8_0":
         wide = rows.view(_Q8ALIGN)
         blocks = np.empty(wide.shape, _Q8_0)

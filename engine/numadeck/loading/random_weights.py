@@ -35,7 +35,7 @@ _BLOCK = 32
 _ROUNDED = {
     row.name
     for row in FORMATS.values()
-    if row.is_quant and row.gguf_type is not None and row.block_values == _BLOCK
+    if row.is_quant and row.gguf_type is not None and not row.is_plain
 }
 _PERIOD = 31_253  # In blocks. A prime, so that this many rows in a row differ, whatever the width.
 _TURNS = 4  # Of the cycle that are kept, so that a loader's chunk is a view and needs no copy.
@@ -72,24 +72,31 @@ class RandomCheckpoint(Checkpoint):
         return self._stretch(name, start, stop, _cycle())
 
     def read_blocks(self, name: str, start: int, stop: int) -> Bytes:
-        return self._stretch(name, start, stop, _block_cycle(self.tensors[name].encoding))
+        encoding = self.tensors[name].encoding
+        return self._stretch(
+            name, start, stop, _block_cycle(encoding), FORMATS[encoding].block_values
+        )
 
     def quantized_for(self, program: Program, plan: LoadPlan) -> Self:
         """The same values, offered in the plan's blocks: copying is far quicker than rounding."""
         tensors = dict(self.tensors)
         for weight, planned in zip(program.weights, plan.weights, strict=True):
             for source in weight.sources if planned.format in _ROUNDED else ():
-                if (info := tensors[source.tensor]).shape[-1] % _BLOCK == 0:
+                if (info := tensors[source.tensor]).shape[-1] % FORMATS[
+                    planned.format
+                ].block_values == 0:
                     tensors[info.name] = replace(info, encoding=planned.format)
         quantized = copy.copy(self)
         quantized.tensors = tensors
         return quantized
 
-    def _stretch(self, name: str, start: int, stop: int, cycle: _Cycle) -> _Cycle:
+    def _stretch(
+        self, name: str, start: int, stop: int, cycle: _Cycle, values: int = _BLOCK
+    ) -> _Cycle:
         """Rows out of a cycle that has one row for each block, as values or as bytes."""
         columns, flat = self.tensors[name].shape[-1], cycle.reshape(-1)
         block, period = cycle.shape[1], cycle.shape[1] * _PERIOD
-        width = columns * block // _BLOCK
+        width = columns * block // values
         first = (zlib.crc32(name.encode()) * block + start * width) % period
         count = (stop - start) * width
         stretch = flat[first : first + count]
@@ -155,4 +162,5 @@ def _cycle() -> Floats:
 def _block_cycle(format: str) -> Bytes:
     from numadeck import _native
 
-    return np.tile(_native.quantize(_cycle()[:_PERIOD], format), (_TURNS, 1))
+    values = np.resize(_cycle(), (_PERIOD, FORMATS[format].block_values))
+    return np.tile(_native.quantize(values, format), (_TURNS, 1))

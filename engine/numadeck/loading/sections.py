@@ -4,12 +4,14 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from itertools import pairwise
-from typing import Self
+from pathlib import Path
+from typing import TYPE_CHECKING, Self
 
 import numpy as np
 from msgspec import structs
 
 from numadeck.architectures.program import Program
+from numadeck.architectures.weights import Weight
 from numadeck.arrays import Floats, TokenIds
 from numadeck.backends.backend import Backend, LoadRequest
 from numadeck.backends.creation import create_backend
@@ -24,6 +26,9 @@ from numadeck.planning.plan import LoadPlan
 from numadeck.planning.planner import build_plan
 from numadeck.settings import Settings
 from numadeck.text.tokenizer import Tokenizer
+
+if TYPE_CHECKING:
+    from numadeck.backends.native.backend import NativeBackend
 
 WINDOW = 512  # Tokens that are read together, from an empty cache.
 _CHARACTERS_PER_TOKEN = 32  # Far above any real text, so that no more is tokenized than needed.
@@ -69,18 +74,13 @@ class SectionLoader:
     settings: Settings
     formats: Mapping[str, Format] = field(default_factory=dict)
     importance: Mapping[str, Floats] = field(default_factory=dict)
+    rounded: Mapping[str, Path] = field(default_factory=dict)
 
     @classmethod
-    def following(
-        cls,
-        checkpoint: Checkpoint,
-        settings: Settings,
-        plan: LoadPlan,
-        importance: Mapping[str, Floats],
-    ) -> Self:
+    def following(cls, checkpoint: Checkpoint, settings: Settings, plan: LoadPlan) -> Self:
         """Computes what the whole `plan` would."""
         own = structs.replace(settings, kv=plan.cache.format, compile="off")
-        return cls(checkpoint, own, {each.name: each.format for each in plan.weights}, importance)
+        return cls(checkpoint, own, {each.name: each.format for each in plan.weights})
 
     @classmethod
     def on_cpu(cls, checkpoint: Checkpoint, settings: Settings, quant: Quant) -> Self:
@@ -107,7 +107,9 @@ class SectionLoader:
         formats = {name: self.formats[name] for name in names & self.formats.keys()}
         device = resolve_device(settings)
         plan = build_plan(self.checkpoint, section, settings, read_topology(), device, formats)
-        request = LoadRequest(self.checkpoint, section, plan, settings, self.importance)
+        request = LoadRequest(
+            self.checkpoint, section, plan, settings, self.importance, self.rounded
+        )
         backend = create_backend(request, Quiet(monitor))
         try:
             yield backend
@@ -117,22 +119,45 @@ class SectionLoader:
     def advance(self, section: Program, states: States, monitor: Monitor) -> States:
         """The hidden states after a section."""
         with self.load(section, states, monitor) as backend:
-            return _run(backend, states, 0, monitor)
+            return run_section(backend, states, monitor)
 
     def observe(
         self, section: Program, states: States, monitor: Monitor
     ) -> tuple[States, dict[str, Floats]]:
-        """The same, with the mean square of each matrix's inputs. Only for `on_cpu`."""
+        """The same, with the mean square of each matrix's inputs. A stack's are pooled."""
+        weights = [w for w in section.weights if not w.is_vector and w.role != "router"]
+        squares = {weight: np.zeros(weight.columns) for weight in weights}
+        counts, hidden = dict.fromkeys(weights, 0), list[Floats]()
+        with self.watch(section, weights, states, monitor) as backend:
+            for at, tokens in enumerate(states.tokens):
+                # A head is the largest matrix by far, and a share of the tokens shows its inputs.
+                window = States([tokens], states.hidden[at : at + 1])
+                hidden += run_section(backend, window, monitor, logits_every=8).hidden
+                for weight in weights:
+                    for item in range(weight.count):
+                        rows = backend.take_observed(weight.name, item)
+                        squares[weight] += np.square(rows).sum(0, np.float64)
+                        counts[weight] += len(rows)
+        means = {w.name: (squares[w] / n).astype(np.float32) for w, n in counts.items() if n}
+        return States(states.tokens, hidden), means
+
+    @contextmanager
+    def watch(
+        self, section: Program, weights: Sequence[Weight], states: States, monitor: Monitor
+    ) -> Iterator["NativeBackend"]:
+        """The section, keeping the inputs of these matrices. Only for `on_cpu`."""
         from numadeck.backends.native.backend import NativeBackend
 
         with self.load(section, states, monitor) as backend:
             assert isinstance(backend, NativeBackend)
-            backend.observe_inputs()
-            # A head is the largest matrix by far, and a share of the tokens shows its inputs.
-            return _run(backend, states, 8, monitor), backend.input_energy()
+            for weight in weights:
+                backend.observe(weight.name)
+            yield backend
 
 
-def _run(backend: Backend, states: States, logits_every: int, monitor: Monitor) -> States:
+def run_section(
+    backend: Backend, states: States, monitor: Monitor, logits_every: int = 0
+) -> States:
     results = []
     for at, tokens in enumerate(states.tokens):
         output = SoloSequence(backend).forward(

@@ -28,7 +28,7 @@ def find_alternatives(
 
     split: _Change = {"placement": "split", "role_placement": {}}
     nodes = list(_other_nodes(plan, fit, topology))
-    quants: list[_Change] = [{"quant": quant} for quant in ("bf16", "q8_0", "q4_0")]
+    quants: list[_Change] = [{"quant": quant} for quant in ("bf16", "q8_0", "q5_k", "q4_0", "q3_k")]
     lengths = _shorter(settings, plan.cache)
     replies: list[_Change] = [{"parallel": count} for count in _powers_below(plan.cache.parallel)]
     kinds = ([split], nodes, quants, replies, lengths, [{"kv": "q8_0"}])
@@ -36,7 +36,9 @@ def find_alternatives(
     if not found:
         layouts = ({}, split, *(split | change for change in nodes))
         smallest = {"quant": "q4_0", "head_quant": "q4_0", "kv": "q8_0"}
-        bases = (layout | formats for formats in (*quants[1:], smallest) for layout in layouts)
+        bases = (
+            layout | formats for formats in (quants[1], quants[3], smallest) for layout in layouts
+        )
         caches = [{}, *replies, *lengths]
         # Most bases fail even with the smallest cache, which one plan shows.
         hopeful = (base for base in bases if first_fitting(caches[-1:], base))

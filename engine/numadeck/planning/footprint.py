@@ -76,7 +76,7 @@ def router_slices(columns: int) -> int:
     return ceil_div(columns, round_up(ceil_div(columns, 16), 128))
 
 
-def are_scarce(rows: int, threads: int) -> bool:
+def _are_scarce(rows: int, threads: int) -> bool:
     """Whether these rows of `down` are so few that each expert's become tasks of their own."""
     return 0 < ceil_div(rows, ROW_TILE) < 2 * threads
 
@@ -138,7 +138,7 @@ def _routing_bytes(op: RouteExperts, threads: tuple[int, ...]) -> int:
     shares = (
         (round_up(op.down.weight.rows * own // sum(threads), ROW_TILE), own) for own in threads
     )
-    results = max((rows for rows, own in shares if are_scarce(rows, own)), default=0)
+    results = max((rows for rows, own in shares if _are_scarce(rows, own)), default=0)
     return 4 * (op.count * slices + op.routing.top_k * (5 + results))
 
 

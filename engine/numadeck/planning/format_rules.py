@@ -48,9 +48,9 @@ class FormatRules:
         if settings.quant != "auto":
             self.quant, self.quant_reason = settings.quant, "chosen explicitly"
         elif settings.weight_budget:
-            self.quant, self.quant_reason = "q4_0", "4 bits, and 8 where weight_budget allows"
+            self.quant, self.quant_reason = "q3_k", "each as good as weight_budget allows"
         elif is_quantized:
-            self.quant, self.quant_reason = None, "a quantized source keeps its formats"
+            self.quant, self.quant_reason = None, self._keeping()
         elif checkpoint.keeps_formats:
             self.quant, self.quant_reason = None, "this kind of file keeps its formats"
         else:
@@ -60,8 +60,8 @@ class FormatRules:
     def head_reason(self) -> str:
         if self._settings.head_quant != "auto":
             return "chosen explicitly"
-        if self.quant == "q4_0":
-            return "4 bits would cost the most quality here"
+        if self.quant and FORMATS[self.quant].bits < 6:
+            return "so few bits would cost the most quality here"
         return "the same as the layers" if self.quant else self.quant_reason
 
     @property
@@ -77,6 +77,9 @@ class FormatRules:
         return next(iter(found)) if len(found) == 1 else MIXED
 
     def format(self, weight: Weight) -> Format:
+        return FORMATS[self._wanted(weight)].for_width(weight.columns)
+
+    def _wanted(self, weight: Weight) -> Format:
         if weight.is_vector or weight.role == "router" or weight in self._positions:
             return "fp32"
         if weight.role not in ("embedding", "head"):
@@ -85,9 +88,17 @@ class FormatRules:
             return "fp32"
         if self._settings.head_quant != "auto":
             return self._settings.head_quant
-        if self.quant == "q4_0":
-            return self._kept_blocks(weight) or "q8_0"
+        if self.quant and FORMATS[self.quant].bits < 6:
+            is_wide = FORMATS[self.quant].fallback is not None
+            return self._kept_blocks(weight) or ("q6_k" if is_wide else "q8_0")
         return self.quant or self._kept(weight)
+
+    def _keeping(self) -> str:
+        quantized = (w for w, found in self._encodings.items() if not found <= _UNQUANTIZED)
+        lost = (w for w in quantized if not w.is_vector and w.role != "router")
+        if widened := sorted({self.source_encoding(w) for w in lost if not self._kept_blocks(w)}):
+            return f"the source's own, except that {' and '.join(widened)} tensors become q8_0"
+        return "a quantized source keeps its formats"
 
     def _is_score_head(self, weight: Weight) -> bool:
         return (

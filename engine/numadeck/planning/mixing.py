@@ -1,11 +1,13 @@
-"""The mixed plan: q4_0, with the most sensitive matrices raised to q8_0 within a budget."""
+"""The mixed plan: each matrix climbs through the formats while that is the best use of a byte."""
 
-from collections.abc import Mapping
+import heapq
+from collections.abc import Iterable, Mapping
+from functools import partial
 
 from numadeck.architectures.program import Program
 from numadeck.checkpoints.checkpoint import Checkpoint
 from numadeck.errors import FitError
-from numadeck.formats import Format
+from numadeck.formats import FORMATS, Format
 from numadeck.hardware.devices import ResolvedDevice
 from numadeck.hardware.machine import Topology
 from numadeck.planning.fit import shard_weight_bytes
@@ -14,15 +16,19 @@ from numadeck.planning.planner import build_plan
 from numadeck.settings import Settings
 from numadeck.units import format_bytes
 
+# No other format has less error for its size.
+_LADDER: tuple[Format, ...] = ("iq4_xs", "q4_k", "q5_k", "q6_k", "q8_0")
 
-def rounded_to_4_bits(plan: LoadPlan) -> list[WeightPlan]:
-    """The matrices that loading rounds to q4_0, unlike those that it keeps from the source."""
-    return [each for each in plan.weights if each.format == "q4_0" != each.source_encoding]
+
+def calibratable(plan: LoadPlan) -> list[WeightPlan]:
+    """The matrices that loading rounds to 6 bits or fewer, unlike those that it keeps."""
+    rounded = (each for each in plan.weights if each.format != each.source_encoding)
+    return [each for each in rounded if FORMATS[each.format].error]
 
 
 def raisable(plan: LoadPlan) -> list[WeightPlan]:
     """Those of them in the layers. `head_quant` alone decides the embedding and the head."""
-    return [each for each in rounded_to_4_bits(plan) if each.layer is not None]
+    return [each for each in calibratable(plan) if each.layer is not None]
 
 
 def choose_raised(
@@ -35,31 +41,54 @@ def choose_raised(
 ) -> dict[str, Format]:
     """The formats that spend `settings.weight_budget` on the most error removed for a byte.
 
-    Before any `sensitivity` is measured, the smallest matrices stand in, to show the size.
+    Before any `sensitivity` is measured, all matrices count alike, to show the size.
     """
     if settings.weight_budget is None:
         return {}
-    base = build_plan(checkpoint, program, settings, topology, device)
+    plan_with = partial(build_plan, checkpoint, program, settings, topology, device)
+    base = plan_with()
     least = sum(shard_weight_bytes(base))
     if least > settings.weight_budget:
         raise FitError(
             f"The weights take {format_bytes(least)} ({least:,} bytes) before any is raised, "
             f"but weight_budget is {format_bytes(settings.weight_budget)}.",
-            "Raise weight_budget, or set quant and head_quant to q4_0.",
+            "Raise weight_budget, or set quant and head_quant to q3_k.",
             setting="weight_budget",
         )
-    low = {each.name: sum(each.shard_bytes) for each in raisable(base)}
-    high = build_plan(checkpoint, program, settings, topology, device, dict.fromkeys(low, "q8_0"))
-    costs = {
-        each.name: sum(each.shard_bytes) - low[each.name]
-        for each in high.weights
-        if each.name in low
-    }
-    gains = sensitivity or dict.fromkeys(costs, 1.0)
-    raised: dict[str, Format] = {}
-    left = settings.weight_budget - least
-    for name in sorted(costs, key=lambda name: -gains[name] / max(costs[name], 1)):
-        if costs[name] <= left:
-            raised[name] = "q8_0"
-            left -= costs[name]
-    return raised
+    floors = {each.name: each for each in raisable(base)}
+    widths = {each.name: each.columns for each in program.weights if each.name in floors}
+    options = {name: [floor] for name, floor in floors.items()}
+    for rung in _LADDER:
+        formats = {name: FORMATS[rung].for_width(width) for name, width in widths.items()}
+        for planned in plan_with(formats).weights:
+            options.get(planned.name, []).append(planned)
+    gains = sensitivity or dict.fromkeys(floors, 1.0)
+    chosen = _climb(options, gains, settings.weight_budget - least)
+    return {name: each.format for name, each in chosen.items() if each is not floors[name]}
+
+
+def _climb(
+    options: Mapping[str, list[WeightPlan]], gains: Mapping[str, float], room: int
+) -> dict[str, WeightPlan]:
+    chosen = {name: own[0] for name, own in options.items()}
+    steps = [step for name in options for step in _steps(options[name], 0, gains[name])]
+    heapq.heapify(steps)
+    while steps:
+        _, name, start, end = heapq.heappop(steps)
+        own = options[name]
+        if chosen[name] is own[start] and (cost := _cost(own[start], own[end])) <= room:
+            chosen[name], room = own[end], room - cost
+            for step in _steps(own, end, gains[name]):
+                heapq.heappush(steps, step)
+    return chosen
+
+
+def _steps(own: list[WeightPlan], start: int, gain: float) -> Iterable[tuple[float, str, int, int]]:
+    """Every way up, with the error that it removes for a byte, negated."""
+    for end, option in enumerate(own):
+        if (removed := FORMATS[own[start].format].error - FORMATS[option.format].error) > 0:
+            yield -gain * removed / max(_cost(own[start], option), 1), option.name, start, end
+
+
+def _cost(start: WeightPlan, end: WeightPlan) -> int:
+    return sum(end.shard_bytes) - sum(start.shard_bytes)

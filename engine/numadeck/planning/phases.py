@@ -158,15 +158,8 @@ class Phases:
         yield Phase("", self._each(0), "shard", 0, staged)
         yield self._widen(up, down, top_k, 0)
         rows = self._rows(down)
-        by_expert = list(map(footprint.are_scarce, rows, self._threads))
-        by_rows, each = self._chunks(rows), self._chunks(rows, top_k)
-        tasks = tuple(each[at] if by_expert[at] else by_rows[at] for at in self._shards)
-        if any(by_expert):
-            yield self._narrow(up, down, top_k, tasks, "shard")
-            sums = tuple(by_rows[at] * by_expert[at] for at in self._shards)
-            yield Phase("", sums, "all")
-        else:
-            yield self._narrow(up, down, top_k, tasks, "all")
+        yield self._narrow(up, down, top_k, self._chunks(rows, top_k), "shard")
+        yield Phase("", self._chunks(rows), "all")
 
     def _widen(self, up: Weight, down: Weight, experts: int, staged: int) -> Phase:
         rows, is_handed = self._rows(up), self._hands_inner_over(up, down)

@@ -12,7 +12,7 @@ from numadeck.architectures.program import Program
 from numadeck.checkpoints.checkpoint import Checkpoint
 from numadeck.checkpoints.files import MOST_UNMAPPED
 from numadeck.errors import FitError
-from numadeck.formats import QUANTS, Format, Quant
+from numadeck.formats import FORMATS, QUANTS, Format, Quant
 from numadeck.hardware.advice import Advice, advise
 from numadeck.hardware.devices import ResolvedDevice
 from numadeck.hardware.machine import Topology
@@ -23,14 +23,15 @@ from numadeck.planning.executors.executor import Assignment
 from numadeck.planning.fit import Credit, Fit, check_fit, shard_weight_bytes
 from numadeck.planning.format_rules import FormatRules
 from numadeck.planning.holdings import Holding, list_holdings
-from numadeck.planning.mixing import choose_raised, raisable, rounded_to_4_bits
+from numadeck.planning.mixing import calibratable, choose_raised, raisable
 from numadeck.planning.plan import PAGE, LoadPlan
 from numadeck.planning.planner import build_plan
 from numadeck.planning.shards import choose_shards, describe_shards
-from numadeck.planning.traffic import Traffic, count_traffic
+from numadeck.planning.traffic import Traffic, count_traffic, weight_reads
 from numadeck.settings import Auto, Settings
 from numadeck.units import format_bytes
 
+_FILLED = 0.9
 Chosen = Literal[
     "nodes", "threads", "quant", "head_quant", "kv", "context", "cache_tokens", "parallel"
 ]
@@ -48,6 +49,7 @@ class FormatOption(msgspec.Struct, frozen=True):
     weight_bytes: int  # Without a draft's, which the peak includes.
     peak_bytes: int
     fits: bool
+    token_bytes: int = 0  # Of weights, that decoding one token reads.
 
 
 class DiskTable(msgspec.Struct, frozen=True):
@@ -70,6 +72,22 @@ class PlanReview(msgspec.Struct, frozen=True):
     advice: tuple[Advice, ...]
     warnings: tuple[str, ...]
     on_disk: tuple[DiskTable, ...] = ()
+
+    @property
+    def largest_budget(self) -> int:
+        """The `weight_budget` that fills the tightest memory, less a margin for other programs."""
+        fit, own = self.fit, sum(shard_weight_bytes(self.plan))
+        rooms = [(fit.headroom_bytes, fit.peak_bytes, fit.weight_bytes)]
+        rooms += [(pool.headroom_bytes, pool.needed_bytes, pool.weight_bytes) for pool in fit.pools]
+        growth = min((_FILLED * free - needed) / held for free, needed, held in rooms if held)
+        return max(0, int(own * (1 + growth)))
+
+    @property
+    def filling_budget(self) -> int | None:
+        """The same, or None where there is room for q8_0 or for the source as it is."""
+        whole = [each.weight_bytes for each in self.formats if each.quant == "q8_0"]
+        whole.append(sum(each.source_bytes for each in self.conversions))
+        return self.largest_budget if self.largest_budget < min(whole) else None
 
     @property
     def disk_note(self) -> str:
@@ -95,7 +113,7 @@ def review_plan(
         """Overrides belong to the `quant` that they were made for."""
         if changed.quant == settings.quant:
             return formats
-        if changed.quant in ("auto", "q4_0"):
+        if changed.quant == "auto" or FORMATS[changed.quant].error:
             with suppress(FitError):  # Below the budget's floor, the floor is the size to show.
                 return choose_raised(checkpoint, program, changed, topology, device, None)
         return None
@@ -112,7 +130,8 @@ def review_plan(
 
     def option(quant: Quant | Auto) -> FormatOption:
         plan, _, fit = try_out(replace(settings, quant=quant))
-        return FormatOption(quant, sum(shard_weight_bytes(plan)), fit.peak_bytes, fit.fits)
+        size, read = sum(shard_weight_bytes(plan)), weight_reads(plan, program).total()
+        return FormatOption(quant, size, fit.peak_bytes, fit.fits, read)
 
     plan, draft_plan, fit = try_out(settings)
     rules = FormatRules(checkpoint, program, settings, device)
@@ -218,12 +237,20 @@ def _warnings(
             f"The context of {plan.cache.context:,} exceeds the {program.max_context:,} tokens "
             "that this model was made for; replies may degrade past that."
         )
+    if (
+        not settings.calibrate
+        and not is_mixed
+        and (settings.calibration_text or settings.calibration != "auto")
+    ):
+        found.append("The calibration's method and text have no effect while calibrate is off.")
     if settings.threads and settings.threads < len(plan.shards):
         found.append(f"Running {len(plan.shards)} threads, because each shard needs one.")
-    if settings.calibrate and not rounded_to_4_bits(plan):
-        found.append("calibrate has no effect, because no weight is being rounded to q4_0.")
+    if settings.calibrate and not calibratable(plan):
+        found.append(
+            "calibrate has no effect, because nothing is being rounded to 6 bits or fewer."
+        )
     if settings.weight_budget and not is_mixed and not raisable(plan):
-        found.append("weight_budget has no effect, because no layer is being rounded to q4_0.")
+        found.append("weight_budget has no effect, because no layer is rounded to 6 bits or fewer.")
     abilities = plan.abilities
     if not abilities.places_memory and (settings.nodes or settings.cpus):
         found.append(

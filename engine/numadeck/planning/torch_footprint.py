@@ -19,6 +19,7 @@ INT4_ROWS, INT4_COLUMNS = 32, 128
 FOUR_BIT_FORMATS = tuple(name for name, format in FORMATS.items() if format.bits == 4)
 MOST_SCORES = 1 << 24  # That attention to chosen entries works out at a time.
 _PAD = 32
+_PACKED_FORMATS = ("q8_0", "q8align", "q4_0", "q4_1", "q4_k")
 _SUPER_BLOCK_BYTES = {"q4_k": 148}  # Its 6-bit scales are held as whole bytes.
 
 Kernel = Literal["int4", "int8"]
@@ -85,7 +86,7 @@ def storage_of(
         rows, columns = round_up(rows, INT4_ROWS), round_up(columns, INT4_COLUMNS)
     # Rows cannot be looked up in the int4 kernel's private order.
     suits = kernel == "int8" or (rows % INT4_ROWS == 0 and not is_table)
-    usable = suits and format not in ("q6_k", "mxfp4") and kernel in packed_kernels(kind, dtype)
+    usable = suits and format in _PACKED_FORMATS and kernel in packed_kernels(kind, dtype)
     return Storage(format, rows, columns, kernel=kernel if usable else None)
 
 

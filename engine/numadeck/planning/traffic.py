@@ -42,7 +42,7 @@ class Traffic(msgspec.Struct, frozen=True):
 
 def count_traffic(plan: LoadPlan, program: Program, depth: int = 0) -> Traffic:
     length = min(depth + 1, plan.cache.context)
-    weights, cache = _weight_reads(plan, program), _cache_reads(plan, program, length)
+    weights, cache = weight_reads(plan, program), _cache_reads(plan, program, length)
     flows = tuple(Flow(*route, weights[route], cache[route]) for route in sorted(weights + cache))
     phases = list(Phases(plan, program, length))
     tasks: dict[str, float] = {}
@@ -67,7 +67,7 @@ def count_traffic(plan: LoadPlan, program: Program, depth: int = 0) -> Traffic:
     )
 
 
-def _weight_reads(plan: LoadPlan, program: Program) -> Counter[tuple[int, int]]:
+def weight_reads(plan: LoadPlan, program: Program) -> Counter[tuple[int, int]]:
     """By the shard that reads and the node that is read."""
     planned = {weight.name: weight for weight in plan.weights}
     homes = [shard.memory_node for shard in plan.shards]

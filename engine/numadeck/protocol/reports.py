@@ -11,7 +11,7 @@ from numadeck.planning.ceiling import Bandwidth, Ceiling, Link, decode_ceiling
 from numadeck.planning.fit import Pool, by_memory_node, shard_weight_bytes
 from numadeck.planning.placement import Placement, Residency
 from numadeck.planning.plan import CachePlan, LoadPlan, Shard, WeightPlan
-from numadeck.planning.review import Choice, PlanReview
+from numadeck.planning.review import Choice, FormatOption, PlanReview
 from numadeck.planning.shards import MAX_THREADS, describe_shards
 
 __all__ = [
@@ -24,6 +24,7 @@ __all__ = [
     "Choice",
     "DeviceCard",
     "DeviceReport",
+    "FormatOption",
     "Link",
     "LoadPlan",
     "ModelChoice",

@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import cast
 
 from msgspec.structs import replace
@@ -25,7 +26,7 @@ from numadeck.loading.inspection import Inspection, inspect_settings, preview_lo
 from numadeck.loading.random_weights import RandomCheckpoint
 from numadeck.monitor import Monitor
 from numadeck.planning.fit import Credit
-from numadeck.planning.mixing import raisable, rounded_to_4_bits
+from numadeck.planning.mixing import calibratable, raisable
 from numadeck.planning.review import require_fit
 from numadeck.protocol.preview import LoadFacts, Preview
 from numadeck.runtime.drafter import Drafter
@@ -45,6 +46,7 @@ class Prepared:
     seconds: float = 0.0  # Spent on preparing it, apart from the download and calibration.
     importance: Mapping[str, Floats] = field(default_factory=dict)
     text: ModelText | None = None  # If None, it is read beside the weights.
+    rounded: Mapping[str, Path] = field(default_factory=dict)
 
 
 def load_runner(settings: Settings, monitor: Monitor) -> Runner:
@@ -84,17 +86,19 @@ def refine(prepared: Prepared, monitor: Monitor, credit: Credit | None = None) -
         quantized = inspection.checkpoint.quantized_for(inspection.mapped.program, plan)
         inspection = Inspection(quantized, inspection.mapped, drafts=inspection.drafts)
         return dataclasses.replace(prepared, inspection=inspection)
-    calibrates = settings.calibrate and rounded_to_4_bits(plan)
+    calibrates = settings.calibrate and calibratable(plan)
     mixes = settings.weight_budget and raisable(plan)
     if not (calibrates or mixes):
         return prepared
-    from numadeck.loading.calibration import Calibration
+    from numadeck.loading.calibration.measuring import Calibration
 
     calibration = Calibration(inspection, settings, monitor)
     importance = calibration.importance() if calibrates else {}
     if mixes:
         preview = preview_load(inspection, settings, credit, calibration.sensitivity(importance))
-    return dataclasses.replace(prepared, preview=preview, importance=importance)
+    feeds_back = calibrates and calibration.feeds_back
+    rounded = calibration.rounded(preview.review.plan, importance) if feeds_back else {}
+    return dataclasses.replace(prepared, preview=preview, importance=importance, rounded=rounded)
 
 
 def load_prepared(prepared: Prepared, monitor: Monitor, meter: Meter | None = None) -> Runner:
@@ -124,7 +128,9 @@ def _load(prepared: Prepared, monitor: Monitor, meter: Meter) -> Runner:
         # The tokenizer's parser uses one core, and the weights' loader releases the GIL.
         with ThreadPoolExecutor(1) as pool:
             coming_text = pool.submit(lambda: prepared.text or checkpoint.load_text(monitor))
-            request = LoadRequest(checkpoint, program, plan, preview.settings, prepared.importance)
+            request = LoadRequest(
+                checkpoint, program, plan, preview.settings, prepared.importance, prepared.rounded
+            )
             backend = create_backend(request, monitor)
             undo.callback(backend.close)
             text = coming_text.result()

@@ -3,6 +3,7 @@
 from msgspec.structs import replace
 
 from numadeck.errors import FitError, SettingsError
+from numadeck.formats import FORMATS
 from numadeck.loading.heap import release_free_memory
 from numadeck.protocol import commands, events
 from numadeck.protocol.events import Result
@@ -51,7 +52,9 @@ def record_race(state: EngineState, job: Job, command: commands.RecordRace) -> R
     plain = replace(command.settings, head_quant="auto", weight_budget=None, overcommit=False)
     lanes: list[Lane] = []
     for quant in command.formats:
-        settings = replace(plain, quant=quant, calibrate=plain.calibrate and quant == "q4_0")
+        settings = replace(
+            plain, quant=quant, calibrate=plain.calibrate and FORMATS[quant].error > 0
+        )
         try:
             runner = state.load_unlisted(settings, job)
         except FitError as error:

@@ -10,6 +10,7 @@ from numadeck.settings.id_lists import MAX_CPUS, CpuLists, NodeIds
 from numadeck.settings.kinds import (
     Auto,
     BackendName,
+    CalibrationMethod,
     CompileMode,
     Pooling,
     Role,
@@ -17,7 +18,14 @@ from numadeck.settings.kinds import (
     Task,
     WeightLayout,
 )
-from numadeck.settings.names import Address, DeviceName, DraftSource, IsaName, OptionalAddress
+from numadeck.settings.names import (
+    Address,
+    DeviceName,
+    DraftSource,
+    IsaName,
+    OptionalAddress,
+    OptionalPath,
+)
 from numadeck.settings.pairs import LayoutSwitches, RoleStores
 from numadeck.settings.readers import SWITCH_WORDS, Count, OneOf, Share, Switch
 from numadeck.settings.setting import Group, Setting, annotations_of
@@ -101,13 +109,24 @@ class Settings(msgspec.Struct, frozen=True, forbid_unknown_fields=True, omit_def
         _auto_or(Quant, ALIASES), "FORMAT",
     )] = "auto"
     calibrate: Annotated[bool, Setting(
-        "Formats", "Calibrate q4_0", "Fits q4_0's scales to a sample text: a smaller loss at the "
-        "same size and speed. The first load takes longer; the result is cached.",
+        "Formats", "Calibrate", "Rounds weights of 3 to 6 bits to suit a sample text: a far "
+        "smaller loss at the same size and speed. The first load takes longer; the result is "
+        "cached.",
         Switch(),
     )] = False
+    calibration: Annotated[CalibrationMethod | Auto, Setting(
+        "Formats", "Method", '"feedback" makes up for each rounding in the later ones, and takes '
+        'minutes. "quick" only chooses scales. Auto is feedback up to 10 billion parameters.',
+        _auto_or(CalibrationMethod, {"gptq": "feedback", "weighted": "quick"}), "METHOD",
+    )] = "auto"
+    calibration_text: Annotated[str | None, Setting(
+        "Formats", "Sample text", "A text file to calibrate on, instead of the bundled prose, "
+        "code and chats.",
+        OptionalPath(), "FILE",
+    )] = None
     weight_budget: Annotated[int | None, Setting(
-        "Formats", "Mixed budget", "Raises q4_0's most sensitive tensors to q8_0 until the weights "
-        "take this much memory.",
+        "Formats", "Mixed budget", "Gives each tensor the format that loses least, until the "
+        "weights take this much memory.",
         Size(), "SIZE",
     )] = None
     kv: Annotated[KvFormat | Auto, Setting(

@@ -7,6 +7,7 @@ import msgspec
 Auto = Literal["auto"]
 Store = Literal["split", "mirror", "first"]
 Task = Literal["generate", "embed", "classify", "reward"]
+CalibrationMethod = Literal["feedback", "quick"]
 Pooling = Literal["last", "mean"]
 BackendName = Literal["native", "torch"]
 CompileMode = Literal["off", "on", "force", "script"]

@@ -22,6 +22,10 @@ class OptionalAddress(Reader):
         return None if word(value) in ("off", "none", "false") else Address().read(value)
 
 
+class OptionalPath(OptionalAddress):
+    wanted = "the path of a file"
+
+
 class DraftSource(OptionalAddress):
     wanted = "lookup, mtp, or the address of a smaller model or of draft heads"
 

@@ -118,8 +118,11 @@ def _compare(
     inspection, settings = prepared.inspection, prepared.preview.settings
     checkpoint, review = inspection.checkpoint, prepared.preview.review
     source = _source_loader(inspection, settings)
-    planned = SectionLoader.following(checkpoint, settings, review.plan, prepared.importance)
-    prober = replace(source, formats=planned.formats, importance=planned.importance)
+    planned = SectionLoader.following(checkpoint, settings, review.plan)
+    planned = replace(planned, importance=prepared.importance, rounded=prepared.rounded)
+    prober = replace(
+        source, formats=planned.formats, importance=planned.importance, rounded=planned.rounded
+    )
     embedding, layers, ending = cut_sections(inspection.mapped.program)
 
     monitor.progress(_STAGE, 0, len(layers), "steps")

@@ -11,6 +11,7 @@ import numadeck
 from numadeck.errors import StorageError
 from numadeck.hardware.topology import read_topology
 from numadeck.monitor import Monitor
+from numadeck.planning.mixing import calibratable
 from numadeck.protocol.bench_report import BenchReport
 from numadeck.protocol.preview import Preview
 from numadeck.protocol.quality_report import QualityReport
@@ -105,7 +106,7 @@ class Recorder:
 def describe_setup(preview: Preview) -> dict[str, str]:
     """What the settings resolved to."""
     setup = {str(name): choice.value for name, choice in preview.review.choices.items()}
-    if preview.settings.calibrate and "q4_0" in setup["quant"]:
+    if preview.settings.calibrate and calibratable(preview.review.plan):
         setup["quant"] += " calibrated"
     return {
         "device": preview.device.name,

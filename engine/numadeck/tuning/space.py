@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from numadeck.formats import FORMATS, KV_FORMATS, PLAIN_FORMATS, QUANTS
+from numadeck.formats import KV_FORMATS, PLAIN_FORMATS
 from numadeck.hardware.abilities import ABILITIES
 from numadeck.hardware.machine import Topology
 from numadeck.planning.plan import LoadPlan
@@ -32,7 +32,7 @@ class Space:
 
     def blocks(self, settings: Settings, plan: LoadPlan) -> list[Change]:
         four = _PLAIN | {"quant": "q4_0", "calibrate": self._start.calibrate}
-        others = (quant for quant in QUANTS if quant != "q4_0" and not FORMATS[quant].is_plain)
+        others = "q8_0", "q8align"
         return [four, four | {"head_quant": "q4_0"}, *(_PLAIN | {"quant": each} for each in others)]
 
     def floats(self, settings: Settings, plan: LoadPlan) -> list[Change]:

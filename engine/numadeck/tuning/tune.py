@@ -17,7 +17,7 @@ from numadeck.hardware.topology import read_topology
 from numadeck.loading.draft import require_same_tokens
 from numadeck.loading.inspection import inspect_settings, preview_load
 from numadeck.monitor import Monitor, Quiet
-from numadeck.planning.mixing import rounded_to_4_bits
+from numadeck.planning.mixing import calibratable
 from numadeck.planning.plan import LoadPlan
 from numadeck.protocol.bench_report import Workload
 from numadeck.protocol.preview import Preview
@@ -173,7 +173,9 @@ class _Search:
         for change in dimension(anchor.settings, self._plans[anchor.number]):
             trial = self._try(replace(anchor.settings, **change))
             if trial and trial.status == "below_floor" and trial.settings.quant == "q4_0":
-                self._try(replace(trial.settings, calibrate=True))
+                # Feedback would take most of the budget.
+                method = trial.settings.calibration.replace("auto", "quick")
+                self._try(replace(trial.settings, calibrate=True, calibration=method))
 
     def _anchor(self) -> Trial:
         """The best trial or, while there is none, the nearest to being allowed."""
@@ -198,7 +200,7 @@ class _Search:
         except (SettingsError, DeviceError, FitError):
             return None
         plan, fit, cap = preview.review.plan, preview.review.fit, self._request.memory_cap
-        key = plan, settings.calibrate and bool(rounded_to_4_bits(plan))
+        key = plan, settings.calibrate and bool(calibratable(plan))
         if key in self._seen:
             return None
         self._seen.add(key)

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Set
 from typing import Any
 
-from PySide6.QtWidgets import QLayout, QWidget
+from PySide6.QtWidgets import QCheckBox, QLayout, QWidget
 
 from numadeck.protocol import reports
 from numadeck.protocol.events import Failed
@@ -15,7 +15,7 @@ from numadeck_gui.model.state import State
 from numadeck_gui.widgets.controls import Control, Field, Number, Option, set_available
 from numadeck_gui.widgets.layout import Item, column, row
 from numadeck_gui.widgets.notice import Notice
-from numadeck_gui.widgets.text import Label, Line
+from numadeck_gui.widgets.text import Label, Line, tip
 
 MODEL_SETTINGS = settings_in("Model")
 QUANTIZATION_SETTINGS = settings_in("Formats", "Capacity")
@@ -65,6 +65,12 @@ def count_box(name: str, blank: str = "") -> Number:
     reader = SETTINGS[name].reader
     assert isinstance(reader, Count)
     return Number(1, reader.highest, blank=blank, doubling=True)
+
+
+def check_box(name: str) -> QCheckBox:
+    box = QCheckBox(SETTINGS[name].title)
+    box.setToolTip(tip(SETTINGS[name].help))
+    return box
 
 
 def chosen(choice: reports.Choice | None, setting: object) -> str:

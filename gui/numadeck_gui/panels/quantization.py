@@ -1,12 +1,6 @@
 """Formats, context, and whether they fit."""
 
-import math
-
-from PySide6.QtWidgets import QCheckBox
-
-from numadeck.formats import FORMATS
 from numadeck.protocol.reports import PlanReview
-from numadeck.settings import SETTINGS
 from numadeck.units import format_bytes
 from numadeck_gui.formatting import byte_change, joined
 from numadeck_gui.link.session import Session
@@ -16,6 +10,7 @@ from numadeck_gui.panels.form import (
     QUANTIZATION_SETTINGS,
     Panel,
     auto_text,
+    check_box,
     chosen,
     count_box,
     explain,
@@ -23,22 +18,17 @@ from numadeck_gui.panels.form import (
     options_of,
     show_failure,
 )
-from numadeck_gui.widgets.chips import ChipGrid, Face
-from numadeck_gui.widgets.controls import Button, Choice, Number, set_available
+from numadeck_gui.panels.format_chips import FormatChips
+from numadeck_gui.panels.refinements import Refinements
+from numadeck_gui.widgets.controls import Button, Choice, set_available
 from numadeck_gui.widgets.layout import row
-from numadeck_gui.widgets.text import RIGHT, Label, Line, tip
-
-_FORMATS = {
-    "auto": "A quantized source keeps its formats; otherwise q8_0 on the native backend.",
-    **{name: format.description for name, format in FORMATS.items() if format.is_quant},
-}
+from numadeck_gui.widgets.text import Label, Line
 
 
 class QuantizationPanel(Panel):
     def __init__(self, session: Session) -> None:
         super().__init__(session, "Quantization")
-        self.formats = ChipGrid()
-        self.formats.chosen.connect(self._choose_format)
+        self.formats = FormatChips(session)
         self.conversions = Line()
         self.all_conversions = Button("Conversions…", kind="link")
         self.head, self.kv = Choice(), Choice()
@@ -50,23 +40,17 @@ class QuantizationPanel(Panel):
             self.form.add("context", self.context, bound=False),
         )
         self.capacity = CapacityControls(session, self.form)
-        self.calibrate, self.budget = _check_box("calibrate"), Number(1, 1 << 24, blank="Off")
-        self.calibrate.clicked.connect(lambda checked: self._refine(calibrate=checked))
-        budget = Line(f"{SETTINGS['weight_budget'].title}, MiB", align=RIGHT)
-        self.budget.setAccessibleName(budget.text())
-        self.budget.setToolTip(tip(SETTINGS["weight_budget"].help))
-        self.budget.edited.connect(lambda mib: self._refine(weight_budget=mib and mib << 20))
-        refinements = row((self.calibrate, 5), (budget, 6), (self.budget, 4), spacing=6)
+        self.refinements = Refinements(session, self.form)
         self.bars = FitBars()
         self.parts = Line()
         self.verdict = Label(style="small", wrap=True)
-        self.override = _check_box("overcommit")
+        self.override = check_box("overcommit")
         self.override.clicked.connect(lambda checked: session.edit(overcommit=checked))
         controls = row(*((field, 1) for field in fields), spacing=6)
         body = (
             self.formats,
-            self.conversions,
-            refinements,
+            row((self.conversions, 1), self.formats.toggle, spacing=4),
+            self.refinements,
             controls,
             self.capacity,
             self.notice,
@@ -80,7 +64,7 @@ class QuantizationPanel(Panel):
         state = self.session.state
         settings, review = state.settings, state.preview.review if state.preview else None
         self.mark_changes(QUANTIZATION_SETTINGS)
-        self.formats.show_faces([self._face(name, review) for name in _FORMATS], columns=4)
+        self.formats.refresh()
         choices = review.choices if review else {}
         head, kv, context = choices.get("head_quant"), choices.get("kv"), choices.get("context")
         self.head.set_options(options_of("head_quant", chosen(head, settings.head_quant)))
@@ -94,7 +78,7 @@ class QuantizationPanel(Panel):
         self._show_failure()
 
         set_available(self.all_conversions, "" if review else "The model has not been read yet.")
-        self._show_refinements(review)
+        self.refinements.refresh()
 
         self.override.setChecked(settings.overcommit)
         self.override.setVisible(settings.overcommit or bool(review and not review.fit.fits))
@@ -105,11 +89,6 @@ class QuantizationPanel(Panel):
             self._show_fit(review)
         else:
             self.conversions.show_text("Sizes and fit appear once the model has been read.")
-
-    def _choose_format(self, quant: str) -> None:
-        is_mixed = quant == "auto" and self.session.state.settings.weight_budget  # Auto is q4_0.
-        cleared = {} if quant == "q4_0" or is_mixed else {"calibrate": False, "weight_budget": None}
-        self.session.edit(quant=quant, **cleared)
 
     def _set_context(self, context: int | None) -> None:
         """A cache that the context outgrows would be refused, so it follows the context again."""
@@ -128,37 +107,6 @@ class QuantizationPanel(Panel):
             self.notice.report(failure.cause, failure.remedy, action=action, closable=False)
         else:
             show_failure(self.notice, failure, session)
-
-    def _refine(self, **values: object) -> None:
-        """Both refinements act on q4_0, so asking for one chooses it."""
-        self.session.edit(**values, **({"quant": "q4_0"} if any(values.values()) else {}))
-
-    def _show_refinements(self, review: PlanReview | None) -> None:
-        settings = self.session.state.settings
-        self.calibrate.setChecked(settings.calibrate)
-        self.budget.set_value(settings.weight_budget and round(settings.weight_budget / 2**20))
-        sizes = {each.quant: each.weight_bytes for each in review.formats} if review else {}
-        if "q4_0" in sizes and settings.weight_budget is None:
-            self.budget.start = math.ceil(sizes["q4_0"] / 2**20)
-            self.budget.setSingleStep(math.ceil(self.budget.start / 16))
-
-    def _face(self, name: str, review: PlanReview | None) -> Face:
-        quant = self.session.state.settings.quant
-        option = (
-            next((each for each in review.formats if each.quant == name), None) if review else None
-        )
-        title, hint = name, _FORMATS[name]
-        if name == "auto":
-            choice = review.choices["quant"] if review and quant == "auto" else None
-            value = chosen(choice, quant)
-            title = auto_text("mixed" if value.count("+") > 1 else value)
-            hint = explain(choice) or hint
-        if option:
-            verdict = "fits" if option.fits else "does not fit"
-            hint += f"\nPeaks at {format_bytes(option.peak_bytes)}, which {verdict}."
-        size = format_bytes(option.weight_bytes) if option else "–"
-        fits, span = option.fits if option else None, 2 if name == "auto" else 1
-        return Face(name, title, size, hint, checked=name == quant, fits=fits, span=span)
 
     def _show_conversions(self, review: PlanReview) -> None:
         brief, full = [], []
@@ -188,9 +136,3 @@ class QuantizationPanel(Panel):
         else:
             ways = f" It would fit with {', or '.join(review.would_fit)}." * bool(review.would_fit)
             self.verdict.setText(" ".join(fit.problems[:2]) + ways)
-
-
-def _check_box(name: str) -> QCheckBox:
-    box = QCheckBox(SETTINGS[name].title)
-    box.setToolTip(tip(SETTINGS[name].help))
-    return box

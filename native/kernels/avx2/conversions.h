@@ -33,9 +33,8 @@ NUMADECK_INLINE Ints load_int8(const void* from) {
   return bits_as<Ints>(_mm256_cvtepi8_epi32(_mm_cvtsi64_si128(load<int64_t>(from))));
 }
 
-NUMADECK_INLINE Words look_up(const uint8_t (&table)[16], Words indices) {
-  const __m256i twice = _mm256_broadcastsi128_si256(load<__m128i>(table));
-  return bits_as<Words>(_mm256_shuffle_epi8(twice, raw(indices)));
+NUMADECK_INLINE Bytes shuffle_bytes(Bytes bytes, Bytes places) {
+  return bits_as<Bytes>(_mm256_shuffle_epi8(raw(bytes), raw(places)));
 }
 
 NUMADECK_INLINE void store_int8(void* to, Ints values) {

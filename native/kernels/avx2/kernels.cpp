@@ -19,6 +19,8 @@ NUMADECK_INLINE Ints in_order(Ints sums) {
   return sums;
 }
 
+#define NUMADECK_HAS_SHORT_SUMS
+
 // A block's 16 products a lane stay below 16 * 15 * 127, so int16 holds them until the end.
 struct NibbleDot {
   NUMADECK_INLINE static Ints begin(int32_t) { return Ints{}; }
@@ -29,22 +31,19 @@ struct NibbleDot {
   NUMADECK_INLINE static Ints end(Ints sums, int32_t start) { return widened(raw(sums)) + start; }
 };
 
-// Levels plus 12 overflow int16 on the way, but the true sums fit. So each 16-bit sum starts from
-// -12 times its own inputs, and wraps round to the right value.
-#define NUMADECK_HAS_SHORT_SUMS
-struct TableDot : NibbleDot {
-  static constexpr int kZero = 12;
+// Bytes up to 32 overflow int16 on the way, but less 16 their sums fit. So each 16-bit sum starts
+// from -16 times its own inputs, and wraps round to the right value.
+struct FiveBitDot : NibbleDot {
   NUMADECK_INLINE static int32_t starts_of(const int8_t* inputs) {
-    const __m256i pairs = _mm256_maddubs_epi16(_mm256_set1_epi8(kZero), load<__m256i>(inputs));
+    const __m256i pairs = _mm256_maddubs_epi16(_mm256_set1_epi8(16), load<__m256i>(inputs));
     const Words both = bits_as<Words>(pairs);
     return static_cast<int32_t>((-sum_of(both) & 0xffff) | -sum_of(both >> 16) << 16);
   }
-  NUMADECK_INLINE static int32_t start(const ActivationBlock& input) { return input.short_starts; }
   NUMADECK_INLINE static Ints begin(int32_t starts) { return splat(starts); }
   NUMADECK_INLINE static Ints end(Ints sums, int32_t) { return widened(raw(sums)); }
 };
 
-struct SixBitDot : WideSums {
+struct SevenBitDot : WideSums {
   NUMADECK_INLINE static Ints add(Ints sums, Words weights, Ints inputs) {
     return in_order(sums + widened(_mm256_maddubs_epi16(raw(weights), raw(inputs))));
   }

@@ -45,9 +45,8 @@ NUMADECK_INLINE void store_int8(void* to, Ints values) {
   store(to, _mm512_maskz_cvtepi32_epi8(kAll, raw(values)));
 }
 
-NUMADECK_INLINE Words look_up(const uint8_t (&table)[16], Words indices) {
-  const __m512i repeated = _mm512_maskz_broadcast_i32x4(kAll, load<__m128i>(table));
-  return bits_as<Words>(_mm512_shuffle_epi8(repeated, raw(indices)));
+NUMADECK_INLINE Bytes shuffle_bytes(Bytes bytes, Bytes places) {
+  return bits_as<Bytes>(_mm512_shuffle_epi8(raw(bytes), raw(places)));
 }
 
 struct Int8Dot : WideSums {
@@ -55,8 +54,6 @@ struct Int8Dot : WideSums {
     return bits_as<Ints>(_mm512_dpbusd_epi32(raw(sums), raw(weights), raw(inputs)));
   }
 };
-using NibbleDot = Int8Dot;
-using SixBitDot = Int8Dot;
 
 }  // namespace
 }  // namespace numadeck

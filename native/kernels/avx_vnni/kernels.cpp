@@ -17,8 +17,6 @@ struct Int8Dot : WideSums {
     return bits_as<Ints>(_mm256_dpbusd_avx_epi32(raw(sums), raw(weights), raw(inputs)));
   }
 };
-using NibbleDot = Int8Dot;
-using SixBitDot = Int8Dot;
 
 }  // namespace
 }  // namespace numadeck

@@ -5,11 +5,11 @@ namespace {
 
 // One instruction multiplies eight columns of two tokens by those of two rows.
 #define NUMADECK_HAS_PAIRED_DOTS
-template <class B, int kPanels, int kTokens>
-NUMADECK_INLINE void paired_dots(const B (&weights)[kPanels],
+template <class R, class Source, int kPanels, int kTokens>
+NUMADECK_INLINE void paired_dots(const Source (&weights)[kPanels],
                                  const ActivationBlock* const (&inputs)[kTokens], int part,
                                  Ints (&dots)[kTokens][kPanels]) {
-  constexpr int kWords = 8 / B::kParts;
+  constexpr int kWords = 8 / R::kParts;
   int32x4_t upper_rows[kTokens / 2][kPanels] = {}, lower_rows[kTokens / 2][kPanels] = {};
   NUMADECK_UNROLL
   for (int step = 0; step < kWords; step += 2) {
@@ -35,8 +35,8 @@ NUMADECK_INLINE void paired_dots(const B (&weights)[kPanels],
       const int32x4_t upper = upper_rows[t / 2][p], lower = lower_rows[t / 2][p];
       dots[t][p] = vcombine_s32(vget_low_s32(upper), vget_low_s32(lower));
       dots[t + 1][p] = vcombine_s32(vget_high_s32(upper), vget_high_s32(lower));
-      dots[t][p] += B::start(*inputs[t], part);
-      dots[t + 1][p] += B::start(*inputs[t + 1], part);
+      dots[t][p] += R::start(*inputs[t]);
+      dots[t + 1][p] += R::start(*inputs[t + 1]);
     }
   }
 }

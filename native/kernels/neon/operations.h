@@ -31,17 +31,13 @@ NUMADECK_INLINE void store_int8(void* to, Ints values) {
   store(to, vget_lane_u32(vreinterpret_u32_s8(vmovn_s16(vcombine_s16(halves, halves))), 0));
 }
 
-NUMADECK_INLINE Words look_up(const uint8_t (&table)[16], Words indices) {
-  return bits_as<Words>(vqtbl1q_u8(vld1q_u8(table), bits_as<uint8x16_t>(indices)));
-}
+NUMADECK_INLINE Bytes shuffle_bytes(Bytes bytes, Bytes places) { return vqtbl1q_u8(bytes, places); }
 
 struct Int8Dot : WideSums {
   NUMADECK_INLINE static Ints add(Ints sums, Words weights, Ints inputs) {
     return vdotq_s32(sums, bits_as<int8x16_t>(weights), bits_as<int8x16_t>(inputs));
   }
 };
-using NibbleDot = Int8Dot;
-using SixBitDot = Int8Dot;
 
 }  // namespace
 }  // namespace numadeck

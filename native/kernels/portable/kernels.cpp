@@ -33,13 +33,7 @@ NUMADECK_INLINE Words load_uint16(const void* from) {
 NUMADECK_INLINE Ints load_int8(const void* from) { return load_each<int8_t>(from); }
 NUMADECK_INLINE void store_int8(void* to, Ints values) { store_each<uint8_t>(to, values); }
 
-NUMADECK_INLINE Floats load_fp16(const void* from) {
-  const Ints half = load_each<uint16_t>(from), size = half & 0x7fff;
-  const Ints subnormal = bits_as<Ints>(to_floats(size) * 0x1p-24f);
-  const Ints normal = (size << 13) + ((127 - 15) << 23);
-  const Ints bits = size < 0x400 ? subnormal : size < 0x7c00 ? normal : normal | 0x7f800000;
-  return bits_as<Floats>(bits_as<Words>(bits) | (bits_as<Words>(half) & 0x8000) << 16);
-}
+NUMADECK_INLINE Floats load_fp16(const void* from) { return from_fp16(load_each<uint16_t>(from)); }
 
 NUMADECK_INLINE void store_fp16(void* to, Floats values) {
   const Floats size = magnitude(values);
@@ -51,11 +45,9 @@ NUMADECK_INLINE void store_fp16(void* to, Floats values) {
   store_each<uint16_t>(to, half | ((bits_as<Ints>(values) >> 16) & 0x8000));
 }
 
-NUMADECK_INLINE Words look_up(const uint8_t (&table)[16], Words indices) {
-  uint8_t bytes[sizeof indices];
-  store(bytes, indices);
-  for (uint8_t& byte : bytes) byte = table[byte];
-  return load<Words>(bytes);
+Bytes shuffle_bytes(Bytes bytes, Bytes places) {
+  for (int i = 0; i < 4 * kLanes; ++i) places[i] = bytes[places[i]];
+  return places;
 }
 
 struct Int8Dot : WideSums {
@@ -69,8 +61,6 @@ struct Int8Dot : WideSums {
     return sums;
   }
 };
-using NibbleDot = Int8Dot;
-using SixBitDot = Int8Dot;
 
 }  // namespace
 }  // namespace numadeck

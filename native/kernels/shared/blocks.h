@@ -1,60 +1,80 @@
-// How each quantized format yields 32 columns of a panel.
+// How each quantized format yields 32 columns of a panel. These are the formats of 32 or 64 values.
 //
-// word(k) holds columns 4k to 4k + 3 of every row, one byte each. A weight is
-// scale * (byte - kZero) + offset. `start` cancels kZero in a dot product with an ActivationBlock.
+// word(k) holds columns 4k to 4k + 3 of every row, one byte each, none above kTop. A weight is
+// scale(part) * (byte - kZero) + offset(part). With a kTop of 255 and no kZero, bytes are signed.
 #pragma once
 
+#include "kernels/shared/bytes.h"
 #include "kernels/shared/math.h"
+#include "quant/levels.h"
 
 namespace numadeck {
 namespace {
 
-constexpr uint32_t kLowNibbles = 0x0f0f0f0f;
+constexpr int kInt8Zero = kUnsignedInt8 ? 128 : 0;
 
-template <Format kFormat>
+template <Format kFormat, int kTopByte, int kZeroByte = 0, int kRuns = 1>
 struct BlockBase {
   static constexpr BlockLayout kLayout = block_layout(kFormat);
   static constexpr int kSubBlocks = kLayout.values / kBlock;
   static constexpr int kPanelBytes = kLanes * panel_row_bytes(kFormat, 1);
-  static constexpr int kParts = 1;  // Runs of columns with a scale of their own.
-  static constexpr int kZero = 0;
+  static constexpr int kTop = kTopByte, kZero = kZeroByte;
+  static constexpr int kParts = kRuns;  // Runs of columns with a scale of their own.
   static constexpr bool kHasOffset = false;
+  static constexpr int kEntries = 0;  // Of a codebook, that 32 columns look up.
+  static constexpr bool kListsEntries = false;
 
   const uint8_t* data;
   const float* scales;
+  const uint32_t *codebook, *entries;
   unsigned sub_block;
 
-  NUMADECK_INLINE void point_at(const uint8_t* panel, const float* panel_scales, size_t group,
-                                unsigned within) {
-    data = panel + group * kPanelBytes;
-    if constexpr (kFormat == Format::q8align) scales = panel_scales + group * kLanes;
+  // `row` starts a panel.
+  NUMADECK_INLINE void point_at(const Panels& matrix, size_t row, size_t group, unsigned within) {
+    const size_t block = row / kLanes * row_blocks(kFormat, matrix.columns) + group;
+    data = matrix.data + block * kPanelBytes;
+    if constexpr (kFormat == Format::q8align) scales = matrix.scales + block * kLanes;
+    codebook = matrix.codebook;
     sub_block = within;
   }
   NUMADECK_INLINE Floats half(int i) const { return load_fp16(data + 2 * kLanes * i); }
-  NUMADECK_INLINE Words stored(size_t first, int later = 0) const {
+  NUMADECK_INLINE const uint8_t* address(size_t first, int later) const {
     const uint8_t* words =
         data + kLanes * (kLayout.leading_bytes + 2 * kLayout.halves) + first * sizeof(Words);
-    return load<Words>(words + later * sizeof(Words));
+    return words + later * sizeof(Words);
+  }
+  NUMADECK_INLINE Words stored(size_t first, int later = 0) const {
+    return load<Words>(address(first, later));
+  }
+  // Of 16 bytes from word `first` on: all the low nibbles, then all the high ones.
+  NUMADECK_INLINE Words nibbles(size_t first, int k) const {
+    return stored(first, k % 4) >> k / 4 * 4 & kLowNibbles;
   }
   NUMADECK_INLINE Floats scale(int) const { return half(0); }
-  NUMADECK_INLINE static int32_t start(const ActivationBlock&, int) { return 0; }
 };
 
-template <Format kFormat>
-struct Int8Block : BlockBase<kFormat> {
-  using Dot = Int8Dot;
-  static constexpr int kZero = kUnsignedInt8 ? 128 : 0;
-  NUMADECK_INLINE Words word(int k) const { return this->stored(k); }
-  NUMADECK_INLINE static int32_t start(const ActivationBlock& input, int) {
-    return kUnsignedInt8 ? input.minus_128_sum : 0;
+// Which entries a whole stored block looks up. Listed well before, they can be read one by one,
+// which on Zen 3 is twice as fast as a gather instruction.
+template <class B>
+struct EntryList {
+  uint32_t entries[larger(1, B::kSubBlocks* B::kEntries* kLanes)];
+
+  // Call it for each sub-block in turn.
+  NUMADECK_INLINE void serve(B& block) {
+    if constexpr (B::kListsEntries) {
+      if (block.sub_block == 0) list(block);
+      block.entries = entries + block.sub_block * B::kEntries * kLanes;
+    }
   }
-};
 
-template <Format kFormat>
-struct NibbleBlock : BlockBase<kFormat> {
-  using Dot = NibbleDot;
-  NUMADECK_INLINE Words word(int k) const {
-    return (this->stored(k % 4) >> (k / 4 * 4)) & kLowNibbles;
+  __attribute__((noinline)) void list(B block) {
+    NUMADECK_UNROLL
+    for (block.sub_block = 0; block.sub_block < B::kSubBlocks; ++block.sub_block) {
+      NUMADECK_UNROLL
+      for (int i = 0; i < B::kEntries; ++i) {
+        store(entries + (block.sub_block * B::kEntries + i) * kLanes, block.entry(i));
+      }
+    }
   }
 };
 
@@ -62,137 +82,74 @@ template <Format kFormat>
 struct Block;
 
 template <>
-struct Block<Format::q8_0> : Int8Block<Format::q8_0> {};
+struct Block<Format::q8_0> : BlockBase<Format::q8_0, 255, kInt8Zero> {
+  NUMADECK_INLINE Words word(int k) const { return stored(k); }
+};
 
 template <>
-struct Block<Format::q8align> : Int8Block<Format::q8align> {
+struct Block<Format::q8align> : BlockBase<Format::q8align, 255, kInt8Zero> {
+  NUMADECK_INLINE Words word(int k) const { return stored(k); }
   NUMADECK_INLINE Floats scale(int) const { return load(scales); }
 };
 
 template <>
-struct Block<Format::q4_0> : NibbleBlock<Format::q4_0> {
-  static constexpr int kZero = 8;
-  NUMADECK_INLINE static int32_t start(const ActivationBlock& input, int) {
-    return input.minus_8_sum;
+struct Block<Format::q5_0> : BlockBase<Format::q5_0, 31, 16> {
+  NUMADECK_INLINE Words word(int k) const {
+    return nibbles(1, k) | spread_bits(stored(0), 4 * k, 16);
   }
 };
 
 template <>
-struct Block<Format::q4_1> : NibbleBlock<Format::q4_1> {
-  static constexpr bool kHasOffset = true;
-  NUMADECK_INLINE Floats offset() const { return half(1); }
-};
-
-// Three words of 6-bit scales and minimums, then pairs of sub-blocks that share their bytes.
-template <>
-struct Block<Format::q4_k> : BlockBase<Format::q4_k> {
-  using Dot = NibbleDot;
+struct Block<Format::q5_1> : BlockBase<Format::q5_1, 31> {
   static constexpr bool kHasOffset = true;
   NUMADECK_INLINE Words word(int k) const {
-    return (stored(sub_block / 2 * 8, 3 + k) >> (sub_block % 2 * 4)) & kLowNibbles;
+    return nibbles(1, k) | spread_bits(stored(0), 4 * k, 16);
   }
-  NUMADECK_INLINE Floats scale(int) const { return half(0) * six_bits(0); }
-  NUMADECK_INLINE Floats offset() const { return -half(1) * six_bits(1); }
+  NUMADECK_INLINE Floats offset(int) const { return half(1); }
+};
 
-  // The last four sub-blocks keep their low nibbles in the third word, and their top two bits in
-  // the bytes of the first four. A branch here would make GCC spill the whole tile.
-  NUMADECK_INLINE Floats six_bits(size_t field) const {
-    const size_t shift = sub_block % 4 * 8, late = sub_block / 4;
-    const Words low =
-        stored(field + late * (2 - field)) >> static_cast<int>(shift + late * 4 * field);
-    const Words high = stored(field) >> static_cast<int>(shift + 2 * late);
-    return to_floats(bits_as<Ints>((low & 15) | (high & 48)));
+template <>
+struct Block<Format::q4_0> : BlockBase<Format::q4_0, 15, 8> {
+  NUMADECK_INLINE Words word(int k) const { return nibbles(0, k); }
+};
+
+template <>
+struct Block<Format::q4_1> : BlockBase<Format::q4_1, 15> {
+  static constexpr bool kHasOffset = true;
+  NUMADECK_INLINE Words word(int k) const { return nibbles(0, k); }
+  NUMADECK_INLINE Floats offset(int) const { return half(1); }
+};
+
+constexpr Table kCurveTable(kCurveLevels, kInt8Zero), kFloat4Table(kFloat4Levels, 16);
+
+template <>
+struct Block<Format::iq4_nl> : BlockBase<Format::iq4_nl, 255, kInt8Zero> {
+  NUMADECK_INLINE Words word(int k) const { return look_up(kCurveTable, nibbles(0, k)); }
+};
+
+template <>
+struct Block<Format::mxfp4> : BlockBase<Format::mxfp4, 28, 16> {
+  NUMADECK_INLINE Words word(int k) const { return look_up(kFloat4Table, nibbles(0, k)); }
+  NUMADECK_INLINE Floats scale(int) const {
+    const Words exponents = bits_as<Words>(load_int8(data)) << 24 >> 1;
+    return bits_as<Floats>(larger(exponents, Words{} + 0x400000)) * 0.5f;
   }
 };
 
-// 32 words of low nibbles, 16 of top bit pairs, then an int8 scale for every 16 columns.
+// A word of four 8-bit floats as scales, then two words of nibbles for each.
 template <>
-struct Block<Format::q6_k> : BlockBase<Format::q6_k> {
-  using Dot = SixBitDot;
-  static constexpr int kParts = 2;
-  static constexpr int kZero = 32;
+struct Block<Format::nvfp4> : BlockBase<Format::nvfp4, 28, 16, 2> {
   NUMADECK_INLINE Words word(int k) const {
-    const size_t side = sub_block / 4;
-    const unsigned quarter = sub_block % 4;
-    const Words low = stored(16 * side + quarter % 2 * 8, k) >> (quarter / 2 * 4);
-    const Words high = stored(8 * side, 32 + k) >> (2 * quarter);
-    return (low & kLowNibbles) | ((high << 4) & 0x30303030);
+    const Words bytes = stored(4 * sub_block, 1 + k / 4 * 2 + k % 2);
+    return look_up(kFloat4Table, bytes >> k % 4 / 2 * 4 & kLowNibbles);
   }
   NUMADECK_INLINE Floats scale(int part) const {
-    const Words at_top = stored(48 + sub_block / 2) << (24 - 16 * (sub_block % 2) - 8 * part);
-    return half(0) * to_floats(bits_as<Ints>(at_top) >> 24);
-  }
-  NUMADECK_INLINE static int32_t start(const ActivationBlock& input, int part) {
-    return part == 0 ? input.minus_32_first_half
-                     : 4 * input.minus_8_sum - input.minus_32_first_half;
+    const Ints code = bits_as<Ints>(stored(0) >> (16 * sub_block + 8 * part) & 255);
+    const Ints size = code & 127;
+    const Floats normal = bits_as<Floats>((size << 20) + ((127 - 8) << 23));
+    return code == 127 ? Floats{} : size < 8 ? to_floats(size) * 0x1p-10f : normal;
   }
 };
-
-// How the levels of a table, which lie within ±12, are multiplied.
-#ifndef NUMADECK_HAS_SHORT_SUMS
-struct TableDot : Int8Dot {
-  static constexpr int kZero = kUnsignedInt8 ? 128 : 0;
-  NUMADECK_INLINE static int32_t start(const ActivationBlock& input) {
-    return kUnsignedInt8 ? input.minus_128_sum : 0;
-  }
-};
-#endif
-
-// Twice each 4-bit float, and so half of the block's power of two.
-template <>
-struct Block<Format::mxfp4> : NibbleBlock<Format::mxfp4> {
-  using Dot = TableDot;
-  static constexpr int kZero = Dot::kZero;
-  static constexpr uint8_t level(int value) { return static_cast<uint8_t>(kZero + value); }
-  NUMADECK_INLINE Words word(int k) const {
-    static constexpr uint8_t kLevels[16] = {
-        level(0), level(1),  level(2),  level(3),  level(4),  level(6),  level(8),  level(12),
-        level(0), level(-1), level(-2), level(-3), level(-4), level(-6), level(-8), level(-12)};
-    return look_up(kLevels, NibbleBlock::word(k));
-  }
-  NUMADECK_INLINE Floats scale(int) const {
-    return bits_as<Floats>(bits_as<Words>(load_int8(data)) << 24 >> 1) * 0.5f;
-  }
-  NUMADECK_INLINE static int32_t start(const ActivationBlock& input, int) {
-    return Dot::start(input);
-  }
-};
-
-template <Format kFormat>
-void decode_lane(const uint8_t* panel, const float* scales, int lane, int columns, float* values) {
-  if constexpr (!is_quantized(kFormat)) {
-    for (int i = 0; i < columns; ++i) {
-      values[i] = load_plain<kFormat>(panel + i * kLanes * row_bytes(kFormat, 1))[lane];
-    }
-  } else {
-    using B = Block<kFormat>;
-    constexpr bool kSigned = B::kZero == 0 && !B::kHasOffset;
-    for (int first = 0; first < columns; first += 4) {
-      B block;
-      block.point_at(panel, scales, first / B::kLayout.values, first / kBlock % B::kSubBlocks);
-      const int k = first % kBlock / 4;
-      const uint32_t word = block.word(k)[lane];
-      const float scale = block.scale(k * B::kParts / 8)[lane];
-      for (int i = 0; i < smaller(4, columns - first); ++i) {
-        const uint8_t byte = static_cast<uint8_t>(word >> (8 * i));
-        const int level = kSigned ? static_cast<int8_t>(byte) : byte - B::kZero;
-        values[first + i] = scale * static_cast<float>(level);
-        if constexpr (B::kHasOffset) values[first + i] += block.offset()[lane];
-      }
-    }
-  }
-}
-
-void decode_row(const Panels& weights, int row, float* values) {
-  const size_t first = row / kLanes * kLanes;
-  const uint8_t* panel = weights.data + first * panel_row_bytes(weights.format, weights.columns);
-  const float* scales = weights.scales
-                            ? weights.scales + first * row_blocks(weights.format, weights.columns)
-                            : nullptr;
-  with_format(weights.format, [&]<Format kFormat>() {
-    decode_lane<kFormat>(panel, scales, row % kLanes, weights.columns, values);
-  });
-}
 
 }  // namespace
 }  // namespace numadeck

@@ -33,9 +33,9 @@ void quantize_input(const float* values, int count, ActivationBlock* blocks) {
     blocks->minus_8_sum = -8 * sum;
     blocks->minus_128_sum = -128 * sum;
 #ifdef NUMADECK_HAS_SHORT_SUMS
-    blocks->short_starts = TableDot::starts_of(blocks->values);
+    blocks->short_starts = FiveBitDot::starts_of(blocks->values);
 #endif
-    blocks->minus_32_first_half = -32 * static_cast<int16_t>((both - sum) >> 16);
+    blocks->minus_8_first_half = -8.0f * static_cast<int16_t>((both - sum) >> 16);
   }
 }
 

@@ -1,7 +1,8 @@
-// Turning source weights into rows of a format. Plain rounding matches GGUF's bit for bit.
+// Turning source weights into rows of a format. q8_0, and q4_0 without an importance, match
+// GGUF's bit for bit.
 #pragma once
 
-#include "kernels/shared/math.h"
+#include "kernels/shared/packing.h"
 
 namespace numadeck {
 namespace {
@@ -26,10 +27,6 @@ float widen(Format plain, const uint8_t* source, int count, float* values) {
   if (plain == Format::fp16) return widen_from<Format::fp16>(source, count, values);
   if (plain == Format::bf16) return widen_from<Format::bf16>(source, count, values);
   return widen_from<Format::fp32>(source, count, values);
-}
-
-NUMADECK_INLINE Floats reciprocal(Floats scales) {
-  return magnitude(scales) > 1e-37f ? 1.0f / scales : Floats{};
 }
 
 NUMADECK_INLINE float reciprocal(float scale) {
@@ -64,33 +61,9 @@ NUMADECK_INLINE Ints nibbles_of(Floats x, float inverse) {
   return truncated(smaller(larger(x * inverse + 8.5f, Floats{}), splat(15.0f)));
 }
 
-// Tries several roundings, fits each one's scale by least squares weighted by `importance`, and
-// keeps the best. Returns the scale, and in `inverse` the factor that gives its rounding.
-float search_scale(const float* values, const float* importance, float extreme, float& inverse) {
-  float best_fit = 0, best_scale = extreme / -8.0f;
-  for (int step = -12; step <= 12; ++step) {
-    const float candidate = -(8.0f + 0.125f * static_cast<float>(step)) * reciprocal(extreme);
-    Floats cross{}, square{};
-    NUMADECK_UNROLL
-    for (int i = 0; i < kBlock; i += kLanes) {
-      const Floats x = load(values + i), level = to_floats(nibbles_of(x, candidate) - 8);
-      const Floats weighted = load(importance + i) * level;
-      cross = multiply_add(weighted, x, cross);
-      square = multiply_add(weighted, level, square);
-    }
-    const float scale = sum_of(cross) * reciprocal(sum_of(square)), fit = scale * sum_of(cross);
-    if (fit > best_fit && __builtin_fabsf(scale) < 65504.0f) {
-      best_fit = fit;
-      best_scale = scale;
-      inverse = candidate;
-    }
-  }
-  return best_scale;
-}
-
 // Finds the scales of kLanes blocks together: one by one, each would wait for its own divisions.
 template <Format kFormat>
-void encode_blocks(const float* values, const float* importance, int blocks, uint8_t* row) {
+void encode_blocks(const float* values, int blocks, uint8_t* row) {
   for (int first = 0; first < blocks; first += kLanes) {
     const int count = smaller(kLanes, blocks - first);
     float extremes[kLanes] = {}, scales[kLanes], inverses[kLanes];
@@ -98,10 +71,6 @@ void encode_blocks(const float* values, const float* importance, int blocks, uin
     store(scales,
           kFormat == Format::q4_0 ? load(extremes) / -8.0f : magnitude(load(extremes)) / 127.0f);
     store(inverses, reciprocal(load(scales)));
-    for (int i = 0; kFormat == Format::q4_0 && importance && i < count; ++i) {
-      const int at = (first + i) * kBlock;
-      scales[i] = search_scale(values + at, importance + at, extremes[i], inverses[i]);
-    }
     uint16_t halves[kLanes];
     store_fp16(halves, load(scales));
 
@@ -122,6 +91,91 @@ void encode_blocks(const float* values, const float* importance, int blocks, uin
   }
 }
 
+constexpr int kStretch = 512;  // Values that are searched together: whole blocks and vectors.
+
+template <Format kFormat>
+void fit_as(const float* values, const float* importance, int count, uint8_t* row, RowGrid grid) {
+  using P = Packing<kFormat>;
+  constexpr BlockLayout kLayout = block_layout(kFormat);
+  constexpr int kGroup = P::kGroup;
+  for (int first = 0; first < count; first += kStretch) {
+    const int size = smaller(kStretch, count - first);
+    float scales[kStretch / kGroup] = {}, offsets[kStretch / kGroup] = {};
+    for (int group = 0; group < size / kGroup; group += kLanes) {
+      Groups<kGroup> groups;
+      groups.stride = importance ? 1 : 3;
+      for (int i = 0; i < kGroup; ++i) {
+        for (int lane = 0; lane < kLanes; ++lane) {
+          const int at = first + smaller((group + lane) * kGroup, size - kGroup) + i;
+          groups.values[i][lane] = values[at];
+          groups.weights[i][lane] = importance ? importance[at] : 1;
+        }
+      }
+      const Scales found = P::search(groups);
+      store(scales + group, found.scale);
+      store(offsets + group, found.offset);
+    }
+    for (int at = 0; at < size; at += kLayout.values, row += kLayout.bytes) {
+      P::put_scales(scales + at / kGroup, offsets + at / kGroup, row);
+    }
+    for (int at = 0; at < size; at += kGridRun) {
+      *grid.scales++ = scales[at / kGroup];
+      *grid.offsets++ = offsets[at / kGroup];
+    }
+  }
+}
+
+template <Format kFormat>
+void round_as(const float* values, int count, uint8_t* row, RowGrid grid) {
+  constexpr BlockLayout kLayout = block_layout(kFormat);
+  for (int first = 0; first < count; first += kLayout.values, row += kLayout.bytes) {
+    uint8_t codes[kLayout.values];
+    for (int i = 0; i < kLayout.values; i += kLanes) {
+      const int run = (first + i) / kGridRun;
+      const Floats x =
+          (load(values + first + i) - grid.offsets[run]) * reciprocal(grid.scales[run]);
+      store_int8(codes + i, Packing<kFormat>::Levels::code(x));
+    }
+    Packing<kFormat>::put_codes(codes, row);
+  }
+}
+
+template <class Levels>
+void feed_back_on(const Feedback& work) {
+  for (int row = 0; row < work.rows; row += kLanes) {
+    Floats aims[kMostFedBack];
+    const auto at = [&](int column) { return static_cast<size_t>(column) * work.rows + row; };
+    for (int j = 0; j < work.columns; ++j) aims[j] = load(work.values + at(j));
+    for (int j = 0; j < work.columns; ++j) {
+      const Floats scale = load(work.scales + at(j)), offset = load(work.offsets + at(j));
+      const Floats rounded = Levels::level((aims[j] - offset) * reciprocal(scale)) * scale + offset;
+      const Floats error = load(work.weights + at(j)) - rounded;
+      store(work.values + at(j), rounded);
+      for (int k = j + 1; k < work.columns; ++k)
+        aims[k] += error * work.shares[j * work.columns + k];
+    }
+  }
+}
+
+void feed_back(Format format, const Feedback& work) {
+  with_format(format, [&]<Format kFormat>() {
+    if constexpr (is_searched(kFormat)) feed_back_on<typename Packing<kFormat>::Levels>(work);
+  });
+}
+
+void fit_row(Format format, const float* values, const float* importance, int count, uint8_t* row,
+             RowGrid grid) {
+  with_format(format, [&]<Format kFormat>() {
+    if constexpr (is_searched(kFormat)) fit_as<kFormat>(values, importance, count, row, grid);
+  });
+}
+
+void round_row(Format format, const float* values, int count, uint8_t* row, RowGrid grid) {
+  with_format(format, [&]<Format kFormat>() {
+    if constexpr (is_searched(kFormat)) round_as<kFormat>(values, count, row, grid);
+  });
+}
+
 void encode_row(Format format, const float* values, const float* importance, int count,
                 uint8_t* row) {
   const int blocks = (count + kBlock - 1) / kBlock;
@@ -138,12 +192,22 @@ void encode_row(Format format, const float* values, const float* importance, int
         store(row + 2 * (i + lane), static_cast<uint16_t>(bits[lane]));
       }
     }
-  } else if (format == Format::q4_0) {
-    encode_blocks<Format::q4_0>(values, importance, blocks, row);
+  } else if (format == Format::q4_0 && !importance) {
+    encode_blocks<Format::q4_0>(values, blocks, row);
   } else if (format == Format::q8_0) {
-    encode_blocks<Format::q8_0>(values, importance, blocks, row);
+    encode_blocks<Format::q8_0>(values, blocks, row);
   } else if (format == Format::q8align) {
-    encode_blocks<Format::q8align>(values, importance, blocks, row);
+    encode_blocks<Format::q8align>(values, blocks, row);
+  } else {
+    const int padded = static_cast<int>(row_blocks(format, count)) * block_layout(format).values;
+    for (int first = 0; first < padded; first += kStretch) {
+      uint8_t* own = row + row_bytes(format, first);
+      float scales[kStretch / kGridRun], offsets[kStretch / kGridRun];
+      const int size = smaller(kStretch, padded - first);
+      fit_row(format, values + first, importance ? importance + first : nullptr, size, own,
+              {scales, offsets});
+      round_row(format, values + first, size, own, {scales, offsets});
+    }
   }
 }
 

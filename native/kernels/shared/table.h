@@ -1,8 +1,8 @@
 // Builds every kernel from what an instruction set defines before including this file:
 //
 //   multiply_add, load_fp16, store_fp16, load_uint16, load_int8, store_int8
-//   NibbleDot, SixBitDot, Int8Dot   sums of four byte products a lane, by the weights' range
-//   look_up                         each byte's entry in a table of 16
+//   Int8Dot                         sums of four byte products a lane; see also recipe.h
+//   shuffle_bytes                   picks bytes within each run of 16
 //   kUnsignedInt8                   whether Int8Dot wants its weights plus 128
 //   kQuantizedPanels, kQuantizedTokens, kFloatTokens, kFloatSums   tile sizes for its registers
 //   kPrefetchStreams                how many places in memory decoding fetches from at once
@@ -22,6 +22,9 @@ constexpr Kernels kTable{
     .unsigned_int8 = kUnsignedInt8,
     .widen = widen,
     .encode_row = encode_row,
+    .fit_row = fit_row,
+    .round_row = round_row,
+    .feed_back = feed_back,
     .decode_row = decode_row,
     .quantize_input = quantize_input,
     .multiply = multiply,

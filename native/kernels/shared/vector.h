@@ -18,6 +18,7 @@ constexpr int kLanes = NUMADECK_LANES;
 using Floats = float __attribute__((vector_size(4 * kLanes)));
 using Ints = int32_t __attribute__((vector_size(4 * kLanes)));
 using Words = uint32_t __attribute__((vector_size(4 * kLanes)));
+using Bytes = uint8_t __attribute__((vector_size(4 * kLanes)));
 
 constexpr float kInfinity = __builtin_inff();
 
@@ -110,6 +111,14 @@ NUMADECK_INLINE auto sum_of(Vector v) {
 template <class Vector>
 NUMADECK_INLINE auto largest_of(Vector v) {
   return reduce(v, [](auto a, auto b) { return a > b ? a : b; });
+}
+
+NUMADECK_INLINE Floats from_fp16(Ints half) {
+  const Ints size = half & 0x7fff;
+  const Ints subnormal = bits_as<Ints>(to_floats(size) * 0x1p-24f);
+  const Ints normal = (size << 13) + ((127 - 15) << 23);
+  const Ints bits = size < 0x400 ? subnormal : size < 0x7c00 ? normal : normal | 0x7f800000;
+  return bits_as<Floats>(bits_as<Words>(bits) | (bits_as<Words>(half) & 0x8000) << 16);
 }
 
 // For dot products that accumulate in 32 bits, and so can begin from their starting value.

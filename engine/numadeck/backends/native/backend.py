@@ -184,20 +184,13 @@ class NativeBackend(Backend):
         """
         return self._loaded.weights.read_blocks(self._loaded.matrices[weight], item, start, stop)
 
-    def observe_inputs(self) -> None:
-        """Start measuring the inputs of every matrix, for `input_energy`."""
-        for matrix in self._loaded.matrices.values():
-            matrix.observe()
+    def observe(self, weight: str) -> None:
+        """Keep the rows that a matrix multiplies from now on. Not for a router."""
+        self._loaded.matrices[weight].observe()
 
-    def input_energy(self) -> dict[str, Floats]:
-        """Stop measuring. By weight name, each input's mean square; a stack's are pooled."""
-        matrices = self._loaded.matrices
-        measured = {name: matrix.take_observations() for name, matrix in matrices.items()}
-        return {
-            name: (np.array(squares) / tokens).astype(np.float32)
-            for name, (squares, tokens) in measured.items()
-            if tokens
-        }
+    def take_observed(self, weight: str, item: int = 0) -> Floats:
+        """Those of one matrix of a stack, since they were last taken."""
+        return self._loaded.matrices[weight].take_observed(item)
 
 
 def _pool_for(shards: tuple[Shard, ...]) -> _native.Pool:

@@ -2,14 +2,17 @@
 
 import os
 from collections.abc import Iterator
+from pathlib import Path
 
 import numpy as np
 
 from numadeck import _native
-from numadeck.architectures.reading import read_blocks, read_weight, stored_runs
+from numadeck.architectures.reading import block_factor, read_blocks, read_weight, stored_runs
 from numadeck.architectures.weights import Source, Weight
+from numadeck.arrays import Floats
 from numadeck.backends.backend import LoadRequest
 from numadeck.checkpoints.checkpoint import FileSpan
+from numadeck.codebooks import packed_ranks
 from numadeck.errors import CheckpointError, NumericError
 from numadeck.formats import FORMATS, PLAIN_FORMATS
 from numadeck.monitor import Monitor
@@ -48,6 +51,8 @@ class WeightLoader:
         return self._weights.add_vector(values)
 
     def _load_matrix(self, weight: Weight, plan: WeightPlan) -> LoadedWeight:
+        if FORMATS[plan.format].has_codebook:
+            self._weights.set_codebook(plan.format, packed_ranks(plan.format))
         matrix = self._weights.add_matrix(
             plan.format, weight.count, weight.rows, weight.columns, plan.store, plan.row_bounds
         )
@@ -61,10 +66,16 @@ class WeightLoader:
     def _fill(
         self, matrix: _native.Matrix, weight: Weight, plan: WeightPlan, item: int
     ) -> Iterator[_native.LoadResult]:
+        if path := self._request.rounded.get(weight.name):
+            start = item * weight.rows * FORMATS[plan.format].row_bytes(weight.columns)
+            yield self._read_file(matrix, item, plan.format, path, [(start, weight.rows)])
+            return
         source = weight.sources[item]
         encoding = self._checkpoint.tensors[source.tensor].encoding
         is_plain = encoding in PLAIN_FORMATS
         keeps_blocks = source.is_as_stored and encoding == plan.format and not is_plain
+        if keeps_blocks and (factor := block_factor(self._checkpoint, source)) != 1:
+            self._weights.set_factor(matrix, item, factor)
         span = self._checkpoint.file_span(source.tensor)
         if (
             span
@@ -99,8 +110,19 @@ class WeightLoader:
             for first, last in stored_runs(source, 0, weight.rows)
         ]
         importance = self._request.importance.get(weight.name)
+        return self._read_file(matrix, item, encoding, span.path, runs, importance)
+
+    def _read_file(
+        self,
+        matrix: _native.Matrix,
+        item: int,
+        encoding: str,
+        path: Path,
+        runs: list[tuple[int, int]],
+        importance: Floats | None = None,
+    ) -> _native.LoadResult:
         try:
-            file = os.open(span.path, os.O_RDONLY)
+            file = os.open(path, os.O_RDONLY)
         except OSError:
             return _native.LoadResult.unreadable
         try:

@@ -1,28 +1,18 @@
-"""Quantized blocks as planes: one tensor for each field, shaped [rows, blocks, ...].
-
-Every format decodes as `code · scale + offset` over groups of consecutive values.
-"""
-
-from typing import NamedTuple
+"""Quantized blocks as planes: one tensor for each field, shaped [rows, blocks, ...]."""
 
 import torch
 from torch import Tensor
 
 from numadeck.arrays import Bytes, Floats
+from numadeck.backends.torch.unpacking import Groups, six_bit_factors, unpack
 from numadeck.formats import FORMATS
 from numadeck.settings import Format
 
 Planes = tuple[Tensor, ...]
 
 
-class Groups(NamedTuple):
-    codes: Tensor  # [rows, groups, values], whole numbers.
-    scales: Tensor  # [rows, groups, 1]
-    offsets: Tensor | None = None
-
-
 def split_planes(blocks: Bytes, format: Format) -> Planes:
-    """Take GGUF rows apart. The plane of codes comes first."""
+    """Take GGUF rows apart. The plane of codes comes first. Most formats stay whole."""
     raw = torch.from_numpy(blocks).view(len(blocks), -1, FORMATS[format].block_bytes)
 
     def half(start: int) -> Tensor:
@@ -30,18 +20,13 @@ def split_planes(blocks: Bytes, format: Format) -> Planes:
 
     if format == "q8_0":
         return raw[..., 2:].view(torch.int8), half(0)
-    if format == "mxfp4":
-        return raw[..., 1:], raw[..., :1]
     if format == "q4_0":
         return raw[..., 2:], half(0)
     if format == "q4_1":
         return raw[..., 4:], half(0), half(2)
     if format == "q4_k":
-        first, second, shared = raw[..., 4:8], raw[..., 8:12], raw[..., 12:16]
-        scales = torch.cat((first & 63, (shared & 15) | (first >> 6 << 4)), -1)
-        minimums = torch.cat((second & 63, (shared >> 4) | (second >> 6 << 4)), -1)
-        return raw[..., 16:], half(0), half(2), scales, minimums
-    return raw[..., :128], half(208), raw[..., 128:192], raw[..., 192:208].view(torch.int8)
+        return raw[..., 16:], half(0), half(2), *six_bit_factors(raw)
+    return (raw,)
 
 
 def quantize_int8(values: Tensor) -> Planes:
@@ -54,56 +39,42 @@ def quantize_int8(values: Tensor) -> Planes:
 
 
 def quantize(values: Floats, format: Format, importance: Floats | None) -> Planes:
-    """Round to q8_0, q4_0 or q8align, with the native backend's own rounding for GGUF's two."""
+    """With the native backend's own rounding, for all that GGUF has."""
     if format == "q8align":
         return quantize_int8(torch.from_numpy(values))
     from numadeck._native import quantize as round_to_blocks
 
-    blocks = round_to_blocks(values, format, importance if format == "q4_0" else None)
+    blocks = round_to_blocks(values, format, importance)
     return split_planes(blocks, format)
 
 
-def unpack_groups(planes: Planes, format: Format) -> Groups:
+def unpack_groups(planes: Planes, format: Format, table: Tensor | None = None) -> Groups:
+    """Blocks that stay whole need their `table`."""
+    if table is not None and len(planes) == 1:
+        return unpack(planes[0], format, table)
     codes, scale = planes[0], planes[1].float()
-    if format == "mxfp4":
-        return Groups(_doubled_floats(_nibbles(codes)), powers_of_two(planes[1]) / 2)
     if format in ("q8_0", "q8align"):
         return Groups(codes, scale)
     if format == "q4_0":
         return Groups(_nibbles(codes), scale, scale * -8)
     if format == "q4_1":
         return Groups(_nibbles(codes), scale, planes[2].float())
-    if format == "q4_k":
-        return Groups(
-            _regroup(_nibbles(torch.unflatten(codes, -1, (4, 32))), 32),
-            _regroup(scale * planes[3], 1),
-            _regroup(-planes[2].float() * planes[4], 1),
-        )
-    low = _nibbles(torch.unflatten(codes, -1, (2, 64)))
-    pairs = torch.unflatten(planes[2], -1, (2, 32))
-    high = torch.cat([(pairs >> shift) & 3 for shift in (0, 2, 4, 6)], -1)
-    scales = _regroup(scale * planes[3], 1)
-    return Groups(_regroup(low | (high << 4), 16), scales, scales * -32)
+    return Groups(
+        _regroup(_nibbles(torch.unflatten(codes, -1, (4, 32))), 32),
+        _regroup(scale * planes[3], 1),
+        _regroup(-planes[2].float() * planes[4], 1),
+    )
 
 
-def dequantize(planes: Planes, format: Format, dtype: torch.dtype) -> Tensor:
+def dequantize(
+    planes: Planes, format: Format, dtype: torch.dtype, table: Tensor | None = None
+) -> Tensor:
     """[rows, padded columns], worked out in fp32 and rounded once."""
-    codes, scales, offsets = unpack_groups(planes, format)
+    codes, scales, offsets = unpack_groups(planes, format, table)
     values = codes.float().mul_(scales)
     if offsets is not None:
         values = values.add_(offsets)
     return values.flatten(1).to(dtype)
-
-
-def powers_of_two(exponents: Tensor) -> Tensor:
-    return (exponents.float() - 127).exp2()
-
-
-def _doubled_floats(codes: Tensor) -> Tensor:
-    """Twice the 4-bit floats 0, ½, 1, 1½, 2, 3, 4 and 6, with a sign in the top bit."""
-    sizes = (codes & 7).to(torch.int8)
-    sizes = sizes + (sizes - 4).clamp_min(0) + 2 * (sizes - 6).clamp_min(0)
-    return torch.where(codes > 7, -sizes, sizes)
 
 
 def _nibbles(packed: Tensor) -> Tensor:

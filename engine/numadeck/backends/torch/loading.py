@@ -7,11 +7,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from numadeck.architectures.reading import read_blocks, read_weight
+from numadeck.architectures.reading import block_factor, read_blocks, read_weight
 from numadeck.architectures.weights import Weight
 from numadeck.arrays import Floats
 from numadeck.backends.backend import LoadRequest
-from numadeck.backends.torch.blocks import Planes, powers_of_two, quantize, split_planes
+from numadeck.backends.torch.blocks import Planes, quantize, split_planes, unpack_groups
 from numadeck.backends.torch.fast_paths import (
     FUSED_ATTENTION,
     FUSED_NORM,
@@ -28,6 +28,8 @@ from numadeck.backends.torch.matrices import (
     ReadableMatrix,
     ReorderedMatrix,
 )
+from numadeck.backends.torch.unpacking import table_for
+from numadeck.checkpoints.files import ModelFiles
 from numadeck.errors import NumericError
 from numadeck.formats import FORMATS
 from numadeck.hardware.accelerator import torch_dtype
@@ -126,24 +128,39 @@ class Loader:
         rows = sum(self.stored_rows(weight) for weight, _ in parts)
         blocks = stored.columns // FORMATS[stored.format].block_values
         planes: Planes = ()
+        table = table_for(stored.format)
         for part, start, stop, row in self._chunks(parts):
             chunk = self._blocks(part, start, stop, stored.format)
             planes = planes or tuple(
                 torch.zeros(rows, blocks, field.shape[2], dtype=field.dtype, device=self.device)
                 for field in chunk
             )
+            if len(chunk) == 1:
+                _, scales, offsets = unpack_groups(chunk, stored.format, table)
+                _check_range(scales if offsets is None else scales + offsets, part, stored.format)
             for plane, field in zip(planes, chunk, strict=True):
                 if field.is_floating_point():
                     _check_range(field, part, stored.format)
-                if stored.format == "mxfp4" and field.shape[2] == 1:
-                    _check_range(powers_of_two(field), part, stored.format)
                 plane[row : row + len(field), : field.shape[1]] = field.to(self.device)
         columns = parts[0][0].columns
         if stored.kernel is None or KERNEL_NAMES[stored.kernel] not in self.fast_paths:
-            return BlockMatrix(planes, stored.format, columns)
+            return BlockMatrix(planes, stored.format, columns, self._factors(parts))
         if stored.kernel == "int8":
             return Int8Matrix(planes, columns, self.dtype)
         return Int4Matrix(planes, stored.format, columns, self.dtype)
+
+    def _factors(self, parts: Sequence[Part]) -> Tensor | None:
+        checkpoint = self._request.checkpoint
+        factors = [
+            block_factor(checkpoint, weight.sources[item])
+            if self._keeps_blocks((weight, item))
+            else 1.0
+            for weight, item in parts
+        ]
+        if set(factors) == {1}:
+            return None
+        rows = torch.tensor([self.stored_rows(weight) for weight, _ in parts])
+        return torch.tensor(factors).repeat_interleave(rows).unsqueeze(1).to(self.device)
 
     def _chunks(self, parts: Sequence[Part]) -> Iterator[tuple[Part, int, int, int]]:
         """Row ranges of each part, with the row of the joined matrix where each belongs."""
@@ -191,6 +208,11 @@ class Loader:
 
     def _blocks(self, part: Part, start: int, stop: int, format: Format) -> Planes:
         weight, item = part
+        if path := self._request.rounded.get(weight.name):
+            size = FORMATS[format].row_bytes(weight.columns)
+            span = (item * weight.rows + start) * size, (stop - start) * size
+            blocks = ModelFiles(path.parent, path.name).read_array(path.name, *span)
+            return split_planes(blocks.reshape(-1, size), format)
         if self._keeps_blocks(part):
             blocks = read_blocks(self._request.checkpoint, weight.sources[item], start, stop)
             return split_planes(np.require(blocks, requirements="W"), format)

@@ -1,11 +1,13 @@
 """Matrices on the device, in each form that they are stored in."""
 
 from abc import ABC, abstractmethod
+from functools import cache
 
 import torch
 from torch import Tensor
 
 from numadeck.backends.torch.blocks import Planes, dequantize, unpack_groups
+from numadeck.backends.torch.unpacking import table_for
 from numadeck.planning.torch_footprint import INT4_COLUMNS, unpack_limit
 from numadeck.settings import Format
 
@@ -71,8 +73,13 @@ class PlainMatrix(ReadableMatrix):
 class BlockMatrix(ReadableMatrix):
     """Quantized blocks, unpacked a chunk at a time for each product."""
 
-    def __init__(self, planes: Planes, format: Format, columns: int) -> None:
+    def __init__(
+        self, planes: Planes, format: Format, columns: int, factors: Tensor | None = None
+    ) -> None:
+        """`factors` has one for each row."""
         super().__init__(len(planes[0]), columns, planes[0].device)
+        self._table = _table_on(format, planes[0].device)
+        self._factors = factors
         self._planes = planes
         self._format = format
 
@@ -81,7 +88,8 @@ class BlockMatrix(ReadableMatrix):
 
     def read(self, rows: slice | Tensor, dtype: torch.dtype) -> Tensor:
         chosen = tuple([plane[rows] for plane in self._planes])
-        return dequantize(chosen, self._format, dtype)[:, : self.columns]
+        values = dequantize(chosen, self._format, torch.float32, self._table)[:, : self.columns]
+        return (values if self._factors is None else values * self._factors[rows]).to(dtype)
 
 
 class Int8Matrix(ReadableMatrix):
@@ -166,6 +174,11 @@ class ReorderedMatrix(ReadableMatrix):
 
     def multiply(self, inputs: Tensor) -> Tensor:
         return self._stored.multiply(inputs[:, self._order])
+
+
+@cache
+def _table_on(format: Format, device: torch.device) -> Tensor:
+    return table_for(format).to(device)
 
 
 def _padded(inputs: Tensor, columns: int) -> Tensor:

@@ -106,6 +106,10 @@ class AdaptedCheckpoint(Checkpoint):
         owner, tensor = self._origin(name)
         return owner.read_blocks(tensor, start, stop)
 
+    def block_factor(self, name: str, row: int) -> float:
+        owner, tensor = self._origin(name)
+        return owner.block_factor(tensor, row)
+
     def input_order(self, name: str) -> NDArray[np.int32] | None:
         owner, tensor = self._origin(name)
         return owner.input_order(tensor)

@@ -6,6 +6,7 @@ from pathlib import PurePosixPath
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from numadeck import limits
 from numadeck.arrays import Bytes, Floats
@@ -58,6 +59,16 @@ class GgufCheckpoint(Checkpoint):
             name: TensorInfo(name, each.shape, each.type.encoding, each.rows * each.row_bytes)
             for name, each in stored.items()
         }
+        # An NVFP4 tensor may have a factor for each of its matrices, and one for the activations.
+        stems = [
+            name.removesuffix("weight") for name, t in stored.items() if t.type.encoding == "nvfp4"
+        ]
+        self._factors = {f"{s}weight": f"{s}scale" for s in stems if f"{s}scale" in stored}
+        self.ignorable = frozenset(s + end for s in stems for end in ("scale", "input_scale"))
+        for name, factors in self._factors.items():
+            if stored[factors].shape not in ((1,), stored[name].shape[:-2]):
+                cause = f"{factors} in {self.metadata.label} does not fit its tensor."
+                raise CheckpointError(cause, limits.DAMAGED)
 
     @property
     def download_bytes(self) -> int:
@@ -72,7 +83,13 @@ class GgufCheckpoint(Checkpoint):
         return load_text(self.metadata, monitor)
 
     def read_rows(self, name: str, start: int, stop: int) -> Floats:
-        return self._stored[name].type.decode(self.read_blocks(name, start, stop))
+        values = self._stored[name].type.decode(self.read_blocks(name, start, stop))
+        if name in self.ignorable:  # Gemma 4 has a use for them, but they are applied already.
+            return np.ones_like(values)
+        return self._scaled(name, np.arange(start, stop), values)
+
+    def block_factor(self, name: str, row: int) -> float:
+        return float(self._scaled(name, np.array([row]), np.ones((1, 1), np.float32))[0, 0])
 
     def read_blocks(self, name: str, start: int, stop: int) -> Bytes:
         check_rows(self.tensors[name], start, stop)
@@ -90,11 +107,17 @@ class GgufCheckpoint(Checkpoint):
         tensor = self._stored[name]
         data = self._files.map_array(tensor.file, tensor.offset, self.tensors[name].stored_bytes)
         blocks = data.reshape(tensor.rows, tensor.row_bytes)
-        return lambda rows: tensor.type.decode(blocks[rows])
+        return lambda rows: self._scaled(name, rows, tensor.type.decode(blocks[rows]))
 
     def file_span(self, name: str) -> FileSpan | None:
         tensor = self._stored[name]
         return FileSpan(self._files.folder / tensor.file, tensor.offset)
+
+    def _scaled(self, name: str, rows: NDArray[np.int64], values: Floats) -> Floats:
+        if name not in self._factors:
+            return values
+        factors = self.peek(self._factors[name])
+        return values * factors[rows * len(factors) // self._stored[name].rows, None]
 
 
 def _read_parts(

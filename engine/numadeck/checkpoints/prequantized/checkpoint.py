@@ -18,7 +18,7 @@ from numadeck.text.model_text import ModelText
 # These tell other engines how to narrow activations and the KV cache. Ours choose their own scales.
 _ACTIVATION_SCALES = {
     "input_scale", "input_zero_point", "output_scale", "kv_scale", "q_scale", "k_scale", "v_scale",
-    "k_zero_point", "v_zero_point",
+    "k_zero_point", "v_zero_point", "input_global_scale",
 }  # fmt: skip
 
 
@@ -60,7 +60,7 @@ class PrequantizedCheckpoint(Checkpoint):
 
     def read_blocks(self, name: str, start: int, stop: int) -> Bytes:
         check_rows(self.tensors[name], start, stop)
-        if self.tensors[name].encoding not in {"q4_0", "q4_1", "mxfp4"}:
+        if self.tensors[name].encoding not in {"q4_0", "q4_1", "mxfp4", "nvfp4"}:
             return super().read_blocks(name, start, stop)
         return self._layers[name].read_blocks(start, stop)
 
@@ -72,6 +72,9 @@ class PrequantizedCheckpoint(Checkpoint):
 
     def file_span(self, name: str) -> FileSpan | None:
         return None if name in self._layers else self._stored.file_span(name)
+
+    def block_factor(self, name: str, row: int) -> float:
+        return self._layers[name].factor() if name in self._layers else 1.0
 
     def input_order(self, name: str) -> NDArray[np.int32] | None:
         return self._layers[name].input_order() if name in self._layers else None

@@ -84,6 +84,10 @@ class Layer(ABC):
             )
         return pack_blocks(codes, scales, None)
 
+    def factor(self) -> float:
+        """What `read_blocks` leaves out."""
+        return 1.0
+
     def input_order(self) -> NDArray[np.int32] | None:
         if self.group_index is None or self.encoding not in {"q4_0", "q4_1"}:
             return None

@@ -5,16 +5,16 @@ from typing import Annotated, Any, Literal, TypeVar
 
 import msgspec
 
+from numadeck.checkpoints.prequantized.float4 import Mxfp4Layer, Nvfp4Layer
 from numadeck.checkpoints.prequantized.layer import Layer
 from numadeck.checkpoints.prequantized.layers import AwqLayer, GptqLayer, PackedLayer, ScaledLayer
-from numadeck.checkpoints.prequantized.mxfp4 import Mxfp4Layer
 from numadeck.checkpoints.stored.checkpoint import StoredCheckpoint
 from numadeck.errors import CheckpointError, UnsupportedModelError
 
 T = TypeVar("T")
 Length = Annotated[int, msgspec.Meta(ge=1, le=1 << 28)]
 GroupSize = Annotated[int, msgspec.Meta(ge=-1, le=1 << 28)]
-_OTHER_RELEASE = "Use the model's bf16, GGUF, AWQ, GPTQ, fp8, MXFP4 or compressed-tensors release."
+_OTHER_RELEASE = "Use the model's bf16, GGUF, AWQ, GPTQ, fp8, FP4 or compressed-tensors release."
 _WHOLE_ROWS = -1
 
 
@@ -39,6 +39,10 @@ class _Fp8(msgspec.Struct):
     weight_block_size: tuple[Length, Length] = (1, _WHOLE_ROWS)
 
 
+class _ModelOptimizer(msgspec.Struct):
+    quant_algo: Literal["nvfp4", "w4a16_nvfp4", "fp8", "mixed_precision"]
+
+
 class _Weights(msgspec.Struct, frozen=True):
     num_bits: Literal[4, 8] = 8
     type: Literal["int", "float"] = "int"
@@ -52,8 +56,9 @@ class _Group(msgspec.Struct):
 
 class _Compressed(msgspec.Struct):
     format: Literal[
-        "pack-quantized", "int-quantized", "float-quantized", "naive-quantized", "mixed-precision"
-    ]
+        "pack-quantized", "int-quantized", "float-quantized", "naive-quantized", "mixed-precision",
+        "nvfp4-pack-quantized", "mxfp4-pack-quantized",
+    ]  # fmt: skip
     config_groups: dict[str, _Group]
     # Rotations that would have to be applied to the activations.
     transform_config: Annotated[dict[str, Any], msgspec.Meta(max_length=0)] = {}
@@ -90,6 +95,12 @@ def find_layers(stored: StoredCheckpoint, options: Mapping[str, Any]) -> Iterato
         for name in (name for name in stored.tensors if name.endswith("_blocks")):
             prefix = name.removesuffix("_blocks")
             yield Mxfp4Layer(stored, prefix, name, f"{prefix}_scales")
+    elif method == "modelopt":
+        _parse(stored, options, _ModelOptimizer)
+        for prefix in _prefixes(stored, "weight_scale_2"):
+            yield Nvfp4Layer(stored, prefix, f"{prefix}.weight")
+        for prefix in _narrow_prefixes(stored):
+            yield ScaledLayer(stored, prefix, (1, _WHOLE_ROWS))
     elif method == "compressed-tensors":
         groups = _parse(stored, options, _Compressed).config_groups.values()
         schemes = [*dict.fromkeys(group.weights for group in groups if group.weights)]
@@ -130,11 +141,15 @@ def _narrow_prefixes(stored: StoredCheckpoint) -> list[str]:
 
 def _compressed_layer(stored: StoredCheckpoint, prefix: str, schemes: list[_Weights]) -> Layer:
     """The scheme that fits the layer's shapes; `targets` are patterns that we will not run."""
-    fitting, faults = [], []
+    packed, fitting, faults = stored.tensors.get(f"{prefix}.weight_packed"), [], []
+    if packed and packed.encoding == "u8":
+        if f"{prefix}.weight_global_scale" in stored.tensors:
+            return Nvfp4Layer(stored, prefix, packed.name)
+        return Mxfp4Layer(stored, prefix, packed.name, f"{prefix}.weight_scale")
     for scheme in schemes:
         group_size = scheme.group_size or _WHOLE_ROWS
         try:
-            if f"{prefix}.weight_packed" not in stored.tensors:
+            if packed is None:
                 return ScaledLayer(stored, prefix, scheme.block_structure or (1, group_size))
             if scheme.type == "int":
                 fitting.append(PackedLayer(stored, prefix, scheme.num_bits, group_size))

@@ -8,6 +8,7 @@ from numadeck.checkpoints.files import ModelFiles
 from numadeck.errors import CheckpointError
 
 _QUANTIZATION_FILES = {"quantize_config.json": "gptq", "quant_config.json": "awq"}
+_MODEL_OPTIMIZER = "hf_quant_config.json"
 _EARLY_AWQ_KEYS = {"w_bit": "bits", "q_group_size": "group_size"}
 
 
@@ -39,4 +40,8 @@ def read_config(files: ModelFiles, weights_file: str) -> Config:
             own = {_EARLY_AWQ_KEYS.get(k, k): v for k, v in files.read_object(name).items()}
             quantization = {"quant_method": method, **own, **quantization}
             used.append(name)
+    if not quantization and files.has(_MODEL_OPTIMIZER):
+        own = files.read_object(_MODEL_OPTIMIZER).get("quantization") or {}
+        quantization = {**(own if isinstance(own, dict) else {}), "quant_method": "modelopt"}
+        used.append(_MODEL_OPTIMIZER)
     return Config(values, quantization, tuple(used))

@@ -1,0 +1,1 @@
+"""Rounds weights to suit the inputs that a sample text gives them."""

@@ -1,0 +1,9 @@
+#pragma once
+
+#include <nanobind/nanobind.h>
+
+namespace numadeck {
+
+void bind_rounding(nanobind::module_& module);
+
+}  // namespace numadeck

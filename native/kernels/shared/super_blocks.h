@@ -1,0 +1,101 @@
+// The formats of 256 values whose scales are quantized too. See blocks.h.
+#pragma once
+
+#include "kernels/shared/blocks.h"
+
+namespace numadeck {
+namespace {
+
+// 32 words of low nibbles, 16 of top bit pairs, then an int8 scale for every 16 columns.
+template <>
+struct Block<Format::q6_k> : BlockBase<Format::q6_k, 63, 32, 2> {
+  NUMADECK_INLINE Words word(int k) const {
+    const size_t side = sub_block / 4;
+    const unsigned quarter = sub_block % 4;
+    const Words low = stored(16 * side + quarter % 2 * 8, k) >> (quarter / 2 * 4);
+    const Words high = stored(8 * side, 32 + k) >> (2 * quarter);
+    return (low & kLowNibbles) | ((high << 4) & 0x30303030);
+  }
+  NUMADECK_INLINE Floats scale(int part) const {
+    const Words at_top = stored(48 + sub_block / 2) << (24 - 16 * (sub_block % 2) - 8 * part);
+    return half(0) * to_floats(bits_as<Ints>(at_top) >> 24);
+  }
+};
+
+// Three words of 6-bit scales and minimums come first, and pairs of sub-blocks share their bytes.
+template <Format kFormat, int kTopByte>
+struct OffsetBlock : BlockBase<kFormat, kTopByte> {
+  static constexpr bool kHasOffset = true;
+  NUMADECK_INLINE Words paired_nibbles(int first, int k) const {
+    return this->stored(this->sub_block / 2 * 8, first + k) >> this->sub_block % 2 * 4 &
+           kLowNibbles;
+  }
+  NUMADECK_INLINE Floats scale(int) const { return this->half(0) * six_bits(0); }
+  NUMADECK_INLINE Floats offset(int) const { return -this->half(1) * six_bits(1); }
+
+  // The last four sub-blocks keep their low nibbles in the third word, and their top two bits in
+  // the bytes of the first four. A branch here would make GCC spill the whole tile.
+  NUMADECK_INLINE Floats six_bits(size_t kind) const {
+    const size_t shift = this->sub_block % 4 * 8, late = this->sub_block / 4;
+    const Words low =
+        this->stored(kind + late * (2 - kind)) >> static_cast<int>(shift + late * 4 * kind);
+    const Words high = this->stored(kind) >> static_cast<int>(shift + 2 * late);
+    return to_floats(bits_as<Ints>((low & 15) | (high & 48)));
+  }
+};
+
+template <>
+struct Block<Format::q5_k> : OffsetBlock<Format::q5_k, 31> {
+  NUMADECK_INLINE Words word(int k) const {
+    return paired_nibbles(11, k) | (stored(3 + k) >> sub_block & kEachByte) << 4;
+  }
+};
+
+template <>
+struct Block<Format::q4_k> : OffsetBlock<Format::q4_k, 15> {
+  NUMADECK_INLINE Words word(int k) const { return paired_nibbles(3, k); }
+};
+
+// The second 16-bit field has the top bits of the scales, and the first word their low nibbles.
+template <>
+struct Block<Format::iq4_xs> : BlockBase<Format::iq4_xs, 255, kInt8Zero> {
+  NUMADECK_INLINE Words word(int k) const {
+    return look_up(kCurveTable, nibbles(1 + 4 * sub_block, k));
+  }
+  NUMADECK_INLINE Floats scale(int) const {
+    const Words high = load_uint16(data + 2 * kLanes) >> 2 * sub_block & 3;
+    return half(0) * to_floats(bits_as<Ints>((stored(0) >> 4 * sub_block & 15) | high << 4) - 32);
+  }
+};
+
+// 8 words of third bits, 16 of bit pairs, then sixteen 6-bit scales.
+template <>
+struct Block<Format::q3_k> : BlockBase<Format::q3_k, 7, 4, 2> {
+  NUMADECK_INLINE Words word(int k) const {
+    const Words low = stored(sub_block / 4 * 8, 8 + k) >> sub_block % 4 * 2 & 3 * kEachByte;
+    return low | (stored(k) >> sub_block & kEachByte) << 2;
+  }
+  NUMADECK_INLINE Floats scale(int part) const {
+    const unsigned run = 2 * sub_block + part, shift = run % 4 * 8;
+    const Words low = stored(24 + run / 4 % 2) >> (shift + run / 8 * 4) & 15;
+    const Words high = stored(26) >> (shift + run / 4 * 2) & 3;
+    return half(0) * to_floats(bits_as<Ints>(low | high << 4) - 32);
+  }
+};
+
+// A byte with a scale and a minimum for every 16 columns, then 16 words of bit pairs.
+template <>
+struct Block<Format::q2_k> : BlockBase<Format::q2_k, 3, 0, 2> {
+  static constexpr bool kHasOffset = true;
+  NUMADECK_INLINE Words word(int k) const {
+    return stored(sub_block / 4 * 8, 4 + k) >> sub_block % 4 * 2 & 3 * kEachByte;
+  }
+  NUMADECK_INLINE Floats nibble(int at) const {
+    return field(stored(sub_block / 2), sub_block % 2 * 16 + 4 * at, 4);
+  }
+  NUMADECK_INLINE Floats scale(int part) const { return half(0) * nibble(2 * part); }
+  NUMADECK_INLINE Floats offset(int part) const { return -half(1) * nibble(2 * part + 1); }
+};
+
+}  // namespace
+}  // namespace numadeck
