@@ -22,6 +22,7 @@ SETTINGS = """
     --profile --task --pooling --draft --device --backend --dtype --isa --compile --layout
     --memory-fraction --quant --head-quant --weight-budget --kv --context --batch --threads --nodes
     --cpus --placement --role-placement --calibrate --no-calibrate --overcommit --no-overcommit
+    --calibration --calibration-text
     --parallel --cache-tokens --adapter
 """
 FLAGS = {

@@ -14,7 +14,16 @@ from numadeck.planning.review import review_plan
 from numadeck.settings import Settings
 
 # Bits for each value, from the GGUF specification.
-_BITS = {"fp32": 32, "q8_0": 8.5, "q4_0": 4.5, "q4_k": 4.5, "q5_k": 5.5, "q6_k": 6.5625, "fp8": 8}
+_BITS = {
+    "tq2_0": 2.0625,
+    "fp32": 32,
+    "q8_0": 8.5,
+    "q4_0": 4.5,
+    "q4_k": 4.5,
+    "q5_k": 5.5,
+    "q6_k": 6.5625,
+    "fp8": 8,
+}
 
 
 class Shape:

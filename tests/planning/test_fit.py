@@ -4,7 +4,8 @@ from msgspec.structs import replace
 from numadeck.errors import FitError
 from numadeck.hardware.devices import ResolvedDevice, resolve_device
 from numadeck.planning.fit import credit_for
-from numadeck.planning.review import require_fit
+from numadeck.planning.mixing import choose_raised
+from numadeck.planning.review import require_fit, review_plan
 from numadeck.settings import Settings
 from numadeck.settings.parser import parse_settings
 from numadeck.units import format_bytes
@@ -28,22 +29,39 @@ def assert_suggestions_fit(review, topology, **settings):
         assert MODEL.review(topology, **changed).fit.fits, suggestion
 
 
+def mixed_review(topology, settings):
+    given = MODEL.checkpoint, MODEL.program, settings, topology, ResolvedDevice()
+    return review_plan(*given, formats=choose_raised(*given, None))
+
+
 def test_sizes_follow_from_the_parameter_count():
     review = MODEL.review(nodes_with(5, 5))
     bits = {"auto": 8.5, "fp32": 32, "fp16": 16, "bf16": 16, "q8_0": 8.5, "q8align": 9}
-    bits["q4_0"] = (6.98 * 4.5 + 1.05 * 8.5) / 8.03
+    layers = {"q4_0": 4.5, "iq4_nl": 4.5, "mxfp4": 4.25, "q5_0": 5.5}
+    bits |= {name: (6.98 * own + 1.05 * 8.5) / 8.03 for name, own in layers.items()}
+    layers = {"q6_k": 6.5625, "q5_k": 5.5, "q4_k": 4.5, "iq4_xs": 4.25, "q3_k": 3.4375}
+    bits |= {name: (6.98 * own + 1.05 * 6.5625) / 8.03 for name, own in layers.items()}
     for option in review.formats:
         assert option.weight_bytes == pytest.approx(8.03e9 * bits[option.quant] / 8, rel=0.002)
-    fitting = [option.quant for option in review.formats if option.fits]
-    assert fitting == ["auto", "q8_0", "q4_0", "q8align"]
+    assert [each.quant for each in review.formats if not each.fits] == ["fp32", "fp16", "bf16"]
     assert review.fit.cache_bytes == pytest.approx(32 * 8 * 256 * 2 * 4096, rel=0.02)
+
+
+@pytest.mark.parametrize("placement", ["split", "mirror"])
+@pytest.mark.parametrize("free", [(6.5, 7), (20, 7.5)])
+def test_the_largest_budget_nearly_fills_the_tightest_node(free, placement):
+    topology = nodes_with(*(each / 2 if placement == "split" else each for each in free))
+    budget = MODEL.review(topology, placement=placement).largest_budget
+    fit = mixed_review(topology, Settings(placement=placement, weight_budget=budget)).fit
+    assert fit.fits
+    assert max(pool.needed_bytes / pool.headroom_bytes for pool in fit.pools) > 0.8
 
 
 def test_a_mirror_that_overflows_one_node_is_refused_for_that_node():
     topology = nodes_with(20, 6)
     review = MODEL.review(topology, placement="mirror")
     assert [pool.fits for pool in review.fit.pools] == [True, False]
-    assert review.would_fit == ("placement split", "nodes 0", "quant q4_0")
+    assert review.would_fit == ("placement split", "nodes 0", "quant q5_k")
     assert_suggestions_fit(review, topology, placement="mirror")
     with pytest.raises(FitError, match=r"^Node 1 needs 7\.\d+ GiB, but has 6 GiB free.*nodes 0"):
         require_fit(review, Settings())

@@ -26,7 +26,9 @@ def test_a_row_agrees_with_the_gguf_package(row: FormatInfo):
     assert kind == gguf_type(row.name)
     assert gguf.GGML_QUANT_SIZES[kind] == (row.block_values, row.block_bytes)
     label = gguf.LlamaFileType(row.gguf_file_type).name
-    assert label.split("_", 1)[1].removesuffix("_M").removesuffix("_MOE") == kind.name
+    assert label in {
+        f"{start}_{kind.name}{end}" for start in ("ALL", "MOSTLY") for end in ("", "_M", "_MOE")
+    }
 
 
 def test_a_format_without_a_gguf_type_is_unknown_to_gguf():

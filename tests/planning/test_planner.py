@@ -140,13 +140,22 @@ def test_score_heads_and_learned_positions_stay_fp32():
     assert (formats["head"], formats["places"], formats["embedding"]) == ("fp32", "fp32", "q8_0")
 
 
+@pytest.mark.parametrize(
+    ("quant", "narrow"),
+    [("q6_k", "q8_0"), ("q5_k", "q5_0"), ("q4_k", "iq4_nl"), ("q3_k", "iq4_nl")],
+)
+def test_a_width_that_fills_no_large_block_takes_a_32_wide_type(quant, narrow):
+    formats = by_role(Shape(hidden=576, inner=1536).review(MACHINE, quant=quant).plan, "format")
+    assert (formats["down"], formats["up"]) == (quant, narrow)
+
+
 def test_a_quantized_source_is_kept_or_widened_and_never_narrowed():
     shape = Shape(
         layers=1,
         experts=2,
         encoding="q4_k",
         encodings={
-            "head": "q6_k", "key": "q5_k", "value": "fp8", "embedding": "fp16",
+            "head": "q6_k", "key": "tq2_0", "value": "fp8", "embedding": "fp16",
             "layers.0.down.1": "q6_k", "router": "fp32",
         },
         sources={"output": {"stored_transposed": True}, "up": {"runs": ((0, 512),)}},
@@ -159,8 +168,9 @@ def test_a_quantized_source_is_kept_or_widened_and_never_narrowed():
     }  # fmt: skip
     conversions = {(each.source_encoding, each.format): each for each in review.conversions}
     assert {each.kind for each in review.conversions} == {"kept", "widened"}
-    key = conversions["q5_k", "q8_0"]
-    assert (key.roles, key.source_bytes, key.planned_bytes) == (("key",), 128 * 176, 128 * 8 * 34)
+    key = conversions["tq2_0", "q8_0"]
+    assert (key.roles, key.source_bytes, key.planned_bytes) == (("key",), 128 * 66, 128 * 8 * 34)
+    assert "tq2_0 tensors become q8_0" in review.choices["quant"].reason
     assert "narrowed" in {each.kind for each in shape.review(MACHINE, quant="q4_0").conversions}
 
 

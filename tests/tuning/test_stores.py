@@ -37,6 +37,8 @@ EVERYTHING = Settings(
     quant="q4_0",
     head_quant="bf16",
     calibrate=True,
+    calibration="quick",
+    calibration_text="~/notes é.txt",
     weight_budget=9 << 29,
     parallel=3,
     cache_tokens=1 << 20,
@@ -234,7 +236,8 @@ def test_version_1_samples_still_open(tmp_path):
     """These files never change. A new version adds its own."""
     sample = profiles.load_profile(SAMPLES / "profile-1.toml").settings
     assert (sample.parallel, sample.cache_tokens) == (Settings().parallel, Settings().cache_tokens)
-    added = {"parallel": EVERYTHING.parallel, "cache_tokens": EVERYTHING.cache_tokens}
+    later = "adapter", "parallel", "cache_tokens", "calibration", "calibration_text"
+    added = {name: getattr(EVERYTHING, name) for name in later}
     assert msgspec.structs.replace(sample, **added) == EVERYTHING
     history = History(tmp_path / "history.sqlite")
     history.path.write_bytes((SAMPLES / "history-1.sqlite").read_bytes())

@@ -86,8 +86,9 @@ def _climb(
 def _steps(own: list[WeightPlan], start: int, gain: float) -> Iterable[tuple[float, str, int, int]]:
     """Every way up, with the error that it removes for a byte, negated."""
     for end, option in enumerate(own):
-        if (removed := FORMATS[own[start].format].error - FORMATS[option.format].error) > 0:
-            yield -gain * removed / max(_cost(own[start], option), 1), option.name, start, end
+        removed = gain * (FORMATS[own[start].format].error - FORMATS[option.format].error)
+        if removed > 0:
+            yield -removed / max(_cost(own[start], option), 1), option.name, start, end
 
 
 def _cost(start: WeightPlan, end: WeightPlan) -> int:
