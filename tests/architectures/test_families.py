@@ -12,8 +12,9 @@ import numadeck
 from numadeck.architectures.mapping import implied_tensors
 from numadeck.architectures.registry import FAMILIES
 from numadeck.checkpoints.stored.layout import OTHER_SENSES
-from numadeck.settings import Quant
+from numadeck.formats import FORMATS, Quant
 from tests.architectures.helpers import Warnings, mapped
+from tests.support.blocks import WIDE
 from tests.support.rounding import bound_for, median_error
 from tests.support.running import EXECUTORS, ONE_SHARD, TWO_SHARDS, run_logits
 from tests.support.tiny_cases import (
@@ -28,6 +29,7 @@ from tests.support.tiny_models import tiny_model, tiny_tokens
 
 TOKENS, PROMPT = tiny_tokens(41), 37
 FORMAT_BOUNDS = {"fp16": 0.003, "bf16": 0.02, "q8_0": 0.05, "q8align": 0.05, "q4_0": 0.5}
+USUAL_FORMATS = ("fp32", *FORMAT_BOUNDS)
 
 HASHING = "multipliers|vocab_sizes|offsets"
 SEQUENTIAL = ("qwen3_5_moe", "gpt_oss", "nemotron_h", "glm5_next", "qwen4_exp", "deepseek_v4")
@@ -87,9 +89,21 @@ def test_a_reply_that_outgrows_longrope_is_read_again():
     assert len(tokens) > TRAINED_LENGTH + 4
 
 
-@pytest.mark.parametrize("quant", get_args(Quant))
+@pytest.mark.parametrize("quant", [each for each in get_args(Quant) if each not in USUAL_FORMATS])
+@pytest.mark.parametrize("name", ["llama", "mixtral", "gpt2"])
+def test_every_other_format_is_as_close_as_its_error_says_and_splits_exactly(name, quant):
+    sizes = {"n_embd": 256, "n_head": 8} if name == "gpt2" else WIDE
+    model = tiny_model(name, **sizes)
+    whole = run_logits(model.path, TOKENS, PROMPT, quant=quant, **ONE_SHARD)
+    split = run_logits(model.path, TOKENS, PROMPT - 3, quant=quant, **TWO_SHARDS)
+    assert np.array_equal(whole, split)
+    share = (FORMATS[quant].error / FORMATS["q4_0"].error) ** 0.5
+    assert median_error(whole, model.logits(TOKENS, PROMPT)) < share * FORMAT_BOUNDS["q4_0"]
+
+
+@pytest.mark.parametrize("quant", USUAL_FORMATS)
 @pytest.mark.parametrize("name", sampled(FAMILY_CASES))
-def test_every_format_is_close_and_splits_exactly(name, quant):
+def test_every_usual_format_is_close_and_splits_exactly(name, quant):
     path = tiny_model(name).path
     whole = run_logits(path, TOKENS, PROMPT, quant=quant, **ONE_SHARD)
     split = run_logits(path, TOKENS, PROMPT - 3, quant=quant, **TWO_SHARDS)

@@ -18,6 +18,7 @@ from tests.architectures.test_adapters import trained
 from tests.checkpoints.gguf_files import small_gguf, write_gguf
 from tests.checkpoints.samples import write_json
 from tests.planning.machines import two_sockets
+from tests.support.blocks import WIDE
 from tests.support.prediction import with_prediction
 from tests.support.tiny_models import tiny_model
 
@@ -30,14 +31,14 @@ def rows(table):
 
 @pytest.fixture
 def blocky():
-    return tiny_model("llama", tokenizer=True, hidden_size=96, intermediate_size=64)
+    return tiny_model("llama", tokenizer=True, **WIDE)
 
 
 @pytest.fixture
 def quants(hub, blocky):
     folder = hub.root / "acme" / "quants"
     folder.mkdir(parents=True)
-    for name, kind in {"q4_0": Type.Q4_0, "q5_0": Type.Q5_0, "q8_0": Type.Q8_0}.items():
+    for name, kind in {"q4_0": Type.Q4_0, "q8_0": Type.Q8_0, "tq2_0": Type.TQ2_0}.items():
         write_gguf(folder / f"{name}.gguf", blocky.config, blocky.tensors, kind=lambda _, k=kind: k)
     (folder / "junk.gguf").write_text("not a model")
     return folder
@@ -49,23 +50,23 @@ def test_several_files_are_offered_with_fit_and_a_conversion_shows_its_cost(laun
     app.click(panel.notice.action)
     dialog = panel.file_choice
     app.until(lambda: len(dialog.fits) == 4)
-    junk, q4, q5, q8 = rows(dialog.table)
+    junk, tq2, q4, q8 = rows(dialog.table)
     assert junk[-1] == "cannot load"
     assert "junk.gguf" in dialog.note.text()
     assert not dialog.use.isEnabled()
     assert q4[:3] == ["q4_0.gguf", format_bytes((quants / "q4_0.gguf").stat().st_size), "no"]
-    assert q4[3] != q5[3] == q8[3]  # In memory, q5_0 is widened.
-    assert {row[-1] for row in (q4, q5, q8)} == {"fits"}
+    assert q4[3] != tq2[3] == q8[3]  # In memory, tq2_0 is widened.
+    assert {row[-1] for row in (q4, q8, tq2)} == {"fits"}
     assert not list(hub.cache.rglob("snapshots/*/*.gguf"))
 
-    for key in (Qt.Key.Key_Down, Qt.Key.Key_Down, Qt.Key.Key_Return):
+    for key in (Qt.Key.Key_Down, Qt.Key.Key_Return):
         app.qtbot.keyClick(dialog.table, key)
     app.settle()
-    assert app.state.preview.settings.model == "acme/quants/q5_0.gguf"
-    tensors = gguf.GGUFReader(quants / "q5_0.gguf").tensors
-    blocks = sum(each.n_elements // 32 for each in tensors if each.tensor_type == Type.Q5_0)
-    cost = f"+{format_bytes(blocks * (34 - 22))}"
-    assert f"q5_0 → q8_0 {cost}" in app.window.quantization.conversions.text()
+    assert app.state.preview.settings.model == "acme/quants/tq2_0.gguf"
+    tensors = gguf.GGUFReader(quants / "tq2_0.gguf").tensors
+    blocks = sum(each.n_elements // 256 for each in tensors if each.tensor_type == Type.TQ2_0)
+    cost = f"+{format_bytes(blocks * (8 * 34 - 66))}"
+    assert f"tq2_0 → q8_0 {cost}" in app.window.quantization.conversions.text()
     app.click(app.window.quantization.all_conversions)
     assert panel.tensors_dialog.conversions.isVisible()
     assert [row[-1] for row in rows(panel.tensors_dialog.conversions)] == [cost]

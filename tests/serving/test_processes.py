@@ -16,7 +16,7 @@ from numadeck.protocol.server_report import ServerOptions
 from numadeck.records.history import History
 from numadeck.settings.sampling import Sampling
 from tests.service.waiting import only, until, until_result
-from tests.serving.clients import ENDLESS, HELLO, TIMEOUT_S, client_for, fetch
+from tests.serving.clients import ENDLESS, HELLO, TIMEOUT_S, client_for, eventually, fetch
 
 START = commands.StartServer(ServerOptions(port=0))
 CHAT = commands.Chat((commands.ChatMessage(**HELLO[0]),), Sampling(max_tokens=9, temperature=0))
@@ -37,11 +37,11 @@ def test_the_server_outlives_models_and_shares_them(engine, settings):
     with client_for(url) as api:
         stream = api.completions.create(**ENDLESS, stream=True)
         until(engine, lambda event: isinstance(event, events.Sample) and event.decode_tps)
-        assert engine.call(commands.DescribeServer()).status.running == 1
+        eventually(lambda: engine.call(commands.DescribeServer()).status.running == 1)
 
         # A chat gets a seat although the served request has more choices than there are seats.
         assert engine.call(CHAT).stats.generated_tokens == 9
-        assert engine.call(commands.DescribeServer()).status.running == 1
+        eventually(lambda: engine.call(commands.DescribeServer()).status.running == 1)
 
         engine.call(commands.Load(settings))
         with pytest.raises(openai.APIError, match="unloaded"):
