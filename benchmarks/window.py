@@ -129,6 +129,8 @@ def measure(settings: Settings, tokens: int, rounds: int) -> dict[str, object]:
         window.tabs.setCurrentWidget(window.tasks)
         run_stall = longest_stall_ms(window, lambda: reply_in(window))
         cost = decode_cost(window, settings, rounds)
+        window.tabs.setCurrentWidget(window.placement)
+        live_cost = decode_cost(window, settings, rounds)["decode_cost"]
     finally:
         window.close()
         window.session.requests.worker.wait()
@@ -139,10 +141,11 @@ def measure(settings: Settings, tokens: int, rounds: int) -> dict[str, object]:
         "appear_s": appear_s,
         "longest_stall_ms": {"load": load_stall, "run": run_stall},
         **cost,
+        "decode_cost_with_the_live_view": live_cost,
         "targets_met": {
             "appear_under_2_s": appear_s < 2,
             "stall_under_100_ms": max(load_stall, run_stall) < 100,
-            "decode_cost_under_10_percent": cost["decode_cost"] < 0.1,
+            "decode_cost_under_10_percent": max(cost["decode_cost"], live_cost) < 0.1,
         },
     }
 

@@ -153,7 +153,13 @@ class Decoder:
         hidden_outputs: Floats | None,
         stop: NDArray[np.int32],
         check: _Check | None,
+        choices: NDArray[np.int32] | None = None,  # To fill: each routing's [tokens, top_k].
+        is_timed: bool = False,
+        delay: tuple[int, int, int] = (-1, -1, 0),
     ) -> bool:
         """False if it gave up because another thread made `stop[0]` non-zero."""
+
+    def marks(self) -> NDArray[np.int64]:
+        """Of the last timed step, as `Observation.marks`."""
 
     def multiply(self, matrix: Matrix, inputs: Floats, outputs: Floats) -> None: ...

@@ -57,3 +57,16 @@ class Quiet(Monitor):
 
     def check(self) -> None:
         self.parent.check()
+
+
+class WarnsOnce(Quiet):
+    """For work that repeats a part many times."""
+
+    def __init__(self, parent: Monitor) -> None:
+        super().__init__(parent)
+        self._warned: set[str] = set()
+
+    def warn(self, message: str) -> None:
+        if message not in self._warned:
+            self._warned.add(message)
+            super().warn(message)

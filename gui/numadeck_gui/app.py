@@ -11,7 +11,9 @@ from numadeck.settings import Settings
 from numadeck_gui.shell.display import check_display
 
 
-def main(settings: Settings | None = None, host: Remote | None = None) -> int:
+def main(
+    settings: Settings | None = None, host: Remote | None = None, *, demo: bool = False
+) -> int:
     """Run until the window is closed. Without `settings`, the last ones come back."""
     check_display()
     # Only now is it known that Qt's libraries are there to import.
@@ -23,6 +25,8 @@ def main(settings: Settings | None = None, host: Remote | None = None) -> int:
     QApplication.setApplicationName("numadeck")
     with _closing_on_signals():
         window = open_window(settings, host)
+        if demo:
+            window.workbench.demo.present(looping=True)
         status = application.exec()
     window.session.close()
     window.session.requests.join()

@@ -223,6 +223,23 @@ void bind_weights(nb::module_& module) {
           "matrix"_a, "item"_a, "start"_a = 0, "stop"_a = nb::none());
 }
 
+// [worker][mark][field]. A worker that passed fewer barriers ends in marks of no length.
+auto marks_of(const Decoder& decoder) {
+  size_t most = 0;
+  for (const Stopwatch& each : decoder.stopwatches()) most = std::max(most, each.marks().size());
+  auto marks = new_array<int64_t>({decoder.stopwatches().size(), most, 3});
+  int64_t* out = marks.data();
+  for (const Stopwatch& each : decoder.stopwatches()) {
+    Mark mark{};
+    for (size_t at = 0; at < most; ++at) {
+      mark =
+          at < each.marks().size() ? each.marks()[at] : Mark{mark.operation, mark.left, mark.left};
+      for (int64_t field : {mark.operation, mark.arrived, mark.left}) *out++ = field;
+    }
+  }
+  return marks;
+}
+
 void bind_decoder(nb::module_& module) {
   using PoolList = std::vector<std::pair<int, std::vector<int>>>;
   using SpanList = std::vector<std::tuple<int, int, std::vector<std::vector<int>>, int, int>>;
@@ -254,7 +271,8 @@ void bind_decoder(nb::module_& module) {
              const std::vector<Array<const float>>& rope_angles,
              const Array<const int32_t>& logit_rows, const Array<float>& logits,
              const std::optional<Array<float>>& hidden_outputs, const Array<const int32_t>& stop,
-             const std::optional<nb::callable>& check) {
+             const std::optional<nb::callable>& check, const std::optional<Array<int32_t>>& choices,
+             bool is_timed, std::tuple<int, int, int64_t> delay) {
             require(stop.size() == 1, "the stop flag needs one cell");
             StepRequest request{{},
                                 span_of(token_ids),
@@ -263,7 +281,10 @@ void bind_decoder(nb::module_& module) {
                                 span_of(logit_rows),
                                 span_of(logits),
                                 span_of(hidden_outputs),
-                                stop.data()};
+                                stop.data(),
+                                span_of(choices),
+                                is_timed,
+                                {std::get<0>(delay), std::get<1>(delay), std::get<2>(delay)}};
             for (auto& [tokens, position, pages, read, write] : spans) {
               request.spans.push_back({tokens, position, std::move(pages), read, write});
             }
@@ -276,7 +297,9 @@ void bind_decoder(nb::module_& module) {
           },
           "spans"_a, "token_ids"_a.none(), "hidden_inputs"_a.none(), "rope_angles"_a,
           "logit_rows"_a, "logits"_a.noconvert(), "hidden_outputs"_a.noconvert().none(),
-          "stop"_a.noconvert(), "check"_a.none())
+          "stop"_a.noconvert(), "check"_a.none(), "choices"_a.noconvert().none() = nb::none(),
+          "is_timed"_a = false, "delay"_a = std::tuple(-1, -1, 0))
+      .def("marks", &marks_of)
       .def(
           "multiply",
           [](Decoder& self, Matrix& matrix, const Array<const float>& inputs,

@@ -50,6 +50,8 @@ Decoder::Decoder(Weights& weights, Program program, int batch, CachePlan cache)
     if (is_stateful(operation) || std::holds_alternative<Embed>(operation)) {
       past_state_ = &operation - program_.operations.data() + 1;
     }
+    if (const auto* routed = std::get_if<RouteExperts>(&operation))
+      choices_ += routed->routing.top_k;
     if (const Embed* embed = std::get_if<Embed>(&operation)) {
       require(vocabulary_ == 0, "a program has at most one embedding");
       vocabulary_ = embed->table->rows;
@@ -101,6 +103,8 @@ Batch Decoder::checked_batch(const StepRequest& request) const {
               (chosen == 0 ||
                (program_.head && request.logits.size() == chosen * program_.head->weight->rows)),
           "the logits do not match the batch");
+  require(request.choices.empty() || request.choices.size() == tokens * choices_,
+          "the choices do not match the batch");
   require(request.rope_angles.size() == rope_widths_.size(), "each rope table needs its angles");
 
   batch.tokens = static_cast<int>(tokens);
@@ -133,6 +137,7 @@ Batch Decoder::checked_batch(const StepRequest& request) const {
 bool Decoder::can_drop_tokens(const Batch& batch, const StepRequest& request) const {
   const std::span<const int32_t> kept = request.logit_rows;
   return std::ssize(kept) < batch.tokens && request.hidden_outputs.empty() &&
+         request.choices.empty() &&
          std::ranges::adjacent_find(kept, std::greater_equal()) == kept.end() &&
          std::ranges::all_of(
              weights_.matrices(), [](const Matrix& matrix) { return matrix.observed.empty(); });
@@ -151,6 +156,12 @@ void Decoder::keep_only(Step& step, std::span<const int32_t> tokens) const {
 }
 
 bool Decoder::step(const StepRequest& request, StopPoll poll) {
+  if (request.is_timed) {
+    const auto origin = Stopwatch::Clock::now();
+    stopwatches_.resize(pool_->worker_count());
+    for (Stopwatch& each : stopwatches_)
+      each.reset(origin, program_.operations.size(), request.delay);
+  }
   const Batch batch = checked_batch(request);
   const Buffer& hidden = program_.buffers[0];
   const size_t given = total_width(program_.inputs);
@@ -165,6 +176,7 @@ bool Decoder::step(const StepRequest& request, StopPoll poll) {
       step.stop_point = &operation + stays_on_shard;
       step.is_last = &operation == &operations.back();
       if (step.worker.id == 0) stop.poll(step.stop_point);
+      if (step.stopwatch) step.stopwatch->begin(&operation - all.data(), step.worker.id);
       std::visit([&](const auto& each) { each.run(step); }, operation);
       step.barrier(stays_on_shard ? Reach::shard : Reach::all);
       if (stop.ends_after(&operation)) return false;
@@ -174,12 +186,16 @@ bool Decoder::step(const StepRequest& request, StopPoll poll) {
   const auto run_head = [&](Step& step, std::span<const int32_t> rows) {
     step.stop_point = &program_.head;
     if (step.worker.id == 0) stop.poll(step.stop_point);
+    if (step.stopwatch) step.stopwatch->begin(std::ssize(all), step.worker.id);
     project_into(step, hidden, rows, static_cast<int>(request.logit_rows.size()), *program_.head,
                  program_.head_scale, request.logits.data());
+    if (step.stopwatch) step.barrier(Reach::all);  // The pool's own comes too late to be timed.
   };
 
   pool_->run([&](Worker& worker) {
     Step step{worker, weights_.kernels(), *scratch_, batch, stop};
+    if (!request.choices.empty()) step.choices = request.choices.data();
+    if (request.is_timed) (step.stopwatch = &stopwatches_[worker.id])->wake();
     if (!request.hidden_inputs.empty()) {
       worker.for_each(batch.tokens, [&](int token) {
         const float* values = &request.hidden_inputs[token * given];
@@ -188,7 +204,7 @@ bool Decoder::step(const StepRequest& request, StopPoll poll) {
           values += each->width;
         }
       });
-      worker.global_barrier();
+      step.barrier(Reach::all);
     }
     if (!run(step, all.first(batched))) return;
     if (worker.id == 0 && !request.hidden_outputs.empty()) {
@@ -205,7 +221,7 @@ bool Decoder::step(const StepRequest& request, StopPoll poll) {
     keep_only(step, request.logit_rows);
     Batch kept;
     kept.tokens = static_cast<int>(request.logit_rows.size());
-    Step last{worker, weights_.kernels(), *scratch_, kept, stop};
+    Step last{worker, weights_.kernels(), *scratch_, kept, stop, step.stopwatch};
     if (run(last, all.subspan(batched))) run_head(last, {});
   });
   return !stop.is_raised();

@@ -30,6 +30,9 @@ struct StepRequest {
   std::span<float> logits;
   std::span<float> hidden_outputs;  // Empty if not wanted.
   const int32_t* stop = nullptr;    // Any thread may make it non-zero.
+  std::span<int32_t> choices;  // Empty if not wanted. For each routing in turn, [token][top_k].
+  bool is_timed = false;
+  Delay delay = {};
 };
 
 class Decoder {
@@ -43,6 +46,9 @@ class Decoder {
   void copy_page(int pool, int source, int target);
   // outputs[n][rows] = inputs[n][columns] times the matrix, for n up to the batch size.
   void multiply(Matrix& matrix, std::span<const float> inputs, std::span<float> outputs);
+
+  // By worker, of the last step that was timed. The head counts as one more operation.
+  const std::vector<Stopwatch>& stopwatches() const { return stopwatches_; }
 
   std::vector<Region> scratch_regions() const { return scratch_->regions(); }
   std::vector<Region> cache_regions() const;
@@ -63,7 +69,9 @@ class Decoder {
   std::vector<int> rope_widths_;
   int vocabulary_ = 0;     // 0 without an embedding.
   size_t past_state_ = 0;  // The operations from here on know nothing of sequences.
+  size_t choices_ = 0;     // Of experts, by one token in all layers.
   std::optional<Scratch> scratch_;
+  std::vector<Stopwatch> stopwatches_;
 };
 
 }  // namespace numadeck

@@ -107,6 +107,11 @@ void RouteExperts::run(Step& step) const {
   const Assignment slots(carver, *this, step.batch.tokens);
   const Inputs inputs = stage_source(step, experts, router.weight);
   assign(step, *this, inputs, slots);
+  if (step.choices) {
+    const int visits = step.batch.tokens * routing.top_k;
+    if (step.worker.id == 0) std::copy_n(slots.chosen, visits, step.choices);
+    step.choices += visits;
+  }
 
   const InnerLayer layer(step, experts, *slots.active_count);
   const int chunks = layer.chunks().count();

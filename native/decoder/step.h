@@ -5,6 +5,7 @@
 
 #include "decoder/sequence_operations.h"
 #include "decoder/stop_poll.h"
+#include "decoder/stopwatch.h"
 
 namespace numadeck {
 
@@ -65,6 +66,8 @@ struct Step {
   const Scratch& scratch;
   const Batch& batch;
   StepStop& stop;
+  Stopwatch* stopwatch = nullptr;
+  int32_t* choices = nullptr;  // If they are wanted, where the next routing lists its experts.
   const ShardScratch& shard = scratch[worker.shard];
   const ThreadScratch& thread = shard.threads[worker.index];
   // Whose inputs each of `thread.reordered` holds.
@@ -74,7 +77,10 @@ struct Step {
   const Buffer* handed = nullptr;    // Whose rows the previous operation left as blocks.
 
   void barrier(Reach reach) const {
-    reach == Reach::all ? worker.global_barrier() : worker.shard_barrier();
+    const auto wait = [&] {
+      reach == Reach::all ? worker.global_barrier() : worker.shard_barrier();
+    };
+    stopwatch ? stopwatch->time(wait) : wait();
   }
   // Every thread of the shard must call it, and then pass a barrier.
   template <class Task>

@@ -4,7 +4,7 @@ import hashlib
 import json
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-from urllib.parse import unquote
+from urllib.parse import parse_qs, unquote
 
 COMMIT = "c" * 40
 HANG_UP = (None, {})
@@ -22,7 +22,7 @@ class LocalHub(ThreadingHTTPServer):
         self.git_hash = hashlib.sha1
         self.token = "granted"
         self.mask_hashes = False
-        self.asked = []  # The route of each request: revision, tree, resolve or cdn.
+        self.asked = []  # The route of each request: search, revision, tree, resolve or cdn.
         self.faults = {}  # By route, the (status, headers) of its next answers.
         self.sent = []  # (file, start, stop)
         self.cut_after = None  # Bytes of an answer, after which it is dropped or stalls.
@@ -58,12 +58,16 @@ class _Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         hub = self.server
         parts = [unquote(part) for part in self.path.partition("?")[0].split("/")[1:]]
-        route = parts[4] if parts[0] == "api" else "cdn" if parts[0] == "cdn" else "resolve"
+        route = "cdn" if parts[0] == "cdn" else "resolve"
+        if parts[0] == "api":
+            route = parts[4] if len(parts) > 2 else "search"
         hub.asked.append(route)
         if hub.faults.get(route):
             status, headers = hub.faults[route].pop(0)
             if status:
                 self._answer(status, headers, b"<html>Not what was asked for</html>" * 9)
+        elif route == "search":
+            self._search(parse_qs(self.path.partition("?")[2])["search"][0])
         elif route == "cdn":
             self._send(hub.root.joinpath(*parts[1:3], *parts[5:]))
         elif route != "resolve":
@@ -98,6 +102,13 @@ class _Handler(BaseHTTPRequestHandler):
             paths = filter(lambda path: path.is_file(), folder.rglob("*"))
             found = [self.server.describe(path, folder) for path in paths]
         self._answer(200, {}, json.dumps(found).encode())
+
+    def _search(self, text):
+        found = [
+            {"id": f"{path.parts[-3]}/{path.parts[-2]}", "config": json.loads(path.read_text())}
+            for path in sorted(self.server.root.glob("*/*/config.json"))
+        ]
+        self._answer(200, {}, json.dumps([each for each in found if text in each["id"]]).encode())
 
     def _tell_hash(self, path):
         data = path.read_bytes()

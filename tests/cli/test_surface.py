@@ -26,15 +26,20 @@ SETTINGS = """
     --parallel --cache-tokens --adapter
 """
 FLAGS = {
-    "gui": f"{SETTINGS} --host --remote-program",
+    "gui": f"{SETTINGS} --host --remote-program --demo",
     "devices": f"{SETTINGS} --json --bandwidth",
-    "plan": f"{SETTINGS} --json --tensors --prove --bandwidth",
+    "plan": f"{SETTINGS} --json --tensors --prove --bandwidth --estimate --depth",
+    "recommend": f"{SETTINGS} --json --min-tps --folder --search --measure",
+    "trace": f"{SETTINGS} --json --depth --tokens --output -o",
+    "sweep": f"""{SETTINGS} --json --vary --prefill --decode --depth --repeats --warm-up
+        --no-warm-up --users""",
+    "report": "--json --output -o",
     "run": f"""{SETTINGS} --json --prompt -p --system --raw --max-tokens --temperature --top-k
         --top-p --min-p --repetition-penalty --seed --stop --logprobs --document""",
     "bench": f"""{SETTINGS} --json --prefill --decode --depth --repeats --warm-up --no-warm-up
         --users""",
     "quality": f"{SETTINGS} --json --text --encoding --tokens --layers",
-    "tune": f"{SETTINGS} --json --budget --goal --memory-cap --max-kl --save",
+    "tune": f"{SETTINGS} --json --budget --goal --memory-cap --max-kl --save --users",
     "history": "--json --kind --model --limit --export --delete",
     "profiles": f"{SETTINGS} --json",
     "export": f"{SETTINGS} --json --output -o --overwrite",
@@ -54,8 +59,10 @@ KEYS = {
         read_gbps bytes_per_token load_s compile_s setup""",
     "quality MODEL --tokens 4": """kl top1 perplexity source_perplexity kl_error top1_error tokens
         layer_errors weight_errors role_errors""",
-    "tune MODEL --budget 0.001": "runs best ties frontier outcome",
+    "tune MODEL --budget 0.001": "runs best ties unsettled frontier outcome",
     "export MODEL -o model.gguf": "path size_bytes types notices",
+    "trace MODEL --tokens 1": "token_s parts limit_gbps findings workers read_gbps expert_counts",
+    "sweep MODEL --vary users=1 --prefill 1 --decode 1": "points outcome",
     "history": "runs",
     "profiles": "profiles",
     "profiles save p MODEL": "name machine settings notes",

@@ -6,6 +6,7 @@ import sys
 
 from PySide6.QtCore import Qt
 
+from numadeck_gui.link.loading_first import LoadingFirst
 from numadeck_gui.widgets.notice import Notice
 
 PATIENCE_MS = 300_000
@@ -33,6 +34,9 @@ class Driver:
         def is_idle():
             is_known = self.state.machine or self.state.ended
             is_busy = self.session.requests.work or self.window.workbench.disk.pending
+            is_busy = is_busy or any(
+                each.is_waiting for each in self.session.findChildren(LoadingFirst)
+            )
             return is_known and not self.state.is_planning and not is_busy
 
         self.until(is_idle)

@@ -31,6 +31,7 @@ def test_runs_are_overlaid_exported_and_deleted(launch, tiny, tmp_path):
     save_runs(4, "=<b>x")
     app = launch(tiny.path)
     history = app.visit("History")
+    history.series.edited.emit("decode_tps")
     history.table.selectRow(0)
     app.qtbot.keyClick(history.table, Qt.Key.Key_Down, Qt.KeyboardModifier.ShiftModifier)
     drawn = [list(curve.getData()[1]) for curve in history.chart.curves if curve.isVisible()]

@@ -1,4 +1,4 @@
-"""Tune, Quality, Bench and the demo, with the real engine process."""
+"""Tune, Quality and Bench, with the real engine process."""
 
 import json
 import os
@@ -24,6 +24,8 @@ def test_a_search_fills_the_table_and_plots_and_apply_loads_its_winner(launch, t
     app.click(tune.start)
     report = tune.report
     assert (report.request.goal, report.request.budget_s) == ("memory", 3)
+    assert report.request.max_kl == 0.05
+    assert tune.loss.text().startswith("Quality: ")
     results = cells(tune.table, 1)
     assert (len(results), results[0]) == (len(report.trials), "Best")
     assert results.count("Tie") == len(report.ties)
@@ -56,11 +58,13 @@ def test_a_search_fills_the_table_and_plots_and_apply_loads_its_winner(launch, t
 def test_cancel_keeps_the_trials_and_the_history_shows_them_again(launch):
     app = launch("random:small", context=256)
     tune = app.visit("Tune")
+    assert (tune.priority.value, tune.floor.isVisible()) == ("balanced", False)
+    tune.priority.set_value("own")
     tune.floor.setValue(0.1)
     app.click(tune.start)
     assert "without a quality floor" in app.messages()[0][1]
 
-    tune.floor.set_value(None)
+    tune.priority.set_value("balanced")  # Random weights have no quality, so it sets no floor.
     tune.start.click()
     app.until(lambda: cells(tune.table, 0))
     app.click(app.window.toolbar.cancel)
@@ -119,7 +123,11 @@ def test_a_shape_from_the_library_is_timed_and_always_called_random(launch, tiny
     assert (run.kind, run.settings.model) == ("bench", "random:small")
     assert app.state.decode_tps == run.metrics["decode_tps"]
     history = app.visit("History")
-    shown = window.toolbar.status.text(), window.footer.message.text(), *history.chart.names
+    shown = (
+        window.toolbar.status.text(),
+        window.footer.message.text(),
+        *history.comparison.bars.names,
+    )
     for text in (*shown, *cells(history.table, 0)):
         assert "(random weights)" in text
     assert "Random weights" in app.visit("Quality").start.toolTip()
@@ -170,37 +178,6 @@ def test_calibration_and_a_budget_choose_few_bits_and_all_panels_still_show(laun
     assert app.window.sidebar.verticalScrollBar().maximum() == 0
 
 
-def test_the_demo_replays_what_it_recorded_and_says_so(launch):
-    app = launch("random:small", context=256)
-    app.click(app.window.workbench.open_demo)
-    demo = app.window.workbench.demo
-    assert demo.isFullScreen()
-    assert not demo.badge.isVisible()
-    demo.formats["bf16"].setChecked(False)
-    app.click(demo.start)
-    app.until(lambda: not demo.timer.isActive())
-    assert demo.badge.isVisible()
-    assert "replay" in demo.caption.text()
-    assert "(random weights)" in demo.title.text()
-    recorded = {run.setup["quant"]: run.metrics["decode_tps"] for run in History().runs()}
-    assert {name: card.lane.stats.decode_tps for name, card in demo.cards.items()} == recorded
-    card = demo.cards["q4_0"]
-    assert card.tokens == card.lane.moments[-1].tokens
-    card.rewind(card.tokens)
-    assert not card.play_to(card.lane.moments[3].time_s)
-    assert card.tokens == card.lane.moments[3].tokens
-    size = card.text.font().pixelSize()
-    demo.zoom(1)
-    assert card.text.font().pixelSize() > size
-
-    demo.start.click()
-    app.qtbot.keyClick(demo, Qt.Key.Key_Escape)
-    app.settle()
-    assert not demo.isVisible()
-    assert not demo.timer.isActive()
-    assert len(History().runs()) < 4
-
-
 def test_a_search_outlives_the_engine(launch):
     app = launch("random:small", context=256)
     tune = app.visit("Tune")
@@ -219,14 +196,14 @@ def test_the_tab_key_walks_each_view_in_order_and_none_squeezes_the_dashboard(la
     app = launch(tiny.path)
     window, height = app.window, app.window.dashboard.height()
     for title, names in (
-        ("Tune", ("goal", "cap", "floor", "budget", "start")),
+        ("Tune", ("goal", "priority", "cap", "budget", "start")),
         ("Quality", ("text", "tokens", "start")),
         ("History", ("search", "kind", "series", "export")),
     ):
         view, visited = app.visit(title), []
         assert view.size() == window.tabs.currentWidget().size()
         window.tabs.setFocus()
-        for _ in range(len(names) + 2):  # Bench and Demo are on the way.
+        for _ in range(len(names) + 3):  # Bench, its options and Demo are on the way.
             window.focusNextChild()
             visited.append(window.focusWidget())
         in_view = [widget for widget in visited if view.isAncestorOf(widget)]

@@ -3,11 +3,13 @@
 import csv
 
 import pytest
+from msgspec.structs import replace
 
 import numadeck
 from numadeck.protocol import commands, events
 from numadeck.protocol.bench_report import Workload
 from numadeck.protocol.client import EngineClient
+from numadeck.protocol.race_report import Entrant
 from numadeck.protocol.tune_report import TuneRequest
 from numadeck.records.history import History
 from numadeck.records.profiles import load_profile, save_profile
@@ -64,11 +66,14 @@ def test_tune_reports_live_and_a_cancel_keeps_its_trials(client, tiny):
 
 def test_a_race_records_what_each_format_really_says(client, tiny):
     seen = []
-    lanes = client.call(commands.RecordRace(tiny, "Hi", ("fp32", "q4_0"), 12), seen.append).lanes
+    entrants = [Entrant(quant, replace(tiny, quant=quant)) for quant in ("fp32", "q4_0")]
+    entrants.insert(1, Entrant("absent", replace(tiny, nodes=(63,))))
+    lanes = client.call(commands.RecordRace(tuple(entrants), "Hi", 6), seen.append).lanes
+    assert "absent is left out" in only(seen, events.Warned)[0].text
     assert list(lanes) == [event.lane for event in only(seen, events.LaneRecorded)]
     assert lanes[0].weight_bytes > 2 * lanes[1].weight_bytes
     for lane in lanes:
-        with numadeck.load(tiny.model, device="cpu", threads=1, quant=lane.quant) as model:
+        with numadeck.load(tiny.model, device="cpu", threads=1, quant=lane.name) as model:
             pieces = model.chat([{"role": "user", "content": "Hi"}], max_tokens=12, temperature=0)
             assert [each.text for each in lane.moments] == [piece.text for piece in pieces]
         times = [each.time_s for each in lane.moments]

@@ -8,6 +8,7 @@ from numadeck.hardware.devices import ResolvedDevice
 from numadeck.loading.inspection import inspect_model, preview_load
 from numadeck.monitor import Monitor
 from numadeck.planning.planner import build_plan
+from numadeck.protocol.figures import estimate_rate
 from numadeck.protocol.quality_report import Estimate
 from numadeck.protocol.tune_report import Trial, TuneRequest
 from numadeck.runtime.starting import load_runner
@@ -15,7 +16,7 @@ from numadeck.runtime.tasks import logits
 from numadeck.settings import Settings
 from numadeck.text.model_text import ModelText
 from numadeck.tuning.quality import measure_quality
-from numadeck.tuning.ranking import estimate_rate, frontier, rank
+from numadeck.tuning.ranking import frontier, rank
 from numadeck.tuning.rig import Rig
 from numadeck.tuning.space import Space
 from numadeck.tuning.tune import tune
@@ -49,10 +50,10 @@ def test_ranking():
         ((89, 90, 91), 400, 0.2, "ok"),
         ((200, 200, 200), 300, 0.9, "below_floor"),
     )
-    assert rank(found, "decode") == (1, (0, 2))
-    assert rank(found, "memory") == (3, ())
+    assert rank(found, "decode") == (1, (0,), (2,))
+    assert rank(found, "memory") == (3, (), ())
     assert frontier(found, "decode") == (0, 1, 3, 4)
-    assert rank(found[-1:], "decode") == (None, ())
+    assert rank(found[-1:], "decode") == (None, (), ())
 
 
 def test_the_space_of_a_two_socket_machine(tiny):
@@ -140,6 +141,7 @@ def test_weights_are_reloaded_only_when_they_change(tiny):
 def test_a_spent_budget_still_gives_one_trial(tiny):
     report = tune(replace(tiny, draft="lookup"), TuneRequest(budget_s=1e-6), Monitor())
     assert (report.outcome, len(report.trials)) == ("out_of_time", 1)
+    assert report.winner.setup["draft"] == "lookup"
     assert len(report.winner.decode_samples) == len(report.winner.prefill_samples) == 3
     assert report.winner.settings.draft == "lookup"
 
@@ -151,3 +153,32 @@ def test_random_weights_are_tuned_without_quality(tiny):
     assert [(trial.status, trial.kl) for trial in report.trials] == [("ok", None)] * 2
     with pytest.raises(SettingsError, match="without a quality floor"):
         tune(settings, TuneRequest(max_kl=0.1), Monitor())
+
+
+def test_a_noisy_trial_is_measured_again_until_it_is_no_tie(tiny, monkeypatch):
+    """The speeds are scripted: q4_0 really is at 238, and q8_0 at 188 after a wild start."""
+    scripts = {"q8_0": iter([(150, 188, 240)]), "q4_0": iter([])}
+    real = Rig.bench
+
+    def scripted(rig, workload):
+        quant = rig.runner.preview.review.choices["quant"].value
+        usual = (237, 238, 239) if quant == "q4_0" else (187, 188, 189)
+        samples = next(scripts[quant], usual) if workload.repeats > 1 else usual
+        return replace(real(rig, workload), decode_samples=samples)
+
+    monkeypatch.setattr(Rig, "bench", scripted)
+    monkeypatch.setattr(Space, "dimensions", (lambda settings, plan: [{"quant": "q4_0"}],))
+    first = trials(((150, 188, 240), 1, 0, "ok"), ((237, 238, 239), 1, 0, "ok"))
+    assert rank(first, "decode") == (1, (), (0,))
+    report = tune(tiny, TuneRequest(budget_s=AMPLE), Monitor())
+    assert (report.best, report.ties, report.unsettled) == (1, (), ())
+    assert len(report.trials[0].decode_samples) > 3
+
+
+def test_the_goal_for_many_users_varies_parallel_and_drafting(tiny, monkeypatch):
+    dimensions = property(lambda space: (space.parallel, space.draft))
+    monkeypatch.setattr(Space, "dimensions", dimensions)
+    report = search_until(5, replace(tiny, context=512), TuneRequest("users", AMPLE, users=4))
+    assert [trial.setup["parallel"] for trial in report.trials[:4]] == ["8", "4", "2", "1"]
+    assert (report.trials[4].status, report.trials[4].settings.draft) == ("ok", "lookup")
+    assert report.workload.users == 4

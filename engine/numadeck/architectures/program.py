@@ -85,6 +85,10 @@ class Program:
         return tuple(op for op in self.operations if isinstance(op, Recurrent))
 
     @cached_property
+    def routings(self) -> tuple[ops.RouteExperts, ...]:
+        return tuple(op for op in self.operations if isinstance(op, ops.RouteExperts))
+
+    @cached_property
     def is_causal(self) -> bool:
         """If not, a text must be read in one span."""
         return all(op.is_causal for op in self.attentions)

@@ -1,5 +1,6 @@
 """What both executors of a program offer."""
 
+import time
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
@@ -13,6 +14,7 @@ from numpy.typing import NDArray
 from numadeck.architectures.program import Program, RopeTable
 from numadeck.arrays import Floats
 from numadeck.backends.batch import Batch, Output, Span, StopFlag
+from numadeck.backends.observing import Delay, Observation, Observer
 from numadeck.backends.tables import Table
 from numadeck.checkpoints.checkpoint import Checkpoint
 from numadeck.errors import DeviceError, NumericError
@@ -48,6 +50,7 @@ class Backend(ABC):
     def __init__(self, request: LoadRequest) -> None:
         self.program = request.program
         self.plan = request.plan
+        self.observers: set[Observer] = set()  # Any thread may add or discard one.
         self._tables = [Table(request.checkpoint, lookup) for lookup in self.program.lookups]
 
     @property
@@ -100,8 +103,13 @@ class Backend(ABC):
 
         A `monitor` is checked inside the step, which takes the GIL but also lets Ctrl-C through.
         """
-        batch = self._assemble(spans, stop or StopFlag())
+        observers = tuple(self.observers)
+        batch = self._assemble(spans, stop or StopFlag(), observers)
         self._run(batch, monitor)
+        if observation := batch.observation:
+            observation.ended_ns = time.perf_counter_ns()
+            for observer in observers:
+                observer.stepped(observation)
         head, logits, hidden = self.program.head, batch.logits, batch.hidden
         if head and head.softcap:
             cap = np.float32(head.softcap)
@@ -121,7 +129,9 @@ class Backend(ABC):
         if output.hidden is not None and not np.isfinite(output.hidden).all():
             raise _not_finite("hidden states")
 
-    def _assemble(self, spans: Sequence[Span], stop: StopFlag) -> Batch:
+    def _assemble(
+        self, spans: Sequence[Span], stop: StopFlag, observers: Sequence[Observer]
+    ) -> Batch:
         program, rows, count = self.program, [], 0
         for span in spans:
             rows += [count + row for row in span.logit_rows]
@@ -137,7 +147,22 @@ class Backend(ABC):
         parts = [inputs] if program.vocabulary is None else []
         parts += [_joined([table.rows_for(span) for span in spans]) for table in self._tables]
         given = np.hstack(parts) if parts else None
-        return Batch(spans, inputs, angles, np.array(rows, np.int32), logits, hidden, stop, given)
+        wanted = np.array(rows, np.int32)
+        observation = self._observe(spans, count, observers) if observers else None
+        return Batch(spans, inputs, angles, wanted, logits, hidden, stop, given, observation)
+
+    def _observe(
+        self, spans: Sequence[Span], tokens: int, observers: Sequence[Observer]
+    ) -> Observation:
+        visits = tokens * sum(op.routing.top_k for op in self.program.routings)
+        return Observation(
+            tokens,
+            tuple(span.position + len(span.inputs) for span in spans),
+            np.zeros(visits, np.int32),
+            any(each.wants_times() for each in observers),
+            next((each.delay for each in observers if each.delay.nanoseconds), Delay()),
+            time.perf_counter_ns(),
+        )
 
 
 def _angles(rope: RopeTable, span: Span) -> Floats:

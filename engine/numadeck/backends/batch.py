@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from numadeck.arrays import Floats, TokenIds
+from numadeck.backends.observing import Observation
 
 NO_PAGE = -1
 NO_SLOT = -1
@@ -61,6 +62,7 @@ class Batch:
     hidden: Floats | None  # To fill: `Program.outputs`, side by side.
     stop: StopFlag
     given: Floats | None = None  # `Program.given`, side by side.
+    observation: Observation | None = None  # To fill: its choices, and its marks if it is timed.
 
 
 @dataclass(frozen=True, slots=True)

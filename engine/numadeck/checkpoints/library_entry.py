@@ -4,7 +4,7 @@ from typing import Literal
 
 import msgspec
 
-LibrarySource = Literal["hub", "folder", "LM Studio", "Ollama", "llama.cpp"]
+LibrarySource = Literal["hub", "folder", "LM Studio", "Ollama", "llama.cpp", "hub search"]
 
 
 class LibraryEntry(msgspec.Struct, frozen=True):

@@ -14,37 +14,38 @@ from numadeck.errors import SettingsError
 from numadeck.monitor import Monitor
 from numadeck.protocol.bench_report import Workload
 from numadeck.settings import Settings
-from numadeck.settings.parser import parse_settings
 
-_DEFAULT = Workload()
+USUAL = Workload()
+
+
+Prefill = Annotated[int, typer.Option(help="Prompt tokens; 0 skips.")]
+Decode = Annotated[int, typer.Option(help="Decoded tokens; 0 skips.")]
+Depth = Annotated[int, typer.Option(help="Tokens already in the cache.")]
+Repeats = Annotated[int, typer.Option(help="How often to measure.")]
+WarmUp = Annotated[bool, typer.Option(help="Run once, briefly, before measuring.")]
+Users = Annotated[int, typer.Option(help="Sequences that run together. The rates count them all.")]
 
 
 def bench(
     model: Annotated[str, model_argument()],
     settings: Settings,
     monitor: Monitor,
-    prefill: Annotated[int, typer.Option(help="Prompt tokens; 0 skips.")] = _DEFAULT.prefill,
-    decode: Annotated[int, typer.Option(help="Decoded tokens; 0 skips.")] = _DEFAULT.decode,
-    depth: Annotated[int, typer.Option(help="Tokens already in the cache.")] = _DEFAULT.depth,
-    repeats: Annotated[int, typer.Option(help="How often to measure.")] = _DEFAULT.repeats,
-    warm_up: Annotated[bool, typer.Option(help="Run once, briefly, before measuring.")] = True,
-    users: Annotated[
-        int, typer.Option(help="Sequences that run together. The rates count them all.")
-    ] = _DEFAULT.users,
+    prefill: Prefill = USUAL.prefill,
+    decode: Decode = USUAL.decode,
+    depth: Depth = USUAL.depth,
+    repeats: Repeats = USUAL.repeats,
+    warm_up: WarmUp = True,
+    users: Users = USUAL.users,
     as_json: AsJson = False,
 ) -> None:
     """Measure prefill and decode speed. The context is by default just large enough."""
     from numadeck.runtime.starting import load_without_text
-    from numadeck.tuning.bench import run_bench, shared_tokens
+    from numadeck.tuning.bench import run_bench, with_room
     from numadeck.tuning.recording import Recorder
 
     try:
         workload = Workload(prefill, decode, depth, repeats, warm_up, users)
-        settings = parse_settings({"context": settings.context or workload.context}, settings)
-        if users > 1:
-            tokens = settings.cache_tokens or max(shared_tokens(workload), settings.context or 0)
-            room = {"parallel": max(users, settings.parallel), "cache_tokens": tokens}
-            settings = parse_settings(room, settings)
+        settings = with_room(settings, workload)
     except SettingsError as error:
         raise UsageError(error.cause, error.remedy) from None
     if settings.draft:
@@ -52,7 +53,7 @@ def bench(
     runner = load_without_text(msgspec.structs.replace(settings, draft=None), monitor)
     with closing(runner):
         report, preview = run_bench(runner, workload, monitor), runner.preview
-    Recorder(monitor).bench(runner, report)
+        Recorder(monitor).bench(runner, report)
     setup = {
         "model": preview.name,
         "device": preview.device.name,

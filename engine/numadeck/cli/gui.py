@@ -19,6 +19,7 @@ def gui(
     remote_program: Annotated[
         str | None, typer.Option(metavar="PATH", help="numadeck on that host, if not on its PATH.")
     ] = None,
+    demo: Annotated[bool, typer.Option("--demo", help="Start the demo's loop.")] = False,
 ) -> None:
     """Open the window. Without a model or a flag, it starts from its last settings."""
     from numadeck.protocol.remote import parse_remote
@@ -28,9 +29,9 @@ def gui(
     if host is None:
         if remote_program is not None:
             raise UsageError("--remote-program needs --host.", "Say which machine it is on.")
-        raise typer.Exit(main(settings))
+        raise typer.Exit(main(settings, demo=demo))
     try:
         remote = parse_remote(host, remote_program or "")
     except SettingsError as error:
         raise UsageError(error.cause, error.remedy) from None
-    raise typer.Exit(main(settings, host=remote))
+    raise typer.Exit(main(settings, host=remote, demo=demo))

@@ -25,7 +25,7 @@ def history(
         list[str] | None, typer.Argument(metavar="[ID]...", help="Runs to show side by side.")
     ] = None,
     kind: Annotated[
-        str | None, typer.Option(help="bench, quality, tune, generate or serve.")
+        str | None, typer.Option(help="bench, sweep, trace, quality, tune, generate or serve.")
     ] = None,
     model: Annotated[str, typer.Option(help="Only models whose name has this in it.")] = "",
     limit: Annotated[
@@ -98,7 +98,10 @@ def _list(runs: list["Run"]) -> None:
 
 
 def _compare(runs: list["Run"]) -> None:
+    from numadeck.cli.sweep import print_sweep
+    from numadeck.cli.trace import print_trace
     from numadeck.cli.tune import print_search
+    from numadeck.records.comparing import differences
 
     columns = [
         {
@@ -112,7 +115,13 @@ def _compare(runs: list["Run"]) -> None:
     names = dict.fromkeys(name for column in columns for name in column)
     rows = [(name, *(column.get(name, "") for column in columns)) for name in names]
     print_table("Runs", ("", *(run.id[:8] for run in runs)), rows)
+    differing = [(name, *values) for name, values in differences(runs).items()]
+    print_table("What differs", ("", *(run.id[:8] for run in runs)), differing)
     for run in runs:
         print_facts(f"Settings of {run.id[:8]}", msgspec.to_builtins(run.settings))
         if run.tune:
             print_search(run.tune)
+        if run.sweep:
+            print_sweep(run.sweep)
+        if run.trace:
+            print_trace(run.trace)

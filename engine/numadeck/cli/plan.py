@@ -8,9 +8,10 @@ import typer
 
 from numadeck.checkpoints.choices import ChoiceNeededError, ModelChoice
 from numadeck.cli.flags import AsJson, model_argument
-from numadeck.cli.output import print_json, print_table
+from numadeck.cli.output import print_facts, print_json, print_table
 from numadeck.errors import CheckpointError
 from numadeck.monitor import Monitor
+from numadeck.protocol.figures import rough_rate
 from numadeck.settings import Settings
 
 
@@ -27,11 +28,17 @@ def plan(
     bandwidth: Annotated[
         bool, typer.Option("--bandwidth", help="Measure memory and derive the decode ceiling.")
     ] = False,
+    estimate: Annotated[
+        bool, typer.Option("--estimate", help="Estimate the speeds, measuring the machine once.")
+    ] = False,
+    depth: Annotated[int, typer.Option(min=0, help="Cached tokens, for the estimate.")] = 0,
     as_json: AsJson = False,
 ) -> None:
     """Show the mapping, placement and fit, without downloading or loading the weights."""
     try:
-        _show_plan(settings, monitor, tensors, prove, bandwidth, as_json)
+        _show_plan(
+            settings, monitor, tensors, prove, bandwidth, depth if estimate else None, as_json
+        )
     except ChoiceNeededError as error:
         _show_choices(error.choices, settings, monitor, as_json)
         raise CheckpointError(
@@ -57,25 +64,40 @@ def _show_choices(
 
 
 def _show_plan(
-    settings: Settings, monitor: Monitor, tensors: bool, prove: bool, bandwidth: bool, as_json: bool
+    settings: Settings,
+    monitor: Monitor,
+    tensors: bool,
+    prove: bool,
+    bandwidth: bool,
+    depth: int | None,
+    as_json: bool,
 ) -> None:
     from numadeck.cli.plan_tables import print_preview, print_proof
     from numadeck.hardware.topology import read_topology
     from numadeck.loading.inspection import inspect_settings, preview_load
     from numadeck.planning.ceiling import decode_ceiling
+    from numadeck.planning.estimate import estimate_speed, read_limit
     from numadeck.runtime.starting import load_without_text
 
-    proof = ceiling = None
+    proof = ceiling = estimate = speeds = None
+    inspection = inspect_settings(settings, monitor)
+    if depth is not None:
+        from numadeck.tuning.probing import machine_speeds
+
+        speeds = machine_speeds(settings, monitor)
     if prove:
         runner = load_without_text(settings, monitor)
         runner.warm_up(monitor)
         preview, proof = runner.preview, runner.prove_placement()
         runner.close()
     else:
-        preview = preview_load(inspect_settings(settings, monitor), settings)
+        preview = preview_load(inspection, settings)
         for warning in preview.warnings:
             monitor.warn(warning)
     review = preview.review
+    if speeds and depth is not None:
+        limit = read_limit(review.plan, review.traffic, speeds)
+        estimate = estimate_speed(review.plan, inspection.mapped.program, speeds, limit, depth)
     if bandwidth:
         from numadeck.backends.native.bandwidth import probe_bandwidth
 
@@ -86,6 +108,12 @@ def _show_plan(
             )
     if not as_json:
         print_preview(preview, ceiling, folded=not tensors)
+        if estimate:
+            rates = {"decode": estimate.decode_tps, "prefill": estimate.prefill_tps}
+            print_facts(
+                f"Estimated at depth {depth:,}; bench measures it",
+                {name: f"{rough_rate(rate)} tok/s" for name, rate in rates.items()},
+            )
         if proof:
             print_proof(proof)
         return
@@ -104,5 +132,7 @@ def _show_plan(
             "tensors": [msgspec.structs.asdict(row) for row in preview.tensors],
             "ceiling": ceiling,
             "proof": proof,
+            "estimated_decode_tps": estimate and estimate.decode_tps,
+            "estimated_prefill_tps": estimate and estimate.prefill_tps,
         }
     )

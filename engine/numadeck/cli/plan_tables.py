@@ -12,6 +12,7 @@ from numadeck.planning.fit import shard_weight_bytes
 from numadeck.planning.placement import Placement
 from numadeck.planning.plan import LoadPlan
 from numadeck.planning.review import PlanReview
+from numadeck.protocol.figures import rough_rate
 from numadeck.protocol.preview import Preview
 from numadeck.units import format_bytes
 
@@ -170,9 +171,20 @@ def _print_fit(review: PlanReview) -> None:
     fit = review.fit
     print_table(
         "Formats",
-        ("quant", ">Weights", ">Peak", "Fits"),
         (
-            (each.quant, *map(format_bytes, (each.weight_bytes, each.peak_bytes)), _yes(each.fits))
+            "quant",
+            ">Weights",
+            ">Peak",
+            "Fits",
+            ">Estimated tok/s" * any(e.estimate for e in review.formats),
+        ),
+        (
+            (
+                each.quant,
+                *map(format_bytes, (each.weight_bytes, each.peak_bytes)),
+                _yes(each.fits),
+                rough_rate(each.estimate.decode_tps) if each.estimate else "",
+            )
             for each in review.formats
         ),
     )

@@ -9,6 +9,7 @@ import typer
 from numadeck.cli.flags import AsJson, model_argument
 from numadeck.cli.output import print_facts, print_json, print_table
 from numadeck.monitor import Monitor
+from numadeck.protocol.figures import describe_kl
 from numadeck.protocol.quality_report import DEFAULT_TOKENS, MOST_TOKENS, Estimate, QualityReport
 from numadeck.settings import Settings
 
@@ -72,6 +73,7 @@ def _print_report(report: QualityReport, lists_layers: bool) -> None:
         f"Over {report.predicted_tokens:,} tokens of {report.text_name}",
         {
             "KL divergence": f"{report.kl.value:.5f} ± {report.kl.error:.5f}",
+            "in words": describe_kl(report.kl.value),
             "same top token": f"{report.top1.value:.1%} ± {report.top1.error:.1%}",
             "perplexity": f"{own.value:,.2f} ± {own.error:,.2f}",
             "source perplexity": f"{source.value:,.2f} ± {source.error:,.2f}",

@@ -11,12 +11,24 @@ from numadeck.cli.flags import AsJson, model_argument
 from numadeck.cli.output import print_facts, print_json, print_table
 from numadeck.errors import FitError, SettingsError
 from numadeck.monitor import Monitor
+from numadeck.protocol.figures import BALANCED_KL, describe_kl
 from numadeck.protocol.quality_report import Estimate
 from numadeck.protocol.tune_report import Goal, Trial, TuneReport, TuneRequest
 from numadeck.settings import Settings
 from numadeck.settings.parser import parse_size
 
-_SETUP = ("backend", "quant", "head_quant", "kv", "threads", "nodes", "placement", "batch")
+_SETUP = (
+    "backend",
+    "quant",
+    "head_quant",
+    "kv",
+    "threads",
+    "nodes",
+    "placement",
+    "batch",
+    "parallel",
+    "draft",
+)
 _OUTCOMES = {
     "running": "interrupted",
     "complete": "search complete",
@@ -30,7 +42,8 @@ def tune(
     settings: Settings,
     monitor: Monitor,
     budget: Annotated[float, typer.Option(metavar="SECONDS", help="How long to search.")] = 60,
-    goal: Annotated[str, typer.Option(help="decode, prefill or memory.")] = "decode",
+    goal: Annotated[str, typer.Option(help="decode, prefill, memory or users.")] = "decode",
+    users: Annotated[int, typer.Option(help="How many, for the goal users.")] = 8,
     memory_cap: Annotated[
         str | None, typer.Option(metavar="SIZE", help="Skip plans that need more, as 8GiB.")
     ] = None,
@@ -53,7 +66,7 @@ def tune(
         raise UsageError(f"goal cannot be {goal!r}.", f"Give one of {', '.join(goals)}.")
     try:
         cap = None if memory_cap is None else parse_size("memory_cap", memory_cap)
-        request = TuneRequest(wanted, budget, cap, max_kl)
+        request = TuneRequest(wanted, budget, cap, max_kl, users)
         if save is not None:
             profile_path(save)  # A bad name is better refused before the search.
     except SettingsError as error:
@@ -76,8 +89,26 @@ def tune(
             "No trial fitted in memory and met the quality floor.",
             "Raise --memory-cap or --max-kl, or lower --context.",
         )
+    if max_kl is None and (warning := _unheeded_loss(report, report.winner)):
+        monitor.warn(warning)
     if save is not None:
         print(f"Saved {save_here(save, report.winner.settings)}.", file=sys.stderr)
+
+
+def _unheeded_loss(report: TuneReport, winner: Trial) -> str:
+    """Without a floor, the fastest wins whatever it loses."""
+    from numadeck.tuning.ranking import rank
+
+    if winner.kl is None or winner.kl.value <= BALANCED_KL:
+        return ""
+    truer = [each for each in report.trials if each.kl and each.kl.value <= BALANCED_KL]
+    best = rank(truer, report.request.goal).best
+    instead = "" if best is None else f" Here that would be {report.trials[best].setup['quant']}."
+    return (
+        f"The winner, {winner.setup['quant']}, has a KL of {winner.kl.value:.2g}: "
+        f"{describe_kl(winner.kl.value)}, with perplexity {winner.perplexity_change or 0:+.0%}. "
+        f"--max-kl {BALANCED_KL:g} allows only a slight loss.{instead}"
+    )
 
 
 def print_search(report: TuneReport) -> None:
@@ -87,19 +118,20 @@ def print_search(report: TuneReport) -> None:
         marks = {
             "best": trial.number == report.best,
             "tie": trial.number in report.ties,
+            "too noisy to tell": trial.number in report.unsettled,
             "frontier": trial.number in report.frontier,
             trial.note: bool(trial.note),
         }
         return ", ".join(mark for mark, applies in marks.items() if applies)
 
-    varied = [key for key in _SETUP if len({each.setup[key] for each in report.trials}) > 1]
+    varied = [key for key in _SETUP if len({each.setup.get(key) for each in report.trials}) > 1]
     print_table(
         f"{report.model}: {len(report.trials)} trials in {report.seconds:.0f} s "
         f"({_OUTCOMES[report.outcome]})",
         (*varied, ">Decode tok/s", ">Prefill tok/s", ">Memory", ">KL", ""),
         [
             (
-                *(trial.setup[key] for key in varied),
+                *(trial.setup.get(key, "") for key in varied),
                 _with_error(trial.decode_tps),
                 _with_error(trial.prefill_tps),
                 format_bytes(trial.peak_bytes),
@@ -110,7 +142,9 @@ def print_search(report: TuneReport) -> None:
         ],
     )
     if winner := report.winner:
-        print_facts(f"Best for {report.request.goal}", {key: winner.setup[key] for key in _SETUP})
+        facts = {key: winner.setup.get(key) for key in _SETUP}
+        facts["quality"] = describe_kl(winner.kl.value) if winner.kl else None
+        print_facts(f"Best for {report.request.goal}", facts)
 
 
 def _with_error(rate: Estimate | None) -> str:

@@ -22,6 +22,7 @@ from numadeck.planning.mixing import choose_raised
 from numadeck.planning.review import review_plan
 from numadeck.protocol.preview import Preview
 from numadeck.protocol.shapes import random_source
+from numadeck.records.speeds import stored_speeds
 from numadeck.settings import Auto, Settings, Task
 from numadeck.settings.parser import parse_settings
 
@@ -112,8 +113,9 @@ def preview_load(
     formats = choose_raised(checkpoint, mapped.program, settings, topology, device, sensitivity)
     draft = inspection.draft_for(settings, Monitor())
     beside = (draft.checkpoint, draft.program) if draft else None
+    speeds = stored_speeds(topology, device, settings.isa)
     review = review_plan(
-        checkpoint, mapped.program, settings, topology, device, credit, formats, beside
+        checkpoint, mapped.program, settings, topology, device, credit, formats, beside, speeds
     )
     return Preview(
         settings=settings,

@@ -32,11 +32,7 @@ from numadeck.text.tokenizer import Tokenizer
 _CONFIG = "config.json"
 _BLOCK = 32
 # The formats that can be offered as a GGUF file's blocks, one for each row of the cycle.
-_ROUNDED = {
-    row.name
-    for row in FORMATS.values()
-    if row.is_quant and row.gguf_type is not None and not row.is_plain
-}
+_ROUNDED = {row.name for row in FORMATS.values() if row.gguf_type is not None and not row.is_plain}
 _PERIOD = 31_253  # In blocks. A prime, so that this many rows in a row differ, whatever the width.
 _TURNS = 4  # Of the cycle that are kept, so that a loader's chunk is a view and needs no copy.
 _DEVIATION = 0.02
@@ -162,5 +158,9 @@ def _cycle() -> Floats:
 def _block_cycle(format: str) -> Bytes:
     from numadeck import _native
 
+    if not (info := FORMATS[format]).is_quant:
+        # Nothing rounds to it. Wherever a block has a scale, these bytes make a small one.
+        blocks = np.random.default_rng(0).integers(16, 32, (_PERIOD, info.block_bytes), np.uint8)
+        return np.tile(blocks, (_TURNS, 1))
     values = np.resize(_cycle(), (_PERIOD, FORMATS[format].block_values))
     return np.tile(_native.quantize(values, format), (_TURNS, 1))

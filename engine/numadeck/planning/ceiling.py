@@ -28,6 +28,10 @@ class Ceiling(msgspec.Struct, frozen=True):
     bytes_per_token: int
     bottleneck: str  # A phrase, such as "node 1 reading the memory of node 0".
 
+    @property
+    def bytes_per_second(self) -> float:
+        return self.tokens_per_second * self.bytes_per_token
+
 
 def decode_ceiling(plan: LoadPlan, traffic: Traffic, bandwidth: Bandwidth) -> Ceiling | None:
     """None when the plan runs on an accelerator, or on nodes that were not measured.

@@ -19,6 +19,7 @@ from numadeck.hardware.machine import Topology
 from numadeck.planning.alternatives import find_alternatives
 from numadeck.planning.cache import pages_for
 from numadeck.planning.conversions import Conversion, list_conversions
+from numadeck.planning.estimate import MachineSpeeds, SpeedEstimate, estimate_speed, read_limit
 from numadeck.planning.executors.executor import Assignment
 from numadeck.planning.fit import Credit, Fit, check_fit, shard_weight_bytes
 from numadeck.planning.format_rules import FormatRules
@@ -50,6 +51,7 @@ class FormatOption(msgspec.Struct, frozen=True):
     peak_bytes: int
     fits: bool
     token_bytes: int = 0  # Of weights, that decoding one token reads.
+    estimate: SpeedEstimate | None = None  # From an empty cache, once the machine is measured.
 
 
 class DiskTable(msgspec.Struct, frozen=True):
@@ -106,6 +108,7 @@ def review_plan(
     credit: Credit | None = None,
     formats: Mapping[str, Format] | None = None,
     draft: tuple[Checkpoint, Program] | None = None,
+    speeds: MachineSpeeds | None = None,
 ) -> PlanReview:
     """Plan and explain. A plan that does not fit is reported here and refused by `require_fit`."""
 
@@ -131,9 +134,12 @@ def review_plan(
     def option(quant: Quant | Auto) -> FormatOption:
         plan, _, fit = try_out(replace(settings, quant=quant))
         size, read = sum(shard_weight_bytes(plan)), weight_reads(plan, program).total()
-        return FormatOption(quant, size, fit.peak_bytes, fit.fits, read)
+        estimate = estimate_speed(plan, program, speeds, limit) if speeds else None
+        return FormatOption(quant, size, fit.peak_bytes, fit.fits, read, estimate)
 
     plan, draft_plan, fit = try_out(settings)
+    traffic = count_traffic(plan, program)
+    limit = read_limit(plan, traffic, speeds)
     rules = FormatRules(checkpoint, program, settings, device)
     cpus = tuple(cpu for shard in plan.shards for cpu in shard.cpus)
     usable = plan.abilities.formats
@@ -149,7 +155,7 @@ def review_plan(
         holdings=holdings,
         formats=(option("auto"), *(option(each) for each in QUANTS if each in usable)),
         conversions=list_conversions(checkpoint, program, plan),
-        traffic=count_traffic(plan, program),
+        traffic=traffic,
         advice=advise(topology, cpus),
         warnings=_warnings(plan, program, settings, fit, bool(formats)),
         on_disk=_disk_tables(checkpoint, program),

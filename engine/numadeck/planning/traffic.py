@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Iterator
 from itertools import pairwise
+from typing import NamedTuple
 
 import msgspec
 
@@ -13,7 +14,12 @@ from numadeck.architectures.weights import Weight
 from numadeck.formats import row_bytes
 from numadeck.planning import footprint
 from numadeck.planning.phases import Phases, seen_positions
-from numadeck.planning.plan import PAGE, LoadPlan
+from numadeck.planning.plan import PAGE, LoadPlan, WeightPlan
+
+
+class Reading(NamedTuple):
+    cache: PagedCache
+    most: int | None = None  # The positions that an indexer lets through.
 
 
 class Flow(msgspec.Struct, frozen=True):
@@ -70,22 +76,31 @@ def count_traffic(plan: LoadPlan, program: Program, depth: int = 0) -> Traffic:
 def weight_reads(plan: LoadPlan, program: Program) -> Counter[tuple[int, int]]:
     """By the shard that reads and the node that is read."""
     planned = {weight.name: weight for weight in plan.weights}
-    homes = [shard.memory_node for shard in plan.shards]
     reads: Counter[tuple[int, int]] = Counter()
-    routed = (op.router for op in program.operations if isinstance(op, RouteExperts))
-    routers = {router.weight for router in routed if not isinstance(router, str)}
+    routers = routers_of(program)
     for weight, matrices in _active_weights(program):
-        own = planned[weight.name]
-        for shard, (start, stop) in enumerate(pairwise(own.row_bounds)):
-            if weight.is_vector:
-                reads[shard, homes[shard]] += footprint.vector_bytes(weight.columns)
-                continue
-            size = matrices * (stop - start) * row_bytes(own.format, weight.columns)
-            # Every shard routes for itself.
-            for reader in range(len(homes)) if weight in routers else (shard,):
-                holder = {"first": 0, "split": shard, "mirror": reader}[own.store]
-                reads[reader, homes[holder]] += size
+        for shard, node, size in matrix_reads(plan, weight, planned[weight.name], routers):
+            reads[shard, node] += matrices * size
     return reads
+
+
+def routers_of(program: Program) -> set[Weight]:
+    return {op.router.weight for op in program.routings if not isinstance(op.router, str)}
+
+
+def matrix_reads(
+    plan: LoadPlan, weight: Weight, own: WeightPlan, routers: set[Weight]
+) -> Iterator[tuple[int, int, int]]:
+    """Of one matrix of a stack, or a vector: the shard that reads, the node, and the bytes."""
+    homes = [shard.memory_node for shard in plan.shards]
+    for shard, (start, stop) in enumerate(pairwise(own.row_bounds)):
+        if weight.is_vector:
+            yield shard, homes[shard], footprint.vector_bytes(weight.columns)
+            continue
+        size = (stop - start) * row_bytes(own.format, weight.columns)
+        # Every shard routes for itself.
+        for reader in range(len(homes)) if weight in routers else (shard,):
+            yield reader, homes[{"first": 0, "split": shard, "mirror": reader}[own.store]], size
 
 
 def _active_weights(program: Program) -> Iterator[tuple[Weight, int]]:
@@ -101,31 +116,38 @@ def _active_weights(program: Program) -> Iterator[tuple[Weight, int]]:
 
 def _cache_reads(plan: LoadPlan, program: Program, length: int) -> Counter[tuple[int, int]]:
     reads: Counter[tuple[int, int]] = Counter()
-    pools = dict(zip(program.caches, plan.cache.pools, strict=True))
-    for (kind, most), layers in Counter(_readings(program)).items():
-        page = footprint.cache_tile_bytes(plan.cache.format, kind)
-        share = min(1, most / length) if most else 1
-        for _, shard, count in seen_positions(pools[kind], kind.kv_heads, length):
-            reads[shard, plan.shards[shard].memory_node] += (
-                int(layers * count * page * share) // PAGE
-            )
+    for reading, layers in Counter(reading for _, reading in cache_readings(program)).items():
+        for shard, size in page_reads(plan, program, reading, length).items():
+            reads[shard, plan.shards[shard].memory_node] += layers * size
     threads = tuple(len(shard.cpus) for shard in plan.shards)
     for shard, size in enumerate(footprint.slot_bytes(program, threads)):
         reads[shard, plan.shards[shard].memory_node] += size
     return reads
 
 
-def _readings(program: Program) -> Iterator[tuple[PagedCache, int | None]]:
-    """Each time that a cache is read, with the most positions that an indexer lets through."""
+def page_reads(plan: LoadPlan, program: Program, reading: Reading, length: int) -> Counter[int]:
+    """By shard, the bytes that one layer reads for the last of `length` positions."""
+    kind, most = reading
+    pool = plan.cache.pools[list(program.caches).index(kind)]
+    page = footprint.cache_tile_bytes(plan.cache.format, kind)
+    share = min(1, most / length) if most else 1
+    reads = Counter[int]()
+    for _, shard, count in seen_positions(pool, kind.kv_heads, length):
+        reads[shard] += int(count * page * share) // PAGE
+    return reads
+
+
+def cache_readings(program: Program) -> Iterator[tuple[int, Reading]]:
+    """Each time that a cache is read, with the place of the operation."""
     memories: dict[str, PagedCache] = {}
-    for op in program.operations:
+    for at, op in enumerate(program.operations):
         if isinstance(op, Attend):
-            yield op.cache, None
+            yield at, Reading(op.cache)
         elif isinstance(op, Remember):
             memories[op.memory] = op.cache
         elif isinstance(op, Choose):
-            yield memories[op.memory], None
+            yield at, Reading(memories[op.memory])
         for recall in op.recalls if isinstance(op, AttendSparse) else ():
             cache = memories[recall.memory]
             items = program.buffers[recall.chosen] // recall.lists if recall.chosen else 0
-            yield cache, items * recall.group * (cache.stride or 1) or None
+            yield at, Reading(cache, items * recall.group * (cache.stride or 1) or None)

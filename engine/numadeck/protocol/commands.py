@@ -5,9 +5,13 @@ from typing import Literal
 import msgspec
 
 from numadeck.checkpoints.choices import ModelChoice
+from numadeck.planning.ceiling import Bandwidth
+from numadeck.protocol import trace_report
 from numadeck.protocol.bench_report import Workload
 from numadeck.protocol.quality_report import DEFAULT_TOKENS
+from numadeck.protocol.race_report import Entrant
 from numadeck.protocol.server_report import ServerOptions
+from numadeck.protocol.sweep_report import SweepRequest
 from numadeck.protocol.tune_report import TuneRequest
 from numadeck.settings import Auto, Quant, Settings
 from numadeck.settings.sampling import Sampling
@@ -140,13 +144,63 @@ class Tune(Command, frozen=True):
     request: TuneRequest = msgspec.field(default_factory=TuneRequest)
 
 
-class RecordRace(Command, frozen=True):
-    """`RaceRecorded`, after a `LaneRecorded` for each format that fits. Leaves nothing loaded."""
+class Sweep(Command, frozen=True):
+    """`Swept`, also after a cancel. Unloads the model, and sends `SweepUpdated` as it goes."""
 
     settings: Settings
+    request: SweepRequest
+
+
+class Trace(OnModel, frozen=True):
+    """`Traced`."""
+
+    depth: int = 0
+    tokens: int = trace_report.DEFAULT_TOKENS
+    bandwidth: Bandwidth | None = None  # If there is none, it is measured.
+
+
+class Watch(Query, frozen=True):
+    """`Done`. From now on, samples do or do not carry the latest model's `Activity`."""
+
+    is_on: bool
+
+
+class MeasureMachine(Command, frozen=True):
+    """`Done`. Plans for this device and backend then come with estimates."""
+
+    settings: Settings
+    again: bool = False
+
+
+class RateModels(Query, frozen=True):
+    """`Done`, after a `ModelRated` for each."""
+
+    models: tuple[str, ...]
+    settings: Settings
+
+
+class SearchHub(Query, frozen=True):
+    """`LibraryListed`."""
+
+    text: str
+
+
+class RecordRace(Command, frozen=True):
+    """`RaceRecorded`. Each entrant that fits sends `LaneStarted`, `Text` and `LaneRecorded`.
+
+    Leaves nothing loaded.
+    """
+
+    entrants: tuple[Entrant, ...]
     prompt: str
-    formats: tuple[Quant, ...] = ("bf16", "q8_0", "q4_0")
-    max_tokens: int = 96
+    tokens: int = 96  # Then the reply ends with its sentence.
+
+
+class AskTogether(OnModel, frozen=True):
+    """`Done`, after `Voices` events: a reply to each prompt, at once. The history keeps none."""
+
+    prompts: tuple[str, ...]
+    tokens: int = 96  # Then each reply ends with its sentence.
 
 
 class ProvePlacement(OnModel, frozen=True):
@@ -220,6 +274,13 @@ AnyCommand = (
     | MeasureQuality
     | Tune
     | RecordRace
+    | AskTogether
+    | Sweep
+    | Trace
+    | Watch
+    | MeasureMachine
+    | RateModels
+    | SearchHub
     | ProvePlacement
     | ProbeBandwidth
     | DeviceAction

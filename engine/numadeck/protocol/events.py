@@ -11,15 +11,19 @@ from numadeck.hardware.device_report import DeviceSample
 from numadeck.monitor import Unit
 from numadeck.planning.ceiling import Bandwidth
 from numadeck.planning.placement import Placement
+from numadeck.protocol.activity import Activity
 from numadeck.protocol.bench_report import BenchReport
 from numadeck.protocol.export_report import ExportReport
 from numadeck.protocol.machine_report import MachineReport
 from numadeck.protocol.preview import ChoiceFit, LoadFacts, Preview
 from numadeck.protocol.quality_report import QualityReport
 from numadeck.protocol.race_report import Lane
+from numadeck.protocol.rating import Rating
 from numadeck.protocol.results import LabelScore, ReplyStats, Reward, TokenLogprob
 from numadeck.protocol.runs import Run
 from numadeck.protocol.server_report import ServedRequest, ServerStatus
+from numadeck.protocol.sweep_report import SweepReport
+from numadeck.protocol.trace_report import TraceReport
 from numadeck.protocol.tune_report import TuneReport
 
 
@@ -50,6 +54,7 @@ class Sample(Event, frozen=True):
     acceptance: float | None = None  # The share of drafted tokens that were kept.
     replies: float = 1.0  # How many shared `decode_tps`, on average.
     reply_tps: dict[int, float] = {}  # What each reply got of `decode_tps`, by its number.
+    activity: Activity | None = None  # Only after `Watch`.
 
 
 class EngineEnded(Event, frozen=True):
@@ -109,6 +114,26 @@ class RunRecorded(Event, frozen=True):
 
 class TuneUpdated(Event, frozen=True):
     report: TuneReport
+
+
+class SweepUpdated(Event, frozen=True):
+    report: SweepReport
+
+
+class ModelRated(Event, frozen=True):
+    rating: Rating
+
+
+class Voices(Event, frozen=True):
+    """What replies that run together have added, by the place of their prompts."""
+
+    texts: dict[int, str]
+    tokens: dict[int, int]
+    ended: dict[int, ReplyStats]
+
+
+class LaneStarted(Event, frozen=True):
+    name: str
 
 
 class LaneRecorded(Event, frozen=True):
@@ -194,6 +219,14 @@ class Tuned(Result, frozen=True):
     wants_restart: bool = False  # It holds memory that only its end frees, and serves nobody.
 
 
+class Swept(Result, frozen=True):
+    report: SweepReport
+
+
+class Traced(Result, frozen=True):
+    report: TraceReport
+
+
 class RaceRecorded(Result, frozen=True):
     lanes: tuple[Lane, ...]
 
@@ -245,6 +278,12 @@ AnyEvent = (
     | QualityMeasured
     | Tuned
     | RaceRecorded
+    | LaneStarted
+    | Voices
+    | ModelRated
+    | SweepUpdated
+    | Swept
+    | Traced
     | PlacementProved
     | BandwidthProbed
 )

@@ -3,7 +3,12 @@
 import msgspec
 
 from numadeck.protocol.results import ReplyStats
-from numadeck.settings import Quant
+from numadeck.settings import Settings
+
+
+class Entrant(msgspec.Struct, frozen=True):
+    name: str
+    settings: Settings
 
 
 class Moment(msgspec.Struct, frozen=True, array_like=True):
@@ -13,10 +18,11 @@ class Moment(msgspec.Struct, frozen=True, array_like=True):
 
 
 class Lane(msgspec.Struct, frozen=True):
-    """One format's reply, recorded while it had the machine to itself."""
+    """One entrant's reply, recorded while it had the machine to itself."""
 
+    name: str
     model: str  # For display.
-    quant: Quant
+    setup: dict[str, str]  # What its settings resolved to.
     weight_bytes: int
     load_s: float
     stats: ReplyStats

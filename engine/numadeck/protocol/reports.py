@@ -2,6 +2,7 @@
 
 from numadeck.architectures.summary import ModelSummary
 from numadeck.checkpoints.choices import ModelChoice
+from numadeck.checkpoints.library_entry import LibraryEntry
 from numadeck.hardware.abilities import ABILITIES
 from numadeck.hardware.advice import Advice
 from numadeck.hardware.device_report import DeviceCard, DeviceReport
@@ -25,6 +26,7 @@ __all__ = [
     "DeviceCard",
     "DeviceReport",
     "FormatOption",
+    "LibraryEntry",
     "Link",
     "LoadPlan",
     "ModelChoice",

@@ -5,10 +5,28 @@ from typing import Literal
 import msgspec
 
 from numadeck.hardware.machine import Topology
+from numadeck.protocol.sweep_report import SweepReport
+from numadeck.protocol.trace_report import TraceReport
 from numadeck.protocol.tune_report import TuneReport
 from numadeck.settings import Settings
 
-RunKind = Literal["bench", "quality", "tune", "generate", "serve"]
+RunKind = Literal["bench", "quality", "tune", "generate", "serve", "sweep", "trace"]
+
+
+class NodeFacts(msgspec.Struct, frozen=True):
+    id: int
+    cores: int
+    memory_bytes: int
+    distances: dict[int, int]  # By node; 10 is local.
+
+
+class Proof(msgspec.Struct, frozen=True):
+    """The kernel's account of the weights, right after a measurement."""
+
+    proven: bool
+    summary: str
+    planned: dict[int, int]  # Bytes by node.
+    resident: dict[int, int]
 
 
 class Run(msgspec.Struct, frozen=True):
@@ -26,6 +44,10 @@ class Run(msgspec.Struct, frozen=True):
     metrics: dict[str, float]
     samples: dict[str, tuple[float, ...]]  # Series, such as "decode_tps" or "kl".
     tune: TuneReport | None = None
+    sweep: SweepReport | None = None
+    trace: TraceReport | None = None
+    nodes: tuple[NodeFacts, ...] = ()
+    proof: Proof | None = None
 
 
 def describe_machine(topology: Topology) -> str:

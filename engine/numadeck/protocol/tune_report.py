@@ -10,7 +10,7 @@ from numadeck.protocol.bench_report import Workload
 from numadeck.protocol.quality_report import Estimate
 from numadeck.settings import Settings
 
-Goal = Literal["decode", "prefill", "memory"]
+Goal = Literal["decode", "prefill", "memory", "users"]
 # Only "ok" can win. "below_floor" was measured too; "skipped" and "failed" were not.
 Status = Literal["ok", "below_floor", "skipped", "failed"]
 Outcome = Literal["running", "complete", "out_of_time", "cancelled"]
@@ -21,10 +21,13 @@ class TuneRequest(msgspec.Struct, frozen=True):
     budget_s: float = 60.0
     memory_cap: int | None = None  # Bytes, against a plan's peak.
     max_kl: float | None = None  # The quality floor.
+    users: int = 8  # Who decode together, for the goal "users".
 
     def __post_init__(self) -> None:
         if not 0 < self.budget_s < math.inf:
             raise SettingsError("The time budget must be a number of seconds above 0.")
+        if not 1 <= self.users <= 256:
+            raise SettingsError("users must be from 1 to 256.")
         if self.memory_cap is not None and self.memory_cap <= 0:
             raise SettingsError("The memory cap must be above 0.")
         if self.max_kl is not None and not 0 <= self.max_kl < math.inf:
@@ -36,7 +39,8 @@ class Trial(msgspec.Struct, frozen=True, omit_defaults=True):
 
     number: int  # Its index in `TuneReport.trials`.
     settings: Settings
-    # As resolved: backend, quant, head_quant, kv, threads, nodes, placement, batch.
+    # As resolved: backend, quant, head_quant, kv, threads, nodes, placement, batch,
+    # parallel, and any draft.
     setup: dict[str, str]
     status: Status
     peak_bytes: int = 0  # Planned, with the context full.
@@ -47,6 +51,7 @@ class Trial(msgspec.Struct, frozen=True, omit_defaults=True):
     top1: Estimate | None = None
     decode_samples: tuple[float, ...] = ()
     prefill_samples: tuple[float, ...] = ()
+    perplexity_change: float | None = None  # Against the source, as a share.
 
     @property
     def estimates(self) -> dict[str, Estimate | None]:
@@ -61,11 +66,12 @@ class TuneReport(msgspec.Struct, frozen=True):
     outcome: Outcome = "running"
     trials: tuple[Trial, ...] = ()
     best: int | None = None
-    ties: tuple[int, ...] = ()  # Other trials that noise does not tell from the best.
+    ties: tuple[int, ...] = ()  # Other trials that are measured well, and as fast as the best.
     frontier: tuple[int, ...] = ()  # Those that no other beats on speed, memory and KL at once.
     workload: Workload | None = None
     seconds: float = 0.0
     loads: int = 0
+    unsettled: tuple[int, ...] = ()  # Those still too noisy to tell from the best.
 
     @property
     def winner(self) -> Trial | None:

@@ -44,7 +44,7 @@ def _csv(runs: Sequence[Run]) -> str:
 
 
 def _rows(run: Run) -> Iterator[dict[str, object]]:
-    """One for the run, then one for each trial of a search."""
+    """One for the run, then one for each trial of a search or point of a sweep."""
     shared = {
         "id": run.id,
         "kind": run.kind,
@@ -66,6 +66,17 @@ def _rows(run: Run) -> Iterator[dict[str, object]]:
             "peak_bytes": trial.peak_bytes,
             "status": trial.status,
         }
+    if sweep := run.sweep:
+        for point in sweep.points:
+            values = zip(sweep.request.axes, point.values, strict=True)
+            rates = {"decode_tps": point.decode_tps, "prefill_tps": point.prefill_tps}
+            yield {
+                **run.setup,
+                **{key: rate.value for key, rate in rates.items() if rate},
+                **shared,
+                **{axis.name: value for axis, value in values},
+                "kind": "point",
+            }
 
 
 def _as_json(settings: object, samples: object) -> dict[str, str]:

@@ -63,6 +63,8 @@ class Decoding(Request[Piece]):
         self.hidden: Floats | None = None  # The state that predicted the last token.
         self.last_chosen = 0  # How many tokens the latest step added.
         self.finish_reason: FinishReason | None = None
+        self.is_over: Callable[[Sequence[int]], bool] | None = None  # Ends it, given all tokens.
+        self.sampled_ns = 0, 0  # From when to when the latest token was drawn.
         if sampling.max_tokens == 0:
             self._finish("length")
 
@@ -91,10 +93,12 @@ class Decoding(Request[Piece]):
         rows = output.logits[:, : self._vocabulary]
         for row, guess in zip(rows, [*inputs[known:], None], strict=True):
             mask = self._constraint(self.tokens[self.prompt_length :]) if self._constraint else None
+            started = time.perf_counter_ns()
             token = self._sampler.sample(row, mask)
+            self.sampled_ns = started, time.perf_counter_ns()
             self.tokens.append(token)
             self._chosen.append((token, row))
-            if token in self._stop_tokens:
+            if token in self._stop_tokens or (self.is_over and self.is_over(self.tokens)):
                 self._finish("stop")
             elif self.room == 0:
                 self._finish("length")

@@ -154,9 +154,14 @@ class Runner:
         return Opening(tokens, is_chat=False)
 
     def decoding(
-        self, opening: Opening, sampling: Sampling, constraint: Constraint | None = None
+        self,
+        opening: Opening,
+        sampling: Sampling,
+        constraint: Constraint | None = None,
+        *,
+        endless: bool = False,
     ) -> Decoding:
-        """A request for one reply, to give to `run`."""
+        """A request for one reply, to give to `run`. An endless one is for timing."""
         text = self.text
         tokenizer = text.require_tokenizer()
         own_stops = text.chat_format.stop_strings if opening.is_chat and text.chat_format else ()
@@ -164,7 +169,7 @@ class Runner:
             tokenizer,
             after=() if opening.is_chat else opening.tokens,
             stop_tokens=text.stop_ids,
-            stop_strings=(*sampling.stop, *own_stops, *text.stop_strings),
+            stop_strings=() if endless else (*sampling.stop, *own_stops, *text.stop_strings),
             alternatives=sampling.logprobs,
         )
         decoding = Decoding(
@@ -174,7 +179,7 @@ class Runner:
             context=self.context,
             vocabulary=tokenizer.size,
             stop_tokens=text.stop_ids,
-            suppressed=text.suppressed_ids,
+            suppressed={*text.suppressed_ids, *text.stop_ids} if endless else text.suppressed_ids,
             constraint=constraint,
         )
         decoding.branch_at = opening.branch_at

@@ -3,8 +3,9 @@
 from collections.abc import Mapping
 
 from numadeck.backends.backend import Backend
-from numadeck.backends.batch import Output
+from numadeck.backends.batch import NO_PAGE, Output
 from numadeck.monitor import Monitor
+from numadeck.planning.plan import PAGE
 from numadeck.runtime.cache import SequenceCache
 from numadeck.runtime.sequences import CachedSequence, Extent
 
@@ -44,6 +45,28 @@ class Stepper:
         self.cache.aim(sequence, Extent(len(tokens), sequence.extent.prompt_length))
         count = min(self.backend.plan.batch, self.cache.longest_step(sequence))
         return tokens[len(sequence.tokens) : len(sequence.tokens) + count]
+
+    def feign(self, sequence: CachedSequence, tokens: list[int], monitor: Monitor) -> None:
+        """Reach the end of `tokens` quickly, for timing what follows: pages repeat the first."""
+        backend, cache = self.backend, self.cache
+        while inputs := self.next_inputs(sequence, tokens):
+            first = len(sequence.tokens) // PAGE
+            # Recurrent state cannot be copied from a page, and a window may have let the last go.
+            if (
+                not first
+                or cache.plan.slots
+                or any(p[first - 1] == NO_PAGE for p in sequence.pages)
+            ):
+                self.step({sequence: inputs}, monitor)
+                continue
+            monitor.check()
+            kept = [pages[first - 1] for pages in sequence.pages]
+            is_reserved = cache.reserve(sequence, len(inputs))
+            assert is_reserved
+            for pool, (source, pages) in enumerate(zip(kept, sequence.pages, strict=True)):
+                for target in set(pages[first:]) - {source}:
+                    backend.copy_page(pool, source, target)
+            cache.advance(sequence, inputs, len(inputs))
 
     def catch_up(self, sequence: CachedSequence, tokens: list[int], monitor: Monitor) -> Output:
         """Read the rest of `tokens`, which is at least one, for the logits of the last."""

@@ -7,6 +7,7 @@ from typing import Any
 import msgspec
 from msgspec.structs import replace
 
+from numadeck.checkpoints.hub.client import search_repos
 from numadeck.checkpoints.library import scan_library
 from numadeck.checkpoints.stored.sentence_modules import sigmoid
 from numadeck.errors import FitError
@@ -14,6 +15,7 @@ from numadeck.hardware import compiling, device_report
 from numadeck.hardware.topology import read_topology
 from numadeck.loading.choosing import fit_choices
 from numadeck.loading.library import with_support
+from numadeck.loading.rating import rate_models
 from numadeck.protocol import commands, events
 from numadeck.protocol.events import Result
 from numadeck.protocol.results import LabelScore, TokenLogprob
@@ -21,7 +23,7 @@ from numadeck.runtime import tasks
 from numadeck.runtime.meter import ReplyMeter
 from numadeck.runtime.runner import Reply, Runner
 from numadeck.runtime.scheduler import shared_scheduler
-from numadeck.service import workbench
+from numadeck.service import demo, workbench
 from numadeck.service.idle_torch import idle_torch_bytes, with_idle_torch
 from numadeck.service.job import Job
 from numadeck.service.state import EngineState
@@ -32,6 +34,7 @@ from numadeck.units import format_bytes
 _EXCLUSIVE = (
     commands.MeasureQuality,
     commands.ProbeBandwidth,
+    commands.MeasureMachine,
     commands.DeviceAction,
     commands.ClearCompileCache,
 )
@@ -50,6 +53,21 @@ def _describe_machine(state: EngineState, job: Job, command: commands.DescribeMa
 
 def _list_library(state: EngineState, job: Job, command: commands.ListLibrary) -> Result:
     return events.LibraryListed(tuple(map(with_support, scan_library(command.folders, job))))
+
+
+def _search_hub(state: EngineState, job: Job, command: commands.SearchHub) -> Result:
+    return events.LibraryListed(tuple(map(with_support, search_repos(command.text, job))))
+
+
+def _rate_models(state: EngineState, job: Job, command: commands.RateModels) -> Result:
+    for rating in rate_models(command.models, command.settings, job, state.credit()):
+        job.emit(events.ModelRated(rating))
+    return events.Done()
+
+
+def _watch(state: EngineState, job: Job, command: commands.Watch) -> Result:
+    state.watcher.switch(command.id, command.is_on)
+    return events.Done()
 
 
 def _plan(state: EngineState, job: Job, command: commands.Plan) -> Result:
@@ -197,7 +215,14 @@ _HANDLERS: dict[type[commands.Command], Callable[[EngineState, Job, Any], Result
     commands.Bench: _bench,
     commands.MeasureQuality: workbench.measure_quality,
     commands.Tune: workbench.search,
-    commands.RecordRace: workbench.record_race,
+    commands.Sweep: workbench.run_sweep,
+    commands.Trace: workbench.trace,
+    commands.MeasureMachine: workbench.measure_machine,
+    commands.Watch: _watch,
+    commands.RateModels: _rate_models,
+    commands.SearchHub: _search_hub,
+    commands.RecordRace: demo.record_race,
+    commands.AskTogether: demo.ask_together,
     commands.ProvePlacement: _prove_placement,
     commands.ProbeBandwidth: _probe_bandwidth,
     commands.DeviceAction: _device_action,

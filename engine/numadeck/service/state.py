@@ -17,6 +17,7 @@ from numadeck.runtime.runner import Runner
 from numadeck.runtime.starting import load_prepared, prepare
 from numadeck.service.hosting import Hosting
 from numadeck.service.job import Job
+from numadeck.service.watcher import Watcher
 from numadeck.settings import Settings
 
 # Headers serve previews for this long after their last use. A load always reads them afresh.
@@ -39,6 +40,7 @@ class EngineState:
         self.review: PlanReview | None = None  # Of the model that was last loaded, or is loading.
         self.meter = Meter()
         self.hosting = Hosting(self.models)
+        self.watcher = Watcher(self.models)
         self.topology = read_topology()
         self.memory = MemorySampler(self.topology)
         self._previewed = _Previewed()

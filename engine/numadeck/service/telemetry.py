@@ -41,7 +41,7 @@ class Telemetry:
             self._state.hosting.report(self._send)
             sample = self._sample()
             has_moved = abs(sample.resident_bytes - resident) > _NOTABLE_BYTES
-            has_rate = sample.prefill_tps or sample.decode_tps
+            has_rate = sample.prefill_tps or sample.decode_tps or sample.activity
             quiet_ticks += 1
             if jobs or has_moved or has_rate or quiet_ticks >= _IDLE_TICKS:
                 self._send(sample)
@@ -63,6 +63,7 @@ class Telemetry:
             acceptance=work.acceptance,
             replies=work.replies,
             reply_tps=self._reply_rates(),
+            activity=self._state.watcher.take(),
         )
 
     def _reply_rates(self) -> dict[int, float]:

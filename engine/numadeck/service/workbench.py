@@ -1,20 +1,19 @@
-"""The commands that measure quality, search settings and record a race."""
+"""The commands that measure: quality, the search, sweeps, traces and the machine itself."""
 
-from msgspec.structs import replace
-
-from numadeck.errors import FitError, SettingsError
-from numadeck.formats import FORMATS
+from numadeck.backends.native.bandwidth import bandwidth_if_possible
 from numadeck.loading.heap import release_free_memory
 from numadeck.protocol import commands, events
 from numadeck.protocol.events import Result
-from numadeck.protocol.race_report import Lane
+from numadeck.protocol.sweep_report import SweepReport
 from numadeck.protocol.tune_report import TuneReport
+from numadeck.runtime.scheduler import shared_scheduler
 from numadeck.service.idle_torch import holds_torch
 from numadeck.service.job import Job
 from numadeck.service.state import EngineState
-from numadeck.settings.sampling import Sampling
-from numadeck.tuning import quality, race, tune
+from numadeck.tuning import quality, sweep, tune
+from numadeck.tuning.probing import machine_speeds
 from numadeck.tuning.recording import Recorder
+from numadeck.tuning.trace import run_trace
 
 
 def recorder_for(job: Job) -> Recorder:
@@ -45,27 +44,29 @@ def search(state: EngineState, job: Job, command: commands.Tune) -> Result:
     return events.Tuned(report, wants_restart=holds_torch() and state.hosting.status() is None)
 
 
-def record_race(state: EngineState, job: Job, command: commands.RecordRace) -> Result:
-    if not command.formats:
-        raise SettingsError("The race has no formats.", "Choose at least one.")
-    sampling = Sampling(max_tokens=command.max_tokens, temperature=0)
-    plain = replace(command.settings, head_quant="auto", weight_budget=None, overcommit=False)
-    lanes: list[Lane] = []
-    for quant in command.formats:
-        settings = replace(
-            plain, quant=quant, calibrate=plain.calibrate and FORMATS[quant].error > 0
-        )
-        try:
-            runner = state.load_unlisted(settings, job)
-        except FitError as error:
-            if not lanes and quant == command.formats[-1]:
-                raise
-            job.warn(f"{quant} is left out of the race. {error.cause}")
-            continue
-        try:
-            lane = race.record_lane(runner, quant, command.prompt, sampling, recorder_for(job), job)
-        finally:
-            state.close(runner, job)
-        lanes.append(lane)
-        job.emit(events.LaneRecorded(lane))
-    return events.RaceRecorded(tuple(lanes))
+def run_sweep(state: EngineState, job: Job, command: commands.Sweep) -> Result:
+    def publish(report: SweepReport) -> None:
+        job.emit(events.SweepUpdated(report))
+
+    # Wrong values must not cost the loaded model.
+    state.preview(sweep.itinerary(command.settings, command.request)[0].settings, job)
+    state.unload(job)
+    bandwidth, recorder = bandwidth_if_possible(job), recorder_for(job)
+    settings, request = command.settings, command.request
+    report = sweep.sweep(settings, request, bandwidth, recorder, job, publish, state.meter)
+    release_free_memory()
+    return events.Swept(report)
+
+
+def trace(state: EngineState, job: Job, command: commands.Trace) -> Result:
+    runner = state.models.require(command.model)
+    with shared_scheduler().held(job):
+        bandwidth = command.bandwidth or bandwidth_if_possible(job)
+    report = run_trace(runner, command.depth, command.tokens, bandwidth, job)
+    recorder_for(job).trace(runner, report)
+    return events.Traced(report)
+
+
+def measure_machine(state: EngineState, job: Job, command: commands.MeasureMachine) -> Result:
+    machine_speeds(command.settings, job, again=command.again)
+    return events.Done()

@@ -15,6 +15,8 @@ from numadeck.runtime.meter import Meter
 from numadeck.runtime.runner import Runner
 from numadeck.runtime.sequences import CachedSequence, Extent
 from numadeck.runtime.stepping import Stepper
+from numadeck.settings import Settings
+from numadeck.settings.parser import parse_settings
 
 _WARM_UP_STEPS = 4
 
@@ -72,6 +74,16 @@ def run_bench(runner: Runner, workload: Workload, monitor: Monitor) -> BenchRepo
     )
 
 
+def with_room(settings: Settings, *workloads: Workload) -> Settings:
+    """Capacity that was left to Auto is made just large enough for them all."""
+    context = settings.context or max(max(each.context, each.users) for each in workloads)
+    room: dict[str, object] = {"context": context}
+    if (users := max(each.users for each in workloads)) > 1:
+        room["parallel"] = max(users, settings.parallel)
+        room["cache_tokens"] = settings.cache_tokens or max(context, *map(shared_tokens, workloads))
+    return parse_settings(room, settings)
+
+
 def shared_tokens(workload: Workload) -> int:
     """The `cache_tokens` that the workload needs."""
     return workload.users * _in_pages(workload.context)
@@ -115,7 +127,7 @@ class _Users:
     def _return_to_depth(self) -> None:
         for sequence, text in self._texts.items():
             self._stepper.cache.rewind(sequence, self._depth)
-            self._read(sequence, text[: self._depth], Meter())
+            self._stepper.feign(sequence, text[: self._depth], self._monitor)
 
     def _read(self, sequence: CachedSequence, tokens: list[int], meter: Meter) -> None:
         while inputs := self._stepper.next_inputs(sequence, tokens):

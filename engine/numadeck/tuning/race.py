@@ -1,35 +1,39 @@
 """Records a reply with its timing, for the demo to replay."""
 
 import time
+from collections.abc import Callable
 
 from numadeck.monitor import Monitor
 from numadeck.protocol.race_report import Lane, Moment
 from numadeck.runtime.meter import ReplyMeter
 from numadeck.runtime.runner import Runner
-from numadeck.settings import Quant
 from numadeck.settings.sampling import Sampling
-from numadeck.tuning.recording import Recorder
+from numadeck.tuning.recording import Recorder, describe_setup
+from numadeck.tuning.replies import whole_sentences
 
 
 def record_lane(
     runner: Runner,
-    quant: Quant,
+    name: str,
     prompt: str,
-    sampling: Sampling,
+    tokens: int,
     recorder: Recorder,
+    on_text: Callable[[str, int], None],
     monitor: Monitor,
 ) -> Lane:
     runner.warm_up(monitor)
-    meter = ReplyMeter()
-    reply = runner.chat([{"role": "user", "content": prompt}], sampling, monitor, meter)
+    reply = whole_sentences(runner, prompt, Sampling(tokens, temperature=0), monitor)
+    reply.meter = meter = ReplyMeter()
     moments: list[Moment] = []
     started = time.perf_counter()
-    for piece in reply:
-        tokens = len(piece.tokens) + (moments[-1].tokens if moments else 0)
-        moments.append(Moment(time.perf_counter() - started, piece.text, tokens))
-        monitor.progress(f"Recording {quant}", tokens, sampling.max_tokens or 0, "steps")
+    for _, piece in runner.run([reply], monitor):
+        count = len(piece.tokens) + (moments[-1].tokens if moments else 0)
+        moments.append(Moment(time.perf_counter() - started, piece.text, count))
+        on_text(piece.text, len(piece.tokens))
     assert piece.stats is not None
     recorder.finished_reply(runner, piece.stats, meter)
-    preview = runner.preview
-    weight_bytes = preview.review.fit.weight_bytes
-    return Lane(preview.name, quant, weight_bytes, runner.facts.load_s, piece.stats, tuple(moments))
+    preview, load_s = runner.preview, runner.facts.load_s
+    size = preview.review.fit.weight_bytes
+    return Lane(
+        name, preview.name, describe_setup(preview), size, load_s, piece.stats, tuple(moments)
+    )

@@ -16,8 +16,10 @@ from numadeck.protocol.bench_report import BenchReport
 from numadeck.protocol.preview import Preview
 from numadeck.protocol.quality_report import QualityReport
 from numadeck.protocol.results import Piece, ReplyStats
-from numadeck.protocol.runs import Run, RunKind, describe_machine
+from numadeck.protocol.runs import NodeFacts, Proof, Run, RunKind, describe_machine
 from numadeck.protocol.shapes import random_source
+from numadeck.protocol.sweep_report import SweepReport
+from numadeck.protocol.trace_report import TraceReport
 from numadeck.protocol.tune_report import TuneReport
 from numadeck.records.history import History
 from numadeck.runtime.meter import ReplyMeter
@@ -40,10 +42,32 @@ class Recorder:
         }
         samples = {"decode_tps": report.decode_samples, "prefill_tps": report.prefill_samples}
         metrics = msgspec.structs.asdict(report) | workload
+        metrics |= {} if report.workload.warm_up else {"warm_up": 0}
         run = _planned_run("bench", runner.preview, runner.facts.isa, metrics, samples)
         if (users := report.workload.users) > 1:
             run = msgspec.structs.replace(run, setup=run.setup | {"users": str(users)})
-        self._save(run)
+        self._save(_with_proof(run, runner))
+
+    def trace(self, runner: Runner, report: TraceReport) -> None:
+        metrics = {"token_s": report.token_s, "decode_tps": 1 / report.token_s}
+        run = _planned_run("trace", runner.preview, runner.facts.isa, metrics, {})
+        brief = msgspec.structs.replace(report, operations=(), lanes=(), host=(), activity=None)
+        self._save(_with_proof(msgspec.structs.replace(run, trace=brief), runner))
+
+    def sweep(self, settings: Settings, report: SweepReport, runner: Runner | None) -> None:
+        """Call at every point: each replaces the last. `runner` holds the latest point's model."""
+        if not report.points:
+            return
+        metrics: dict[str, object] = {"points": len(report.points)}
+        for rate in ("decode_tps", "prefill_tps"):
+            rates = [own.value for point in report.points if (own := getattr(point, rate))]
+            metrics[rate] = max(rates, default=None)
+        setup = describe_setup(runner.preview) if runner else {}
+        setup |= {axis.name: "varied" for axis in report.request.axes}
+        run = _new_run("sweep", report.model, settings, setup, metrics, {})
+        run = msgspec.structs.replace(self._as_update(run), sweep=report)
+        has_ended = report.outcome != "running"
+        self._save(_with_proof(run, runner) if runner and has_ended else run, tells=has_ended)
 
     def quality(self, preview: Preview, report: QualityReport) -> None:
         metrics: dict[str, object] = {"predicted_tokens": report.predicted_tokens}
@@ -114,7 +138,16 @@ def describe_setup(preview: Preview) -> dict[str, str]:
         **setup,
         "placement": preview.settings.placement,
         "batch": str(preview.review.plan.batch),
+        **({"draft": preview.settings.draft} if preview.settings.draft else {}),
     }
+
+
+def _with_proof(run: Run, runner: Runner) -> Run:
+    if not runner.preview.device.abilities.places_memory:
+        return run
+    found = runner.prove_placement()
+    proof = Proof(found.proven, found.summary, found.weights.planned, found.weights.resident)
+    return msgspec.structs.replace(run, proof=proof)
 
 
 def _planned_run(
@@ -139,6 +172,7 @@ def _new_run(
     samples: Mapping[str, Iterable[float]],
 ) -> Run:
     series = {name: tuple(float(f"{x:.6g}") for x in values) for name, values in samples.items()}
+    topology = read_topology()
     return Run(
         id=uuid.uuid4().hex,
         kind=kind,
@@ -147,7 +181,10 @@ def _new_run(
         random_weights=random_source(settings.model) is not None,
         settings=settings,
         setup=setup,
-        machine=describe_machine(read_topology()),
+        machine=describe_machine(topology),
+        nodes=tuple(
+            NodeFacts(n.id, len(n.cores), n.memory_bytes, n.distances) for n in topology.nodes
+        ),
         version=numadeck.__version__,
         metrics={key: value for key, value in metrics.items() if isinstance(value, int | float)},
         samples={name: values for name, values in series.items() if values},

@@ -1,4 +1,4 @@
-"""Holds one model at a time for Tune, and measures it."""
+"""Holds one model at a time for Tune or a sweep, and measures it."""
 
 import math
 
@@ -34,6 +34,7 @@ class Rig:
         self._monitor = monitor
         self._runner: Runner | None = None
         self._is_calibrated = False
+        self._unplanned: object = None
         self._source: tuple[TokenIds, Floats] | None = None
         self._divergences: dict[object, Divergence] = {}
 
@@ -52,14 +53,17 @@ class Rig:
         """Loads only when the weights, or where they lie, must change."""
         prepared = Prepared(self._inspection, preview, text=self._text)
         prepared = refine(prepared, self._monitor, self.credit())
-        is_calibrated = bool(prepared.importance)
-        if (
-            self._runner
-            and is_calibrated == self._is_calibrated
-            and self._runner.replan(prepared.preview)
-        ):
-            return
-        self._is_calibrated = is_calibrated
+        is_calibrated, own = bool(prepared.importance), preview.settings
+        # What changes the loaded model without showing in its plan.
+        unplanned = own.isa, own.compile, own.layout, own.draft, own.memory_fraction
+        unplanned_rounding = (own.calibration, own.calibration_text) if is_calibrated else None
+        if self._runner and (unplanned, unplanned_rounding) == self._unplanned:
+            if self._runner.preview.review.plan == prepared.preview.review.plan:
+                self._runner.preview = prepared.preview
+                return
+            if self._runner.replan(prepared.preview):
+                return
+        self._is_calibrated, self._unplanned = is_calibrated, (unplanned, unplanned_rounding)
         self.close()
         self._runner = load_prepared(prepared, self._monitor, self._meter)
         self.loads += 1

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from numadeck.formats import KV_FORMATS, PLAIN_FORMATS
+from numadeck.formats import FORMATS, KV_FORMATS, PLAIN_FORMATS
 from numadeck.hardware.abilities import ABILITIES
 from numadeck.hardware.machine import Topology
 from numadeck.planning.plan import LoadPlan
@@ -19,21 +19,46 @@ _PLAIN: Change = {"head_quant": "auto", "calibrate": False, "weight_budget": Non
 class Space:
     """Each method is a dimension. `start` holds what the user chose."""
 
-    def __init__(self, start: Settings, topology: Topology, prefill: int) -> None:
+    def __init__(
+        self,
+        start: Settings,
+        topology: Topology,
+        prefill: int,
+        users: int = 1,
+        drafts: tuple[str, ...] = (),
+    ) -> None:
         self._start = start
         self._topology = topology
         self._prefill = prefill
+        self._users = users
+        self._drafts = drafts
 
     @property
     def dimensions(self) -> tuple[Dimension, ...]:
         """Those that usually matter most come first."""
         layout = self.placement, self.nodes, self.threads
-        return self.blocks, *layout, self.kv, self.batch, self.floats, self.backend
+        rarer = self.rarer_blocks, self.kv, self.batch, self.floats, self.backend
+        return self.parallel, self.blocks, *layout, self.draft, *rarer
 
     def blocks(self, settings: Settings, plan: LoadPlan) -> list[Change]:
-        four = _PLAIN | {"quant": "q4_0", "calibrate": self._start.calibrate}
-        others = "q8_0", "q8align"
-        return [four, four | {"head_quant": "q4_0"}, *(_PLAIN | {"quant": each} for each in others)]
+        four, *others = map(self._rounded, ("q4_0", "q8_0", "q5_k", "q4_k"))
+        return [four, four | {"head_quant": "q4_0"}, *others]
+
+    def rarer_blocks(self, settings: Settings, plan: LoadPlan) -> list[Change]:
+        quants = "q6_k", "q5_0", "iq4_xs", "iq4_nl", "q8align", "mxfp4", "q3_k"
+        return list(map(self._rounded, quants))
+
+    def parallel(self, settings: Settings, plan: LoadPlan) -> list[Change]:
+        """All the users at once, or ever fewer while the others wait."""
+        counts = (self._users >> halvings for halvings in range(self._users.bit_length()))
+        return [{"parallel": count} for count in counts] if self._users > 1 else []
+
+    def draft(self, settings: Settings, plan: LoadPlan) -> list[Change]:
+        return [{"draft": source} for source in (None, *self._drafts)] if self._drafts else []
+
+    def _rounded(self, quant: str) -> Change:
+        calibrates = self._start.calibrate and FORMATS[quant].error > 0
+        return _PLAIN | {"quant": quant, "calibrate": calibrates}
 
     def floats(self, settings: Settings, plan: LoadPlan) -> list[Change]:
         return [_PLAIN | {"quant": quant} for quant in reversed(PLAIN_FORMATS)]

@@ -16,18 +16,21 @@ from numadeck.errors import (
 from numadeck.hardware.topology import read_topology
 from numadeck.loading.draft import require_same_tokens
 from numadeck.loading.inspection import inspect_settings, preview_load
-from numadeck.monitor import Monitor, Quiet
+from numadeck.monitor import Monitor, WarnsOnce
+from numadeck.planning.cache import pages_for
 from numadeck.planning.mixing import calibratable
 from numadeck.planning.plan import LoadPlan
 from numadeck.protocol.bench_report import Workload
+from numadeck.protocol.figures import estimate_rate
 from numadeck.protocol.preview import Preview
 from numadeck.protocol.tune_report import Outcome, Trial, TuneReport, TuneRequest
 from numadeck.runtime.meter import Meter
 from numadeck.settings import Settings
 from numadeck.text.model_text import ModelText
 from numadeck.tuning.quality import obstacle_to_quality
-from numadeck.tuning.ranking import estimate_rate, frontier, rank, speed
+from numadeck.tuning.ranking import frontier, rank, speed
 from numadeck.tuning.recording import describe_setup
+from numadeck.tuning.replies import reply_rates
 from numadeck.tuning.rig import Rig
 from numadeck.tuning.space import Dimension, Space
 from numadeck.units import format_bytes
@@ -37,14 +40,16 @@ _REPEAT_SHARE = 1 / 200  # Of the budget, for one repeat of the goal's half of t
 _QUALITY_SHARE = 1 / 100
 _LEADERS = 3
 _LEADING = 0.85  # Of the best speed.
-_MOST_SAMPLES = 9
+_LEADER_SAMPLES = 9
+_MOST_SAMPLES = 24
+_NOISY = 0.03  # A standard error, as a share of its speed.
 
 
 class _OutOfTime(CancelledError):
     pass
 
 
-class _Clock(Quiet):
+class _Clock(WarnsOnce):
     """Shows the time as the only progress, and stops any stage once `limit_s` has passed."""
 
     def __init__(self, parent: Monitor, budget_s: float) -> None:
@@ -53,16 +58,10 @@ class _Clock(Quiet):
         self._total = max(1, round(budget_s))
         self._started = time.monotonic()
         self._shown = -1
-        self._warned: set[str] = set()
 
     @property
     def seconds(self) -> float:
         return time.monotonic() - self._started
-
-    def warn(self, message: str) -> None:
-        if message not in self._warned:
-            self._warned.add(message)
-            super().warn(message)
 
     def check(self) -> None:
         super().check()
@@ -108,12 +107,13 @@ class _Search:
         if draft and not draft.head:
             require_same_tokens(draft, self._inspection.mapped.program, text.tokenizer, monitor)
         self._judges_quality = self._can_judge_quality(text)
+        self._drafts = self._draft_sources()
         self._inspection.checkpoint.fetch(monitor)
         self._clock = _Clock(monitor, request.budget_s)
         self._rig = Rig(self._inspection, text, meter, self._clock)
         self._trials: list[Trial] = []
         self._plans: list[LoadPlan] = []  # One for each trial.
-        self._seen: set[tuple[LoadPlan, bool]] = set()
+        self._seen: set[tuple[LoadPlan, bool, str | None]] = set()
         self._workload: Workload | None = None
         self._quality_tokens = 0
 
@@ -153,15 +153,23 @@ class _Search:
             raise SettingsError(obstacle, "Tune it without a quality floor.")
         return obstacle is None
 
+    def _draft_sources(self) -> tuple[str, ...]:
+        """A draft changes only decoding, and only that of real text."""
+        if self._request.goal not in ("decode", "users") or not self._judges_quality:
+            return ()
+        own = "mtp" if self._inspection.mapped.summary.has_mtp else None
+        return tuple(dict.fromkeys(filter(None, (self._start.draft, own, "lookup"))))
+
     def _descend(self) -> None:
         self._try(self._start)
         tried = 0
         while tried < len(self._trials):
             tried = len(self._trials)
             prefill = self._workload.prefill if self._workload else 0
-            space = Space(self._start, read_topology(), prefill)
+            users = self._request.users if self._request.goal == "users" else 1
+            space = Space(self._start, read_topology(), prefill, users, self._drafts)
             for dimension in space.dimensions:
-                is_decided = self._request.goal == "decode" and self._report().best is not None
+                is_decided = self._request.goal in ("decode", "users") and self._report().winner
                 if dimension == space.batch and is_decided:
                     continue  # It cannot change decoding, so only noise would choose.
                 self._vary(dimension)
@@ -172,10 +180,15 @@ class _Search:
         anchor = self._anchor()
         for change in dimension(anchor.settings, self._plans[anchor.number]):
             trial = self._try(replace(anchor.settings, **change))
-            if trial and trial.status == "below_floor" and trial.settings.quant == "q4_0":
+            if trial and trial.status == "below_floor" and self._may_calibrate(trial):
                 # Feedback would take most of the budget.
                 method = trial.settings.calibration.replace("auto", "quick")
                 self._try(replace(trial.settings, calibrate=True, calibration=method))
+
+    def _may_calibrate(self, trial: Trial) -> bool:
+        """The quick method takes away up to half of the loss."""
+        assert trial.kl is not None
+        return trial.settings.quant == "q4_0" or trial.kl.value <= 2 * (self._request.max_kl or 0)
 
     def _anchor(self) -> Trial:
         """The best trial or, while there is none, the nearest to being allowed."""
@@ -187,8 +200,8 @@ class _Search:
         return preview_load(self._inspection, settings, self._rig.credit())
 
     def _switch(self, preview: Preview) -> None:
-        """A draft counts in the fit, since the winner will load it, but is not measured."""
-        if preview.settings.draft:
+        """A draft that is not measured still counts in the fit, since the winner will load it."""
+        if preview.settings.draft and not self._drafts:
             preview = self._preview(replace(preview.settings, draft=None))
         self._rig.switch(preview)
 
@@ -200,7 +213,7 @@ class _Search:
         except (SettingsError, DeviceError, FitError):
             return None
         plan, fit, cap = preview.review.plan, preview.review.fit, self._request.memory_cap
-        key = plan, settings.calibrate and bool(calibratable(plan))
+        key = plan, settings.calibrate and bool(calibratable(plan)), settings.draft
         if key in self._seen:
             return None
         self._seen.add(key)
@@ -221,13 +234,33 @@ class _Search:
         self._trials.append(trial)
         self._plans.append(plan)
         self._publish("running")
+        while (
+            self._is_noisy(trial) and self._clock.seconds < _SEARCH_SHARE * self._request.budget_s
+        ):
+            trial = self._trials[trial.number] = self._measure(trial)  # While it is loaded.
         return trial
+
+    def _is_noisy(self, trial: Trial) -> bool:
+        """And near enough to the best for that to matter."""
+        goal, best = self._request.goal, self._report().winner
+        if trial.status != "ok" or best is None or goal == "memory":
+            return False
+        own = speed(trial, goal)
+        is_near = own.value + 2 * own.error >= _LEADING * speed(best, goal).value
+        is_vague = own.error > _NOISY * own.value
+        return is_near and is_vague and len(trial.decode_samples) < _LEADER_SAMPLES
 
     def _measure(self, trial: Trial) -> Trial:
         """Adds samples from the model in the rig."""
         self._workload = self._workload or self._size_workload()
-        report = self._rig.bench(self._workload)
-        decodes = trial.decode_samples + report.decode_samples
+        runner, workload = self._rig.runner, self._workload
+        cache = runner.preview.review.plan.cache
+        room = pages_for(cache.tokens) // pages_for(workload.context)
+        workload = replace(workload, users=min(workload.users, cache.parallel, room))
+        report = self._rig.bench(workload)
+        drafts = runner.preview.settings.draft
+        decodes = reply_rates(runner, workload, self._clock) if drafts else report.decode_samples
+        decodes = trial.decode_samples + decodes
         prefills = trial.prefill_samples + report.prefill_samples
         return replace(
             trial,
@@ -241,7 +274,8 @@ class _Search:
         if not self._judges_quality:
             return trial
         found, floor = self._rig.divergence(self._quality_tokens), self._request.max_kl
-        trial = replace(trial, kl=found.kl, top1=found.top1)
+        change = found.perplexity.value / found.source_perplexity.value - 1
+        trial = replace(trial, kl=found.kl, top1=found.top1, perplexity_change=change)
         if floor is not None and found.kl.value > floor:
             note = f"Its KL is {found.kl.value:.3g}; the floor is {floor:g}."
             return replace(trial, status="below_floor", note=note)
@@ -262,8 +296,12 @@ class _Search:
         # The half that is not the goal gets less time.
         weight = 2 if self._request.goal == "prefill" else 0.5
         self._quality_tokens = tokens(probe.prefill_tps, _QUALITY_SHARE, 64, 256)
-        prefill = tokens(probe.prefill_tps, _REPEAT_SHARE * weight, 16, 512)
+        users = self._request.users if self._request.goal == "users" else 1
+        prefill = tokens(
+            probe.prefill_tps / users, _REPEAT_SHARE * weight, 16, 512 if users == 1 else 64
+        )
         return Workload(
+            users=users,
             prefill=prefill,
             depth=min(prefill, context - max(1, context // 2)),  # Or the KV type would not show.
             decode=tokens(probe.decode_tps, _REPEAT_SHARE * min(1, 1 / weight), 4, 64),
@@ -280,8 +318,13 @@ class _Search:
                 for trial in valid[:_LEADERS]
                 if speed(trial, goal).value >= _LEADING * speed(valid[0], goal).value
             ]
-            trial = min(leaders, key=lambda each: len(each.decode_samples), default=None)
-            if trial is None or len(leaders) < 2 or len(trial.decode_samples) >= _MOST_SAMPLES:
+            due = [each for each in leaders if len(each.decode_samples) < _LEADER_SAMPLES]
+            due = due if len(leaders) > 1 else []
+            best, _, unsettled = rank(self._trials, goal)
+            if best is not None and unsettled:
+                doubtful = (self._trials[number] for number in (best, *unsettled))
+                due += [each for each in doubtful if len(each.decode_samples) < _MOST_SAMPLES]
+            if (trial := min(due, key=lambda each: len(each.decode_samples), default=None)) is None:
                 return
             self._clock.check()
             self._switch(self._preview(trial.settings))
@@ -289,7 +332,7 @@ class _Search:
             self._publish("running")
 
     def _report(self, outcome: Outcome = "running") -> TuneReport:
-        best, ties = rank(self._trials, self._request.goal)
+        best, ties, unsettled = rank(self._trials, self._request.goal)
         return TuneReport(
             request=self._request,
             model=self._inspection.checkpoint.name,
@@ -297,6 +340,7 @@ class _Search:
             trials=tuple(self._trials),
             best=best,
             ties=ties,
+            unsettled=unsettled,
             frontier=frontier(self._trials, self._request.goal),
             workload=self._workload,
             seconds=self._clock.seconds,

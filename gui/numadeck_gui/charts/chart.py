@@ -68,14 +68,6 @@ def pen(colour: QColor | str, width: float = 1, *, dashed: bool = False) -> QPen
     return result
 
 
-def round_limit(value: float) -> float:
-    """The least axis limit above `value` whose quarters are round numbers."""
-    step = max(value, 1e-3) / _INTERVALS
-    power = 10.0 ** math.floor(math.log10(step))
-    factors = (1, 1.5, 2, 2.5, 3, 4, 5, 7.5, 10)
-    return _INTERVALS * power * next(factor for factor in factors if factor * power >= step)
-
-
 def quarters(limit: float, scale: float = 1, suffix: str = "") -> list[tuple[float, str]]:
     """Ticks up to `limit`, labelled with their value times `scale`."""
     values = [limit * part / _INTERVALS for part in range(_INTERVALS + 1)]

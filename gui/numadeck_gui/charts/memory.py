@@ -8,7 +8,8 @@ import numpy as np
 import pyqtgraph as pg
 from PySide6.QtGui import QBrush
 
-from numadeck_gui.charts.chart import Chart, Key, pen, quarters, round_limit, time_axis
+from numadeck.protocol.figures import round_limit
+from numadeck_gui.charts.chart import Chart, Key, pen, quarters, time_axis
 from numadeck_gui.model.state import State
 from numadeck_gui.model.telemetry import Mark
 from numadeck_gui.node_colours import node_colour

@@ -6,7 +6,8 @@ from collections.abc import Callable, Iterable
 import pyqtgraph as pg
 from PySide6.QtGui import QColor
 
-from numadeck_gui.charts.chart import Chart, Key, pen, quarters, round_limit, time_axis
+from numadeck.protocol.figures import round_limit
+from numadeck_gui.charts.chart import Chart, Key, pen, quarters, time_axis
 from numadeck_gui.formatting import rate
 from numadeck_gui.link.session import Session
 from numadeck_gui.model.state import State

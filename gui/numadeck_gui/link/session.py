@@ -13,6 +13,7 @@ from numadeck.errors import NumadeckError, SettingsError, StorageError
 from numadeck.protocol import commands, events
 from numadeck.protocol.bench_report import BenchReport
 from numadeck.protocol.events import Event, Failed
+from numadeck.protocol.preview import Preview
 from numadeck.protocol.remote import Remote
 from numadeck.protocol.results import ReplyStats
 from numadeck.settings import Settings
@@ -31,7 +32,7 @@ _PLAN_DELAY_MS = 60
 _MEASURE_INTERVAL_MS = 1000
 _LONGEST_LOG_ENTRY = 20_000
 # These load models of their own, and the engine's memory is not the same afterwards.
-_EXPERIMENTS = commands.Tune, commands.RecordRace, commands.MeasureQuality
+_EXPERIMENTS = commands.Tune, commands.Sweep, commands.RecordRace, commands.MeasureQuality
 
 
 class Session(QObject):
@@ -41,6 +42,7 @@ class Session(QObject):
     moved = Signal()  # The engine is now on another machine.
     placement_changed = Signal()
     measured = Signal()  # At most once a second, and not while idle.
+    estimates_changed = Signal()
     logged = Signal()
     preferences_changed = Signal()  # Whoever changes them emits it, and the window saves them.
     warned = Signal(str)
@@ -61,6 +63,7 @@ class Session(QObject):
         self._plan_number = self._machine_number = 0
         self._lost_settings: Settings | None = None
         self._is_restarting = False
+        self._awaits_first_plan = True
         self._speeds_are_final = False  # A reply's or a bench's own outrank late samples.
         self.start_engine()
 
@@ -184,6 +187,7 @@ class Session(QObject):
         state.remote, state.settings, state.untuned = remote, kept.settings, kept.untuned
         state.machine = state.bandwidth = state.preview = state.refusal = state.rejected_edit = None
         state.telemetry, self._lost_settings, self._is_restarting = Telemetry(), None, False
+        self._awaits_first_plan = True
         self._forget_model()
         self.log(f"The engine now runs on {machine_name(remote)}")
         self.start_engine()
@@ -218,6 +222,15 @@ class Session(QObject):
 
     def measure_bandwidth(self) -> None:
         self.send(commands.ProbeBandwidth(), self._probed, title="Measuring memory bandwidth")
+
+    def measure_machine(self, *, again: bool = True) -> None:
+        """For the estimates of the present device and backend."""
+        command = commands.MeasureMachine(self.state.settings, again)
+        self.send(command, self._machine_measured, title="Measuring this machine")
+
+    def _machine_measured(self, event: events.Done) -> None:
+        self.replan()
+        self.estimates_changed.emit()
 
     def prove_placement(self) -> None:
         model = self.state.model
@@ -306,12 +319,19 @@ class Session(QObject):
             if isinstance(event, events.Planned):
                 state.preview, state.refusal = event.preview, None
                 state.idle_torch_bytes = event.idle_torch_bytes
+                self._measure_if_new(event.preview)
             elif event.kind not in ("CancelledError", "EngineError"):
                 state.preview, state.refusal = None, event
             else:
                 self._drop_outdated_plan()
                 self._report(event)
             self.changed.emit()
+
+    def _measure_if_new(self, preview: Preview) -> None:
+        is_first, self._awaits_first_plan = self._awaits_first_plan, False
+        is_unknown = not any(option.estimate for option in preview.review.formats)
+        if is_first and is_unknown and self.preferences.measure_bandwidth:
+            self.measure_machine(again=False)
 
     def _drop_outdated_plan(self) -> None:
         state = self.state

@@ -20,7 +20,8 @@ def differences(one: Settings, other: Settings) -> set[str]:
 
 def before_tuning(own: Settings, tuned: Settings) -> Settings:
     """A search from the history may be of another model than the panels hold."""
-    given = ("model", "task", "pooling", "draft", "context", "overcommit")
+    given = ("model", "task", "pooling", "context", "overcommit")
+    own = own if own.model == tuned.model else replace(own, draft=tuned.draft)
     return replace(own, **{name: getattr(tuned, name) for name in given})
 
 

@@ -1,6 +1,9 @@
 """The formats to choose from: a few that suit most people, and the rest behind a link."""
 
+from msgspec.structs import astuple
+
 from numadeck.formats import FORMATS
+from numadeck.protocol.figures import rough_rate
 from numadeck.protocol.reports import FormatOption
 from numadeck.units import format_bytes
 from numadeck_gui.formatting import joined
@@ -53,9 +56,14 @@ class FormatChips(ChipGrid):
         option = options[name]
         verdict = "fits" if option.fits else "does not fit"
         hint += f"\nPeaks at {format_bytes(option.peak_bytes)}, which {verdict}."
-        if speed := self._ceiling(option):
-            hint += f"\nEstimated from memory bandwidth: at most {speed} tokens a second."
-        detail = joined(format_bytes(option.weight_bytes), speed and f"≤{speed}/s")
+        speed = ""
+        if option.estimate and state.preview and state.preview.summary.task == "generate":
+            speed, prefill = map(rough_rate, astuple(option.estimate))
+            hint += f"\nEstimated, not measured: {speed} tokens a second, and {prefill} in prefill."
+        elif ceiling := self._ceiling(option):
+            speed = f"≤{ceiling}"
+            hint += f"\nEstimated from memory bandwidth: at most {ceiling} tokens a second."
+        detail = joined(format_bytes(option.weight_bytes), speed and f"{speed}/s")
         return Face(name, title, detail, hint, checked=name == quant, fits=option.fits)
 
     def _ceiling(self, option: FormatOption) -> str:

@@ -72,7 +72,7 @@ class ModelPanel(Panel):
             self.refresh()
 
     def open_library(self) -> None:
-        self.library.ask("Choose a model", self.choose)
+        self.library.ask("Choose a model", self.choose, sets_format=True)
 
     def open_folder(self) -> None:
         mode = QFileDialog.FileMode.Directory

@@ -7,6 +7,7 @@ import msgspec
 
 from numadeck.errors import StorageError
 from numadeck.folders import user_folder
+from numadeck.protocol.bench_report import Workload
 from numadeck.protocol.remote import Remote
 from numadeck.protocol.server_report import ServerOptions
 from numadeck.protocol.tune_report import TuneRequest
@@ -36,6 +37,8 @@ class Preferences(msgspec.Struct):
     model_folders: tuple[str, ...] = ()
     measure_bandwidth: bool = True  # At start, so that the first reply has its ceiling.
     tune: TuneRequest = TuneRequest()
+    tune_priority: str = ""  # One of Tune's presets. Until one is chosen, `tune` decides.
+    workload: Workload = Workload()
     tab: str = ""
     layout: dict[str, bytes] = {}  # Qt's saved geometry and splitter states, by name.
     server: ServerOptions = ServerOptions()  # Never with its key.

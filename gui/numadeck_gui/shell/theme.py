@@ -10,6 +10,7 @@ from PySide6.QtGui import QColor, QFont, QFontDatabase, QIcon, QImage, QPalette,
 from PySide6.QtWidgets import QApplication
 
 from numadeck.bundled import resource
+from numadeck.protocol.trace_report import PART_NAMES, PartName
 
 ThemeName = Literal["dark", "light"]
 Tone = Literal["text", "muted", "accent", "good", "warning", "bad"]
@@ -36,9 +37,17 @@ class Theme:
     bad: str
     bad_wash: str
     nodes: tuple[str, ...]  # Okabe and Ito's palette, which colour-blind readers can tell apart.
+    parts: tuple[str, ...]  # Of a token, in the order of `PART_NAMES`. None is a node's.
 
     def tone(self, tone: Tone) -> QColor:
         return QColor(getattr(self, tone))
+
+    def part(self, name: PartName) -> QColor:
+        return QColor(self.parts[PART_NAMES.index(name)])
+
+    def series(self, index: int) -> QColor:
+        """For curves and bars that stand for no node."""
+        return self.tone("accent") if index % 6 == 0 else self.node((1, 2, 3, 4, 7)[index % 6 - 1])
 
     def node(self, index: int | None) -> QColor:
         """The colour of a node or shard. None stands for memory that belongs to no node."""
@@ -51,6 +60,7 @@ DARK = Theme(
     accent="#9aa0ff", accent_fill="#5a5fe6", accent_wash="#282c52", good="#54d19f",
     warning="#f2c14e", warning_wash="#2b2617", bad="#ff8585", bad_wash="#2f1a20",
     nodes=("#56b4e9", "#e69f00", "#1fb78c", "#cc79a7", "#f0e442", "#2f84c6", "#e0691a", "#b4b9c6"),
+    parts=("#8489f5", "#4fd1c5", "#f08fc0", "#b9d96a", "#4a5270", "#f2c14e", "#c4cadb"),
 )  # fmt: skip
 LIGHT = Theme(
     "light", background="#eef0f6", surface="#ffffff", raised="#f4f5fa", border="#dde1ec",
@@ -58,6 +68,7 @@ LIGHT = Theme(
     accent="#4a4fd6", accent_fill="#5257e0", accent_wash="#e7e8fd", good="#087a55",
     warning="#94600a", warning_wash="#fdf5e0", bad="#c22d3a", bad_wash="#fdeced",
     nodes=("#2f9bdb", "#e69f00", "#009e73", "#cc79a7", "#c9bb12", "#005a91", "#d55e00", "#6c7385"),
+    parts=("#5257e0", "#1aa89b", "#d9589b", "#86ab2b", "#c3c9d9", "#d99a12", "#5a637a"),
 )  # fmt: skip
 
 _FONTS: dict[TextStyle, tuple[int, QFont.Weight]] = {

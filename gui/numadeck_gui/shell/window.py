@@ -13,6 +13,7 @@ from numadeck.settings import Settings
 from numadeck_gui.charts.dashboard import Dashboard
 from numadeck_gui.link.session import Session
 from numadeck_gui.link.silence import SilenceNotice
+from numadeck_gui.link.watch import ActivityWatch
 from numadeck_gui.panels.device import DevicePanel
 from numadeck_gui.panels.model import ModelPanel
 from numadeck_gui.panels.quantization import QuantizationPanel
@@ -69,12 +70,12 @@ class Window(QMainWindow):
         self.silence = SilenceNotice(session)
         self.device, self.model = DevicePanel(session), ModelPanel(session)
         self.quantization = QuantizationPanel(session)
-        self.dashboard = Dashboard(session)
-        self.tasks, self.placement = TaskTab(session), PlacementView(session)
+        self.dashboard, watch = Dashboard(session), ActivityWatch(session)
+        self.tasks, self.placement = TaskTab(session), PlacementView(session, watch)
         self.serve = ServeView(session)
         self.log = LogView(session)
         self.tabs = QTabWidget()
-        self.workbench = Workbench(session, self, self.tabs, self.toolbar.profile)
+        self.workbench = Workbench(session, watch, self, self.tabs, self.toolbar.profile)
         for view, title in (
             (self.tasks, "Chat"),
             (self.placement, "Placement"),

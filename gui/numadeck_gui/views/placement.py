@@ -1,17 +1,21 @@
 """Where the model lies: planned, loading, and as the kernel finds it."""
 
 from PySide6.QtCore import Signal
-from PySide6.QtGui import QResizeEvent, QShowEvent
+from PySide6.QtGui import QHideEvent, QResizeEvent, QShowEvent
 from PySide6.QtWidgets import QCheckBox, QWidget
 
+from numadeck.protocol import commands
 from numadeck.protocol.reports import describe_shards
 from numadeck.units import format_bytes
 from numadeck_gui.charts.chart import Legend
 from numadeck_gui.formatting import rate
 from numadeck_gui.link.session import Session
+from numadeck_gui.link.watch import ActivityWatch
+from numadeck_gui.model.prompts import PROMPTS
 from numadeck_gui.model.state import State
 from numadeck_gui.shell.theme import Tone
 from numadeck_gui.views.heat_map import HeatMap
+from numadeck_gui.views.live_view import LiveView
 from numadeck_gui.views.node_map import NodeMap, cards_in_a_row
 from numadeck_gui.views.tensor_map import TensorMap
 from numadeck_gui.widgets.advice import AdviceList
@@ -19,6 +23,7 @@ from numadeck_gui.widgets.controls import Button, set_available
 from numadeck_gui.widgets.layout import STRETCH, column, row, scrolled
 from numadeck_gui.widgets.text import Label
 
+_REPLY_TOKENS = 256
 _SIDE_WIDTH = 264
 _GAPS_WIDTH = 60  # Margins, the gap between the columns, and a scroll bar.
 
@@ -26,15 +31,20 @@ _GAPS_WIDTH = 60  # Margins, the gap between the columns, and a scroll bar.
 class PlacementView(QWidget):
     crowding_changed = Signal()
 
-    def __init__(self, session: Session) -> None:
+    def __init__(self, session: Session, watch: ActivityWatch) -> None:
         super().__init__()
-        self._session = session
+        self._session, self._watch = session, watch
+        self._has_chosen = False  # Until then, work brings up the live view.
         self.is_crowded = False  # The node cards need more than one row.
         self.verdict = Label(wrap=True)
         self.check = Button("Check again", session.prove_placement, kind="link")
         self.nodes, self.tensors, self._legend = NodeMap(), TensorMap(), Legend()
+        self.live = LiveView(session, watch)
+        self.shows_live = Button("Live", self._choose_view, kind="link")
+        self.shows_live.setCheckable(True)
+        self.reply = Button("Run a reply", self._run_reply, kind="link")
         self.heat, self.advice = HeatMap(), AdviceList()
-        self.measure = Button("Measure", session.measure_bandwidth, kind="link")
+        self.measure = Button("Measure", self._measure, kind="link")
         self.ceiling = Label(style="small", tone="muted", wrap=True)
         at_start = QCheckBox("Measure when the window opens")
         at_start.setChecked(session.preferences.measure_bandwidth)
@@ -42,7 +52,8 @@ class PlacementView(QWidget):
         at_start.toggled.connect(session.preferences_changed)
 
         main = column(
-            row((self.verdict, 1), self.check),
+            row((self.verdict, 1), self.check, self.reply, self.shows_live, spacing=4),
+            (self.live, 100),
             self.nodes,
             self._legend,
             (self.tensors, 100),
@@ -59,10 +70,15 @@ class PlacementView(QWidget):
         self.setLayout(column(self.page))
         for signal in (session.changed, session.placement_changed, session.requests.work_changed):
             signal.connect(self.refresh)
+        watch.changed.connect(self._follow_work)
 
     def showEvent(self, event: QShowEvent) -> None:
         self.refresh()
+        self._watch.want(self, True)
         self._session.prove_placement()  # The KV cache has filled since the last look.
+
+    def hideEvent(self, event: QHideEvent) -> None:
+        self._watch.want(self, False)
 
     def resizeEvent(self, event: QResizeEvent) -> None:
         self._note_crowding()
@@ -81,7 +97,15 @@ class PlacementView(QWidget):
         can_prove = state.model is not None and state.model.preview.device.abilities.places_memory
         self.check.setVisible(can_prove and (state.proof is not None or not state.is_proving))
         self.nodes.show_nodes(state.topology, plan, state.proof)
-        self.tensors.setVisible(plan is not None)
+        is_live = self.shows_live.isChecked() and state.model is not None
+        self.live.setVisible(is_live)
+        self.nodes.setHidden(is_live)
+        self._legend.setHidden(is_live)
+        self.tensors.setVisible(plan is not None and not is_live)
+        self.shows_live.setVisible(state.model is not None)
+        set_available(self.shows_live, "", "Cores, reads and experts while the model works")
+        self.reply.setVisible(bool(state.model and state.model.preview.summary.task == "generate"))
+        set_available(self.reply, self._session.obstacle_to_engine, "Give the live view some work")
         if plan:
             self.tensors.show_weights(state.topology, plan, state.loaded_weights, state.proof)
         self._legend.show_keys(self.tensors.keys() if plan else ())
@@ -89,6 +113,28 @@ class PlacementView(QWidget):
         self.ceiling.setText(_ceiling(state))
         self.advice.show_advice(state.advice)
         set_available(self.measure, self._session.obstacle_to_probe)
+
+    def _measure(self) -> None:
+        self._session.measure_bandwidth()
+        if (preview := self._session.state.preview) and preview.review.formats[0].estimate:
+            self._session.measure_machine()
+
+    def _choose_view(self) -> None:
+        self._has_chosen = True
+        self.refresh()
+
+    def _follow_work(self) -> None:
+        if self._watch.latest and not (self._has_chosen or self.shows_live.isChecked()):
+            self.shows_live.setChecked(True)
+            self.refresh()
+        elif self._session.state.model is None:
+            self.shows_live.setChecked(False)
+
+    def _run_reply(self) -> None:
+        self.shows_live.setChecked(True)
+        self._session.mark("run")
+        command = commands.AskTogether(PROMPTS[:1], _REPLY_TOKENS)
+        self._session.send(command, lambda _: None, title="Running a reply")
 
     def _note_crowding(self) -> None:
         # Not by the cards' own width: that changes with the scroll bar, which this decides.

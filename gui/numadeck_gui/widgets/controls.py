@@ -122,6 +122,10 @@ class Choice(QComboBox):
             item.setToolTip(tip(reason))
             self._items.appendRow(item)
 
+    @property
+    def value(self) -> Any:
+        return self._options[self.currentIndex()].value
+
     def set_value(self, value: object) -> None:
         """Select a value. One from elsewhere, such as the command line, joins the list."""
         values = [option.value for option in self._options]

@@ -114,6 +114,9 @@ class Table(QTableView):
         self._rows.renew()
         self.selectRow(0)
 
+    def shows(self, at: int) -> bool:
+        return at in self._rows.shown
+
     def select(self, at: int) -> None:
         """Select a row by its place in the rows that were given, without scrolling to it."""
         self.setAutoScroll(False)

@@ -1,51 +1,51 @@
 """The Bench action: time the present settings, loading them first if need be."""
 
+from msgspec.structs import replace
+from PySide6.QtWidgets import QWidget
+
 from numadeck.protocol import commands, events
-from numadeck.protocol.bench_report import Workload
-from numadeck_gui.formatting import joined, rate
+from numadeck_gui.formatting import counted, joined, rate
+from numadeck_gui.link.loading_first import LoadingFirst
 from numadeck_gui.link.session import Session
 from numadeck_gui.widgets.controls import Button, set_available
+from numadeck_gui.widgets.dialog import Dialog
+from numadeck_gui.widgets.layout import STRETCH, column
+from numadeck_gui.workbench.workload_fields import WorkloadFields
 
-_USUAL = Workload()
+
+class BenchOptions(Dialog):
+    def __init__(self, parent: QWidget, session: Session, bench: Button) -> None:
+        super().__init__(parent, "Bench", "Random tokens, without sampling. Sweeps use these too.")
+        self.fields = WorkloadFields(session)
+        self.start = Button("Bench", self.accept, kind="primary")
+        self.accepted.connect(bench.click)
+        self.arrange(column(self.fields, STRETCH), STRETCH, self.start)
+        self.resize(680, 190)
 
 
 class BenchButton(Button):
     def __init__(self, session: Session) -> None:
-        super().__init__("Bench", self._start, kind="link")
+        loading = LoadingFirst(session, self._measure)
+        super().__init__("Bench", loading.start, kind="link")
         self._session = session
-        self._awaits_load = False
-        session.requests.work_changed.connect(self._refresh)
-        session.changed.connect(self._refresh)
+        for signal in (session.requests.work_changed, session.changed, session.preferences_changed):
+            signal.connect(self._refresh)
         self._refresh()
 
-    def _is_loaded(self) -> bool:
-        return self._session.state.model is not None and not self._session.state.changed
-
-    def _start(self) -> None:
-        if self._session.obstacle_to_work:
-            return  # The click entered a value that was rejected.
-        if self._is_loaded():
-            self._measure()
-        else:
-            self._session.load()
-            self._awaits_load = True
-
     def _refresh(self) -> None:
+        own = self._session.preferences.workload
         hint = (
-            f"Load these settings, and time {_USUAL.prefill} tokens of prefill and "
-            f"{_USUAL.decode} of decode, {_USUAL.repeats} times (Ctrl+B)"
+            f"Load these settings, and time {own.prefill} tokens of prefill and {own.decode} of "
+            f"decode at depth {own.depth} for {counted(own.users, 'user')}, "
+            f"{counted(own.repeats, 'time')} (Ctrl+B)"
         )
         set_available(self, self._session.obstacle_to_work, hint)
-        if self._awaits_load and not self._session.state.is_loading:
-            self._awaits_load = False
-            if self._is_loaded():
-                self._measure()
 
     def _measure(self) -> None:
         session, state = self._session, self._session.state
         assert state.model is not None
-        context = state.model.preview.review.plan.cache.context
-        workload = Workload(min(_USUAL.prefill, context), min(_USUAL.decode, context))
+        context, own = state.model.preview.review.plan.cache.context, session.preferences.workload
+        workload = replace(own, prefill=min(own.prefill, context), decode=min(own.decode, context))
         session.mark("bench")
         session.send(commands.Bench(workload), self._show, title=f"Timing {state.model_name}")
 

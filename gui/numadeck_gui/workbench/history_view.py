@@ -1,4 +1,4 @@
-"""The History tab: past runs to overlay, reuse and export."""
+"""The History tab: past runs to compare, reuse and export."""
 
 import time
 from collections.abc import Callable
@@ -13,9 +13,9 @@ from PySide6.QtWidgets import QFileDialog, QLineEdit, QMenu, QStackedLayout, QWi
 from numadeck.errors import NumadeckError
 from numadeck.monitor import WarningCollector
 from numadeck.protocol.runs import Run, RunKind
-from numadeck.protocol.tune_report import TuneReport
 from numadeck.records.history import History
 from numadeck.records.history_export import export_runs
+from numadeck.records.report import MOST_RUNS, write_report
 from numadeck.storage import write_atomically
 from numadeck_gui.formatting import counted, formats_label, joined, short_name
 from numadeck_gui.link.session import Session
@@ -28,6 +28,7 @@ from numadeck_gui.widgets.notice import Notice
 from numadeck_gui.widgets.table import Figure, Row
 from numadeck_gui.widgets.text import Line
 from numadeck_gui.workbench import wording
+from numadeck_gui.workbench.comparison import Comparison
 from numadeck_gui.workbench.disk import Disk
 from numadeck_gui.workbench.keyed_table import KeyedTable
 from numadeck_gui.workbench.overlay_chart import RUN_NAMES, SERIES, OverlayChart
@@ -36,18 +37,17 @@ PAGE = 100
 _HEADERS = ("Model", "Run", "Format", "Decode", "Prefill", "Memory", "KL", "When")
 _RELOAD_MS = 250
 _PICTURE_SCALE = 2
+_BARS = Option("bars", "Compare")
 
 
 class HistoryView(QWidget):
     """Reads only the newest page, and only while it can be seen."""
 
-    def __init__(
-        self, session: Session, disk: Disk, open_search: Callable[[TuneReport], None]
-    ) -> None:
+    def __init__(self, session: Session, disk: Disk, open_details: Callable[[Run], None]) -> None:
         super().__init__()
-        self._session, self._disk, self._open_search = session, disk, open_search
+        self._session, self._disk, self._open_details = session, disk, open_details
         self.runs: dict[str, Run] = {}
-        self._limit, self._series = PAGE, "decode_tps"
+        self._limit, self._series = PAGE, _BARS.value
         self._kind: RunKind | None = None
         self._follows_newest = True
         self.reload_timer = single_shot(self, _RELOAD_MS, self._reload)
@@ -74,7 +74,9 @@ class HistoryView(QWidget):
         picture = self._picture() if suffix == ".png" else None
 
         def write() -> None:
-            if picture is None:
+            if suffix == ".html":
+                write_report(runs[:MOST_RUNS], path)
+            elif picture is None:
                 export_runs(matching() if everything else runs, path)
             else:
                 buffer = QBuffer()
@@ -91,13 +93,14 @@ class HistoryView(QWidget):
         self.kind.setAccessibleName("Kind of run")
         self.kind.edited.connect(self._filter)
         self.series = Choice()
-        self.series.setAccessibleName("Samples to overlay")
+        self.series.setAccessibleName("What the chart shows")
         self.series.edited.connect(self._choose_series)
         self.export = Button("Export runs", icon="chevron-down")
         menu = QMenu(self.export)
         self._exports = [
             menu.addAction(text, partial(self._ask_where, suffix, everything))
             for text, suffix, everything in (
+                ("Selected runs as a report (HTML)…", ".html", False),
                 ("The chart as PNG…", ".png", False),
                 ("Selected runs as JSON…", ".json", False),
                 ("Selected runs as CSV…", ".csv", False),
@@ -109,7 +112,10 @@ class HistoryView(QWidget):
         return frame(row((self.search, 3), (self.kind, 1), (self.series, 1), self.export))
 
     def _build_results(self) -> QWidget:
-        self.chart = OverlayChart()
+        self.chart, self.comparison = OverlayChart(), Comparison()
+        self._charts = QStackedLayout()
+        self._charts.addWidget(self.comparison)
+        self._charts.addWidget(self.chart)
         self.table = KeyedTable("Runs", several=True)
         self.table.picked.connect(self._picked)
         self.detail = Line()
@@ -120,7 +126,7 @@ class HistoryView(QWidget):
         shortcut = QShortcut(Qt.Key.Key_Delete, self.table, self.delete.click)
         shortcut.setContext(Qt.ShortcutContext.WidgetShortcut)
         footer = row((self.detail, 1), self.older, self.trials, self.use, self.delete, spacing=4)
-        return frame(column((self.chart, 5), (self.table, 4), footer))
+        return frame(column((self._charts, 5), (self.table, 4), footer))
 
     def _filter(self, kind: RunKind | None) -> None:
         self._kind, self._limit = kind, PAGE
@@ -146,7 +152,8 @@ class HistoryView(QWidget):
         self.table.show_keyed(_HEADERS, {run.id: _row(run) for run in runs})
         if runs and (self._follows_newest or not self.table.chosen):
             series = next((name for name in SERIES if name in runs[0].samples), "")
-            self.table.choose([run.id for run in runs if series in run.samples][:3])
+            alike = [run.id for run in runs if series in run.samples]
+            self.table.choose(alike[:3] or [runs[0].id])
         self.older.setVisible(len(runs) + len(problems.warnings) >= self._limit)
         self._pages.setCurrentIndex(int(bool(runs)))
         if self._kind or self.search.text().strip():
@@ -174,18 +181,26 @@ class HistoryView(QWidget):
     def _show_choice(self) -> None:
         runs = self._chosen()
         present = [name for name in SERIES if any(name in run.samples for run in runs)]
-        series = self._series if self._series in present or not present else present[0]
-        self.series.set_options(Option(name, SERIES[name].title) for name in present or [series])
+        has_rates = any("decode_tps" in run.metrics or "prefill_tps" in run.metrics for run in runs)
+        options = [_BARS] * (has_rates or not present)
+        options += [Option(name, f"Samples: {SERIES[name].title}") for name in present]
+        series = next((o.value for o in options if o.value == self._series), options[0].value)
+        self.series.set_options(options)
         self.series.set_value(series)
-        self.chart.show_runs(runs, series)
+        self._charts.setCurrentIndex(int(series != _BARS.value))
+        if series == _BARS.value:
+            self.comparison.show_runs(runs)
+        else:
+            self.chart.show_runs(runs, series)
         for action, needs in zip(
-            self._exports, (self.chart.runs, runs, runs, self.runs, self.runs), strict=True
+            self._exports, [runs] * 4 + [list(self.runs.values())] * 2, strict=True
         ):
             action.setEnabled(bool(needs))
         one = runs[0] if len(runs) == 1 else None
         set_available(self.use, "" if one else "Select one run.", "Put them in the panels")
         set_available(self.delete, "" if runs else "Select some runs.")
-        self.trials.setVisible(bool(one and one.tune))
+        self.trials.setVisible(bool(one and (one.tune or one.sweep)))
+        self.trials.relabel("Show its curves" if one and one.sweep else "Show its trials")
         if one:
             setup = wording.describe_setup(one.setup)
             self.detail.show_text(joined(setup, one.machine, f"numadeck {one.version}"))
@@ -195,8 +210,7 @@ class HistoryView(QWidget):
             )
 
     def _show_trials(self) -> None:
-        if report := self._chosen()[0].tune:
-            self._open_search(report)
+        self._open_details(self._chosen()[0])
 
     def _use_settings(self) -> None:
         self._session.use_settings(self._chosen()[0].settings)
@@ -221,10 +235,11 @@ class HistoryView(QWidget):
         ask_for_path(self, "Export", QFileDialog.FileMode.AnyFile, then, f"numadeck-runs{suffix}")
 
     def _picture(self) -> QImage:
-        picture = QImage(self.chart.size() * _PICTURE_SCALE, QImage.Format.Format_RGB32)
+        chart = self.chart if self.chart.isVisible() else self.comparison
+        picture = QImage(chart.size() * _PICTURE_SCALE, QImage.Format.Format_RGB32)
         picture.setDevicePixelRatio(_PICTURE_SCALE)
         picture.fill(theme.current().surface)
-        self.chart.render(picture)
+        chart.render(picture)
         return picture
 
 

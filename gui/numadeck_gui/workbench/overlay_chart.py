@@ -7,15 +7,18 @@ import numpy as np
 import pyqtgraph as pg
 from PySide6.QtGui import QColor
 
+from numadeck.protocol.figures import plain_number, round_limit
 from numadeck.protocol.runs import Run
-from numadeck_gui.charts.chart import Chart, Key, Legend, pen, quarters, round_limit
+from numadeck_gui.charts.chart import Chart, Key, Legend, pen, quarters
 from numadeck_gui.formatting import joined, short_name
 from numadeck_gui.shell import theme
 from numadeck_gui.widgets.layout import clear, frame, grid
-from numadeck_gui.workbench.wording import plain_number, tell_apart
+from numadeck_gui.workbench.wording import tell_apart
 
 RUN_NAMES = {
     "bench": "Bench",
+    "sweep": "Sweep",
+    "trace": "Trace",
     "tune": "Tune",
     "quality": "Quality",
     "generate": "Reply",
@@ -68,7 +71,7 @@ class OverlayChart(Chart):
     def draw(self) -> bool:
         series, colours = SERIES[self._series], theme.current()
         self.unit.setText(f"{series.title}, {series.unit}" if self.runs else "")
-        palette = [colours.tone("accent"), *map(colours.node, (1, 2, 3, 4, 7))]
+        palette = list(map(colours.series, range(MOST_RUNS)))
         self._name_runs(series, palette)
         for at in range(MOST_RUNS):
             self.curves[at].setVisible(at < len(self.runs))

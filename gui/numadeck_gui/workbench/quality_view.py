@@ -10,6 +10,7 @@ from PySide6.QtWidgets import QFileDialog, QStackedLayout, QWidget
 from numadeck.errors import NumadeckError
 from numadeck.protocol import commands, events
 from numadeck.protocol.events import Event, Failed
+from numadeck.protocol.figures import describe_kl, with_error
 from numadeck.protocol.quality_report import DEFAULT_TOKENS, MOST_TOKENS, Estimate, QualityReport
 from numadeck.protocol.shapes import random_source
 from numadeck.settings import Settings
@@ -29,7 +30,7 @@ from numadeck_gui.widgets.text import Line
 from numadeck_gui.workbench.disk import Disk
 from numadeck_gui.workbench.error_map import ErrorMap
 from numadeck_gui.workbench.token_text import TokenText
-from numadeck_gui.workbench.wording import describe_setup, with_error
+from numadeck_gui.workbench.wording import describe_setup
 
 _BUNDLED, _ANOTHER = Option("bundled", "Bundled text"), Option("another", "A file of your own…")
 
@@ -166,7 +167,9 @@ class QualityView(QWidget):
         self.errors.show_report(report)
         read = f"{counted(report.predicted_tokens, 'token')} of {report.text_name}"
         size = format_bytes(report.weight_bytes)
-        self._subject = joined(short_name(settings.model), self._setup, size, read)
+        self._subject = joined(
+            describe_kl(kl.value).capitalize(), short_name(settings.model), self._setup, size, read
+        )
         self._session.log(joined(f"KL {with_error(kl)}", self._subject))
         self._pages.setCurrentIndex(1)
 

@@ -8,6 +8,7 @@ from PySide6.QtCore import QEvent, Qt
 from PySide6.QtGui import QTextBlockFormat, QTextCharFormat, QTextCursor
 from PySide6.QtWidgets import QFrame, QSizePolicy, QTextEdit
 
+from numadeck.protocol.figures import plain_number
 from numadeck.protocol.quality_report import TokenDifference
 from numadeck_gui.charts.chart import Key, Legend
 from numadeck_gui.formatting import joined
@@ -15,7 +16,6 @@ from numadeck_gui.shell import theme
 from numadeck_gui.widgets.controls import Button, set_available
 from numadeck_gui.widgets.layout import column, row
 from numadeck_gui.widgets.text import Label, Line, tip
-from numadeck_gui.workbench.wording import plain_number
 
 _PAGE = 2048  # Tokens laid out at once, however long the text is.
 _FULL_KL = 1.0  # One scale for every run, so that a better format looks paler.

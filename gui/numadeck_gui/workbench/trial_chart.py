@@ -7,9 +7,10 @@ import pyqtgraph as pg
 from PySide6.QtCore import QEvent, QObject, QPointF, QRectF, Signal
 from PySide6.QtGui import QMouseEvent
 
+from numadeck.protocol.figures import round_limit
 from numadeck.protocol.quality_report import Estimate
 from numadeck.protocol.tune_report import Trial, TuneReport
-from numadeck_gui.charts.chart import Chart, Key, pen, quarters, round_limit
+from numadeck_gui.charts.chart import Chart, Key, pen, quarters
 from numadeck_gui.shell import theme
 from numadeck_gui.widgets.text import text_width
 

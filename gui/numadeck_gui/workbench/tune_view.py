@@ -8,6 +8,8 @@ from PySide6.QtWidgets import QStackedLayout, QWidget
 
 from numadeck.protocol import commands, events
 from numadeck.protocol.events import Event, Failed
+from numadeck.protocol.figures import BALANCED_KL, BEST_KL, describe_kl
+from numadeck.protocol.shapes import random_source
 from numadeck.protocol.tune_report import Trial, TuneReport, TuneRequest
 from numadeck.settings import Settings
 from numadeck.units import format_bytes
@@ -19,7 +21,7 @@ from numadeck_gui.widgets.controls import Button, Choice, Field, Number, Option,
 from numadeck_gui.widgets.layout import STRETCH, EmptyState, column, frame, row
 from numadeck_gui.widgets.notice import Notice
 from numadeck_gui.widgets.table import Figure
-from numadeck_gui.widgets.text import Label, Line
+from numadeck_gui.widgets.text import Label, Line, tip
 from numadeck_gui.workbench import wording
 from numadeck_gui.workbench.keyed_table import KeyedTable
 from numadeck_gui.workbench.trial_chart import TrialChart, goal_speed
@@ -27,10 +29,28 @@ from numadeck_gui.workbench.trial_chart import TrialChart, goal_speed
 _GOALS = (
     Option("decode", "Fastest decode"),
     Option("prefill", "Fastest prefill"),
+    Option("users", "Most for many users"),
     Option("memory", "Least memory"),
 )
+_OWN = Option("own", "Your own floor")
+_PRIORITIES = (
+    Option("fastest", "Fastest"),
+    Option("balanced", "Balanced"),
+    Option("best", "Best quality"),
+    _OWN,
+)
+_FLOORS = {"fastest": None, "balanced": BALANCED_KL, "best": BEST_KL}
 _HEADERS = ("Settings", "Result", "Decode, tok/s", "Prefill, tok/s", "Memory", "KL")
-_RESULTS = ("Best", "Tie", "Frontier", "Beaten", "Below floor", "Skipped", "Failed")
+_RESULTS = (
+    "Best",
+    "Tie",
+    "Too noisy to tell",
+    "Frontier",
+    "Beaten",
+    "Below floor",
+    "Skipped",
+    "Failed",
+)
 _OUTCOMES = {
     "running": "searching",
     "complete": "finished",
@@ -81,16 +101,27 @@ class TuneView(QWidget):
         self.cap = Number(1, 1 << 24, 64, blank="None")
         self.floor = Number(0.0001, 100, 0.01, 4, blank="None")
         self.budget = Number(1, 86_400, 15)
-        self.cap.start, self.floor.start = 1024, 0.05
+        self.cap.start, self.floor.start = 1024, BALANCED_KL
+        self.priority, self.users = Choice(_PRIORITIES), Number(2, 256)
+        unchosen = "balanced" if request.max_kl is None else _OWN.value
+        kept = self._session.preferences.tune_priority
+        self.priority.set_value(kept if kept in (*_FLOORS, _OWN.value) else unchosen)
+        self.users.set_value(request.users)
+        for choice in (self.goal, self.priority):
+            choice.edited.connect(self._refresh)
         self.goal.set_value(request.goal)
         self.cap.set_value(request.memory_cap and request.memory_cap / 2**20)
         self.floor.set_value(request.max_kl)
         self.budget.set_value(request.budget_s)
         floor_hint = "The most KL divergence from the source weights that a winner may have."
+        self._floor_field = Field("KL at most", self.floor, floor_hint)
+        self._users_field = Field("Users", self.users, "How many get replies at once.")
         return [
             Field("Goal", self.goal, "What the winner is best at."),
+            self._users_field,
+            Field("Priority", self.priority),
+            self._floor_field,
             Field("Memory cap, MiB", self.cap, "Plans that peak above this are skipped."),
-            Field("Quality floor, KL at most", self.floor, floor_hint),
             Field("Time budget, seconds", self.budget, "It starts after any download."),
         ]
 
@@ -98,7 +129,8 @@ class TuneView(QWidget):
         self.figure = Label(style="figure", tone="accent")
         self.headline, self.detail = Line(style="strong", tone="text"), Line(style="body")
         self.apply = Button("Apply", self._apply, kind="primary", icon="load")
-        words = column(self.headline, self.detail, spacing=2)
+        self.loss = Line(style="body")
+        words = column(self.headline, self.detail, self.loss, spacing=1)
         verdict = row(self.figure, (words, 1), self.apply, spacing=16, margins=(14, 9, 12, 9))
         self.charts = TrialChart("memory"), TrialChart("quality")
         self.table = KeyedTable("Trials")
@@ -115,10 +147,10 @@ class TuneView(QWidget):
         if self._number is not None:
             session.requests.cancel(self._number)
             return
-        cap, goal = self.cap.number(), _GOALS[self.goal.currentIndex()].value
+        cap, goal, users = self.cap.number(), self.goal.value, int(self.users.value())
         memory_cap = int(cap * 2**20) if cap else None
-        request = TuneRequest(goal, self.budget.value(), memory_cap, self.floor.number())
-        session.preferences.tune = request
+        request = TuneRequest(goal, self.budget.value(), memory_cap, self._floor(), users)
+        session.preferences.tune, session.preferences.tune_priority = request, self.priority.value
         session.preferences_changed.emit()
         self.notice.hide()
         session.mark("tune")
@@ -133,6 +165,23 @@ class TuneView(QWidget):
         self.table.choose(())
         self._show_report()
         self.start.setFocus()
+
+    def _floor(self) -> float | None:
+        if self.priority.value == _OWN.value:
+            return self.floor.number()
+        return None if self._lacks_quality() else _FLOORS[self.priority.value]
+
+    def _lacks_quality(self) -> bool:
+        state = self._session.state
+        is_random = random_source(state.settings.model) is not None
+        return is_random or bool(state.preview and state.preview.summary.task != "generate")
+
+    def _describe_floor(self) -> str:
+        if (floor := self._floor()) is not None:
+            return f"The winner may have a KL of {floor:g}: {describe_kl(floor)}."
+        if self._lacks_quality():
+            return "This model has no quality to measure, so the fastest wins."
+        return "The fastest wins, whatever it loses in quality."
 
     def _follow(self, event: Event) -> None:
         if isinstance(event, events.TuneUpdated):
@@ -166,8 +215,11 @@ class TuneView(QWidget):
             self.notice.hide()  # The banner explains it.
         hint = "Stop, and keep what was measured (Esc)" if is_running else "Unloads the model first"
         set_available(self.start, "" if is_running else self._session.obstacle_to_work, hint)
-        for control in (self.goal, self.cap, self.floor, self.budget):
+        for control in (self.goal, self.users, self.priority, self.cap, self.floor, self.budget):
             control.setEnabled(not is_running)
+        self._floor_field.setVisible(self.priority.value == _OWN.value)
+        self._users_field.setVisible(self.goal.value == "users")
+        self.priority.setToolTip(tip(self._describe_floor()))
         trial = self._trial()
         reason = "" if trial and trial.decode_tps else "Select a trial that was measured."
         set_available(self.apply, self._session.obstacle_to_engine or reason, "Load these settings")
@@ -176,8 +228,9 @@ class TuneView(QWidget):
         else:
             self.empty.show_text(
                 f"Find the best settings for {short_name(state.settings.model)}",
-                "Tune tries formats, KV types, threads, nodes, placements, batch sizes and "
-                "backends,\nand measures the speed, memory and quality of each.",
+                "Tune tries formats, threads, nodes, placements, drafting, KV types, batch sizes "
+                "and backends,\nand measures the speed, memory and quality of each.\n\n"
+                + self._describe_floor(),
             )
 
     def _show_report(self) -> None:
@@ -222,6 +275,11 @@ class TuneView(QWidget):
         trial = self._trial()
         for chart in self.charts:
             chart.show_report(report, trial.number if trial and self.table.chosen else None)
+        self.loss.setVisible(bool(trial and trial.kl))
+        if trial and trial.kl:
+            self.loss.show_text(
+                _loss(trial), "warning" if trial.kl.value > BALANCED_KL else "muted"
+            )
         if trial is None:
             self.figure.setText("–")
             self.headline.show_text(f"No trial meets the limits{' yet' * self.is_running}")
@@ -244,6 +302,7 @@ def _result(report: TuneReport, trial: Trial) -> Figure:
     holds = (
         trial.number == report.best,
         trial.number in report.ties,
+        trial.number in report.unsettled,
         trial.number in report.frontier and trial.status == "ok",
         *(trial.status == status for status in ("ok", "below_floor", "skipped", "failed")),
     )
@@ -265,10 +324,20 @@ def _standing(report: TuneReport, trial: Trial) -> str:
         if speeds[0] and speeds[1]:
             parts.insert(0, f"{speeds[0].value / speeds[1].value:.2f}× the speed")
         gain = f"{' and '.join(parts)} you began with"
-    agreement = f"same top token {trial.top1.value:.0%}" if trial.top1 else ""
     ties = ""
     if trial.number == report.best and report.ties:
         ties = f"ties with {counted(len(report.ties), 'other')}"
     elif trial.number in report.ties:
         ties = "within noise of the best"
-    return joined(gain, agreement, ties)
+    elif trial.number in report.unsettled:
+        ties = "too noisy to tell from the best; a longer budget would settle it"
+    return joined(gain, ties)
+
+
+def _loss(trial: Trial) -> str:
+    change = trial.perplexity_change
+    return joined(
+        f"Quality: {describe_kl(trial.kl.value)}" if trial.kl else "",
+        f"same top token {trial.top1.value:.0%}" if trial.top1 else "",
+        "" if change is None else f"perplexity {change:+.1%}",
+    )

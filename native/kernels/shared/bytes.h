@@ -33,6 +33,13 @@ NUMADECK_INLINE Words spread_bits(Words bits, int first, uint8_t value) {
   return bits_as<Words>((bytes & masks) == masks) & (value * kEachByte);
 }
 
+// In each byte, the bits of `mask` from bit `from` on, moved to bit `to`. If both are known to the
+// compiler, that is one shift at most.
+NUMADECK_INLINE Words moved_bits(Words bytes, unsigned from, unsigned to, uint32_t mask) {
+  const unsigned down = from > to ? from - to : 0, up = from > to ? 0 : to - from;
+  return bytes >> down << up & (mask << to) * kEachByte;
+}
+
 NUMADECK_INLINE Floats field(Words bits, unsigned first, int count) {
   return to_floats(bits_as<Ints>(bits >> first & ((1 << count) - 1)));
 }

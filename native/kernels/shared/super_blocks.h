@@ -13,8 +13,7 @@ struct Block<Format::q6_k> : BlockBase<Format::q6_k, 63, 32, 2> {
     const size_t side = sub_block / 4;
     const unsigned quarter = sub_block % 4;
     const Words low = stored(16 * side + quarter % 2 * 8, k) >> (quarter / 2 * 4);
-    const Words high = stored(8 * side, 32 + k) >> (2 * quarter);
-    return (low & kLowNibbles) | ((high << 4) & 0x30303030);
+    return (low & kLowNibbles) | moved_bits(stored(8 * side, 32 + k), 2 * quarter, 4, 3);
   }
   NUMADECK_INLINE Floats scale(int part) const {
     const Words at_top = stored(48 + sub_block / 2) << (24 - 16 * (sub_block % 2) - 8 * part);
@@ -47,7 +46,7 @@ struct OffsetBlock : BlockBase<kFormat, kTopByte> {
 template <>
 struct Block<Format::q5_k> : OffsetBlock<Format::q5_k, 31> {
   NUMADECK_INLINE Words word(int k) const {
-    return paired_nibbles(11, k) | (stored(3 + k) >> sub_block & kEachByte) << 4;
+    return paired_nibbles(11, k) | moved_bits(stored(3 + k), sub_block, 4, 1);
   }
 };
 
@@ -73,13 +72,15 @@ template <>
 struct Block<Format::q3_k> : BlockBase<Format::q3_k, 7, 4, 2> {
   NUMADECK_INLINE Words word(int k) const {
     const Words low = stored(sub_block / 4 * 8, 8 + k) >> sub_block % 4 * 2 & 3 * kEachByte;
-    return low | (stored(k) >> sub_block & kEachByte) << 2;
+    return low | moved_bits(stored(k), sub_block, 2, 1);
   }
+  // Four scales are put together at once, as bytes.
   NUMADECK_INLINE Floats scale(int part) const {
-    const unsigned run = 2 * sub_block + part, shift = run % 4 * 8;
-    const Words low = stored(24 + run / 4 % 2) >> (shift + run / 8 * 4) & 15;
-    const Words high = stored(26) >> (shift + run / 4 * 2) & 3;
-    return half(0) * to_floats(bits_as<Ints>(low | high << 4) - 32);
+    const unsigned four = sub_block / 2;
+    const Words low = moved_bits(stored(24 + four % 2), four / 2 * 4, 2, 15);
+    const Words times_4 = (low | moved_bits(stored(26), 2 * four, 6, 3)) ^ 128 * kEachByte;
+    const Words at_top = times_4 << (24 - 16 * (sub_block % 2) - 8 * part);
+    return half(0) * to_floats(bits_as<Ints>(at_top) >> 26);
   }
 };
 

@@ -132,7 +132,8 @@ class NativeBackend(Backend):
 
     def _run(self, batch: Batch, monitor: Monitor | None) -> None:
         has_tokens = self.program.vocabulary is not None
-        if not self._loaded.decoder.step(
+        decoder, seen = self._loaded.decoder, batch.observation
+        if not decoder.step(
             [(len(s.inputs), s.position, s.pages, s.read_slot, s.write_slot) for s in batch.spans],
             cast(TokenIds, batch.inputs) if has_tokens else None,
             batch.given,
@@ -142,8 +143,11 @@ class NativeBackend(Backend):
             batch.hidden,
             batch.stop.cell,
             monitor.check if monitor else None,
+            *((seen.choices, seen.is_timed, seen.delay) if seen else ()),
         ):
             raise CancelledError
+        if seen and seen.is_timed:
+            seen.marks = decoder.marks()
 
     def multiply(self, weight: str, inputs: Floats) -> Floats:
         loaded = self._loaded

@@ -1,11 +1,12 @@
 """Loads a program's operations and cuts them into stages, with attention in between."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable
 from itertools import groupby
 from typing import Any
 
 from numadeck.architectures import operations as spec
 from numadeck.architectures import recurrent, sparse
+from numadeck.architectures.program import Operation as AnyOperation
 from numadeck.architectures.program import Program
 from numadeck.backends.torch import operations, recurrence, streams
 from numadeck.backends.torch.attention import Attention
@@ -20,9 +21,9 @@ from numadeck.backends.torch.stages import Stage
 from numadeck.settings import KvFormat
 
 Part = Stage | Attention | Spanwise
-_Step = Operation | Attention | Spanwise
+Step = Operation | Attention | Spanwise
 
-_PLAIN: dict[type, Callable[[Any, Loader], _Step]] = {
+_PLAIN: dict[type, Callable[[Any, Loader], Step]] = {
     spec.Embed: operations.Embed,
     spec.Normalize: operations.Normalize,
     spec.Multiply: operations.Multiply,
@@ -38,9 +39,9 @@ _PLAIN: dict[type, Callable[[Any, Loader], _Step]] = {
 }
 
 
-def load_parts(program: Program, loader: Loader, kv: KvFormat) -> list[Part]:
+def into_parts(loaded: Iterable[Step], program: Program) -> list[Part]:
     """A stage runs on into the next layer, so that a layer costs one call of compiled code."""
-    runs = [list(run) for _, run in groupby(_load_all(program, loader, kv), _run_kind)]
+    runs = [list(run) for _, run in groupby(loaded, _run_kind)]
     parts: list[Part] = []
     needed = {spec.HIDDEN, *program.outputs}
     for run in reversed(runs):
@@ -51,25 +52,28 @@ def load_parts(program: Program, loader: Loader, kv: KvFormat) -> list[Part]:
     return parts[::-1]
 
 
-def _run_kind(step: _Step) -> bool | Attention | Spanwise:
+def _run_kind(step: Step) -> bool | Attention | Spanwise:
     return step.is_static if isinstance(step, Operation) else step
 
 
-def _load_all(program: Program, loader: Loader, kv: KvFormat) -> Iterator[_Step]:
+def load_steps(program: Program, loader: Loader, kv: KvFormat) -> dict[Step, int]:
+    """In order, each with the place of its operation in the program."""
     kinds, memories = list(program.caches), dict[str, Remember]()
-    for op in program.operations:
+
+    def load(op: AnyOperation) -> list[Step]:
         match op:
             case spec.Attend():
                 format = CacheFormat(op.cache, kv, loader.dtype)
-                yield PrepareHeads(op, format, loader)
-                yield Attention(op, kinds.index(op.cache), format, loader)
+                heads = PrepareHeads(op, format, loader)
+                return [heads, Attention(op, kinds.index(op.cache), format, loader)]
             case sparse.Remember():
                 format = CacheFormat(op.cache, kv, loader.dtype)
                 memories[op.memory] = Remember(op, kinds.index(op.cache), format, loader)
-                yield memories[op.memory]
+                return [memories[op.memory]]
             case sparse.Choose():
-                yield Choose(op, memories, loader)
+                return [Choose(op, memories, loader)]
             case sparse.AttendSparse():
-                yield AttendSparse(op, memories, loader)
-            case _:
-                yield _PLAIN[type(op)](op, loader)
+                return [AttendSparse(op, memories, loader)]
+        return [_PLAIN[type(op)](op, loader)]
+
+    return {step: at for at, op in enumerate(program.operations) for step in load(op)}

@@ -17,6 +17,7 @@ from numadeck.backends.torch.compiler import Inductor, Script, compile_banned, o
 from numadeck.backends.torch.fast_paths import first_line
 from numadeck.backends.torch.memory import freeing_on_failure, give_back, is_out_of_memory
 from numadeck.backends.torch.network import Network
+from numadeck.backends.torch.stopwatch import Stopwatch
 from numadeck.errors import CancelledError, EngineError, NumadeckError
 from numadeck.hardware.compiling import requested_compile
 from numadeck.hardware.device_memory import set_memory_fraction
@@ -100,9 +101,18 @@ class TorchBackend(Backend):
 
         remedy = "Choose a smaller batch or context, or free memory on the device."
         with freeing_on_failure(self._device, "running the model", remedy):
-            hidden = self._hidden_states(batch, check, monitor.warn if monitor else self._warn)
-            check()
-            self._fill(batch, hidden)
+            seen = batch.observation
+            if seen and seen.is_timed:
+                inputs, stopwatch = self.model.prepare(batch), Stopwatch(seen, self._device)
+                self._fill(batch, self.model.run(inputs, check, stopwatch))
+                stopwatch.ended(len(self.program.operations))
+                seen.marks = stopwatch.marks()
+            else:
+                hidden = self._hidden_states(batch, check, monitor.warn if monitor else self._warn)
+                check()
+                self._fill(batch, hidden)
+            if seen and len(seen.choices):
+                seen.choices[:] = self.model.choices().numpy()
 
     @torch.inference_mode()
     def _load(self, request: LoadRequest, monitor: Monitor) -> None:

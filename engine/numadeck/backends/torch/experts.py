@@ -30,12 +30,14 @@ class RouteExperts(NormedOperation):
             for each in (routing.selection_bias, routing.expert_scales)
         )
         self._experts = [Network(op, loader, item) for item in range(op.count)]
+        self.chosen = torch.empty(0)  # By the latest step: [tokens, top_k].
 
     def __call__(self, values: Values) -> None:
         inputs, router = self._input(values), self._router
         # Router logits rounded to 16 bits would tie, and send tokens to other experts.
         logits = values[router].float() if isinstance(router, str) else router(inputs.float())[0]
         chosen, weights = self._route(logits, values)
+        self.chosen = chosen
         if len(inputs) == 1:
             outputs = torch.cat([self._experts[index](inputs) for index in chosen[0].tolist()])
         else:

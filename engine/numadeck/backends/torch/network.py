@@ -7,11 +7,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from numadeck.architectures.operations import Linear, RouteExperts
+from numadeck.architectures.operations import Linear
 from numadeck.backends.backend import LoadRequest
 from numadeck.backends.batch import Batch
-from numadeck.backends.torch.assembly import load_parts
+from numadeck.backends.torch.assembly import Step, into_parts, load_steps
 from numadeck.backends.torch.attention import Attention
+from numadeck.backends.torch.experts import RouteExperts
 from numadeck.backends.torch.feed import Feed, FeedBuilder, View
 from numadeck.backends.torch.heads import Rope
 from numadeck.backends.torch.layers import Projection
@@ -21,6 +22,7 @@ from numadeck.backends.torch.operations import POSITIONS, TOKENS, Values
 from numadeck.backends.torch.spanwise import Spanwise
 from numadeck.backends.torch.sparse import Remember
 from numadeck.backends.torch.stages import Stage
+from numadeck.backends.torch.stopwatch import Stopwatch
 from numadeck.monitor import Monitor
 
 
@@ -44,7 +46,9 @@ class Network:
         self.device, self.dtype = loader.device, loader.dtype
         self.fast_paths = loader.fast_paths
         self._cache = request.plan.cache
-        self._parts = load_parts(program, loader, self._cache.format)
+        self._places = load_steps(program, loader, self._cache.format)
+        self._parts = into_parts(self._places, program)
+        self._routings = [step for step in self._places if isinstance(step, RouteExperts)]
         self.stages = [part for part in self._parts if isinstance(part, Stage)]
         self.attentions = [part for part in self._parts if isinstance(part, Attention)]
         self._spanwise = [part for part in self._parts if isinstance(part, Spanwise)]
@@ -52,8 +56,7 @@ class Network:
         self.is_replayable = not self._spanwise and all(stage.is_static for stage in self.stages)
         self._given = {name: program.buffers[name] for name in program.given}
         self._outputs = program.outputs
-        routed = (op for op in program.operations if isinstance(op, RouteExperts))
-        self._indices = {op.routing.chosen for op in routed}
+        self._indices = {op.routing.chosen for op in program.routings}
         # Stages within attention, which gain only from a compiler that fuses operations.
         self.gathers = [each.gather for each in self.attentions if each.format.needs_decoding]
         self.head = Projection([program.head.linear], loader) if program.head else None
@@ -114,8 +117,13 @@ class Network:
                 feeds[view] = builder.fitted(attention.most_runs)
         return Inputs(values, ropes, feeds, batch)
 
-    def run(self, inputs: Inputs, check: Callable[[], None]) -> Tensor:
-        """Extend the caches and return the final hidden states. `check` may end that early."""
+    def run(
+        self, inputs: Inputs, check: Callable[[], None], stopwatch: Stopwatch | None = None
+    ) -> Tensor:
+        """Extend the caches and return the final hidden states. `check` may end that early.
+
+        A stopwatch needs the operations one by one, so nothing runs compiled.
+        """
         values = dict(inputs.values)
         for part in self._parts:
             check()
@@ -125,6 +133,20 @@ class Network:
                 part.run(values, inputs.batch.spans, inputs.batch.rope_angles)
             else:
                 values.update(inputs.ropes[part.rope] if part.rope else {})
-                part.run(values)
+                if stopwatch is None:
+                    part.run(values)
+                for step in part.steps if stopwatch else ():
+                    step(values)
+                    self._note_end(step, stopwatch)
+                continue
+            self._note_end(part, stopwatch)
         outputs = [values[name] for name in self._outputs]
         return outputs[0] if len(outputs) == 1 else torch.cat(outputs, 1)
+
+    def choices(self) -> Tensor:
+        """Of the latest step, as `Observation.choices`."""
+        return torch.cat([each.chosen.flatten() for each in self._routings]).cpu()
+
+    def _note_end(self, step: Step, stopwatch: Stopwatch | None) -> None:
+        if stopwatch:
+            stopwatch.ended(self._places[step])

@@ -9,7 +9,7 @@ from collections.abc import Generator
 from contextlib import closing
 from functools import partial
 from http import HTTPStatus
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Literal
 from urllib.parse import quote
 
 import msgspec
@@ -17,7 +17,9 @@ import msgspec
 from numadeck import __version__
 from numadeck.checkpoints.hub.background import in_background, pause
 from numadeck.checkpoints.hub.cache import Hash, Listing
-from numadeck.checkpoints.hub.failures import ForeignAnswerError, NetworkError, gated
+from numadeck.checkpoints.hub.failures import ForeignAnswerError, NetworkError, gated, is_offline
+from numadeck.checkpoints.library_entry import LibraryEntry
+from numadeck.errors import CheckpointError, SettingsError
 from numadeck.limits import MIB
 from numadeck.monitor import Monitor
 
@@ -27,6 +29,8 @@ if TYPE_CHECKING:
 RANGE_BYTES = 256 * MIB  # The hub's CDN refuses to send a huge file in one answer.
 RETRIES = 5
 RETRY_SECONDS = 1.0
+SEARCH_RESULTS = 12
+_LONGEST_SEARCH = 200
 
 
 class _Revision(msgspec.Struct):
@@ -56,6 +60,40 @@ def list_repo(
 
     [answer] = in_background(request, repo, monitor)
     return answer
+
+
+def search_repos(text: str, monitor: Monitor) -> list[LibraryEntry]:
+    """The most downloaded models whose names match."""
+
+    def request() -> Generator[LibraryEntry, None, None]:
+        from huggingface_hub import HfApi
+
+        for found in HfApi(_endpoint(), headers=_headers()).list_models(
+            search=text, sort="downloads", limit=SEARCH_RESULTS, expand=["config", "gguf"]
+        ):
+            config, gguf = found.config or {}, found.gguf or {}
+            names = gguf.get("architecture"), *(config.get("architectures") or ())
+            architecture, kind = (
+                str(next(filter(None, names), "")),
+                str(config.get("model_type", "")),
+            )
+            stored: Literal["gguf", "safetensors"] = "gguf" if gguf else "safetensors"
+            yield LibraryEntry(
+                found.id, found.id, "hub search", stored, architecture, 0, True, kind
+            )
+
+    if not 0 < len(text := text.strip()) <= _LONGEST_SEARCH:
+        raise SettingsError(f"A search takes from 1 to {_LONGEST_SEARCH} characters of a name.")
+    if is_offline():
+        raise CheckpointError(
+            "The hub cannot be searched, because HF_HUB_OFFLINE keeps this machine offline.",
+            "Unset that variable, or choose a model from the library.",
+        )
+    try:
+        return list(in_background(request, f"The search for {text!r}", monitor))
+    except NetworkError as error:
+        cause = "The hub cannot be reached, so this machine may be offline."
+        raise CheckpointError(cause, "The library's models work without it.") from error
 
 
 def stream_range(

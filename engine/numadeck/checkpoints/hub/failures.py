@@ -27,8 +27,12 @@ class ForeignAnswerError(Exception):
     """What answered does not speak the hub's protocol."""
 
 
+def is_offline() -> bool:
+    return os.environ.get("HF_HUB_OFFLINE", "").lower() in {"1", "on", "true", "yes"}
+
+
 def require_online(subject: str) -> None:
-    if os.environ.get("HF_HUB_OFFLINE", "").lower() in {"1", "on", "true", "yes"}:
+    if is_offline():
         raise _offline(subject, "HF_HUB_OFFLINE")
 
 

@@ -1,4 +1,4 @@
-"""One format's lane in the demo's race."""
+"""One entrant's lane in the demo's race."""
 
 from bisect import bisect_right
 
@@ -10,47 +10,39 @@ from PySide6.QtGui import (
     QPainter,
     QPaintEvent,
     QResizeEvent,
-    QTextCursor,
 )
-from PySide6.QtWidgets import QFrame, QPlainTextEdit, QSizePolicy, QWidget
+from PySide6.QtWidgets import QFrame, QSizePolicy, QWidget
 
+from numadeck.protocol.figures import plain_number
 from numadeck.protocol.race_report import Lane
 from numadeck.units import format_bytes
+from numadeck_gui.demo.scene import FlowingText, sized
 from numadeck_gui.formatting import duration
 from numadeck_gui.shell import theme
-from numadeck_gui.shell.theme import TextStyle
 from numadeck_gui.widgets.bars import draw_bar
 from numadeck_gui.widgets.layout import column
 from numadeck_gui.widgets.text import LEFT, RIGHT
-from numadeck_gui.workbench.wording import plain_number
 
+_USUAL_TOKENS = 128
 _HEAD_HEIGHT = 196
 _HEAD_WIDTH = 250  # The least that holds the figures.
 
 
-def sized(style: TextStyle, pixels: float) -> QFont:
-    font = QFont(theme.font(style))
-    font.setPixelSize(max(round(pixels), 1))
-    return font
-
-
 class LaneCard(QFrame):
-    def __init__(self, quant: str) -> None:
+    def __init__(self, name: str, model: str) -> None:
         super().__init__()
         self.setObjectName("card")
-        self.setAccessibleName(f"{quant} lane")
+        self.setAccessibleName(f"{name} lane")
         self.setSizePolicy(QSizePolicy.Policy.Ignored, QSizePolicy.Policy.Ignored)
-        self.quant, self.status = quant, ""
+        self.name, self._model, self.status = name, model, ""
+        self._speed: float | None = None
         self.lane: Lane | None = None
         self.slowest: Lane | None = None
         self.is_fastest = False
         self.tokens = 0
         self._shown, self._longest, self._zoom = 0, 1, 1.0
         self._head = QWidget()
-        self.text = QPlainTextEdit(readOnly=True, tabChangesFocus=True, undoRedoEnabled=False)
-        self.text.setObjectName("page")
-        self.text.setVerticalScrollBarPolicy(Qt.ScrollBarPolicy.ScrollBarAlwaysOff)
-        self.text.setAccessibleName(f"Reply in {quant}")
+        self.text = FlowingText(f"Reply of {name}")
         self.setLayout(column(self._head, (self.text, 1), spacing=0, margins=(12, 0, 12, 12)))
 
     def set_zoom(self, zoom: float) -> None:
@@ -65,6 +57,21 @@ class LaneCard(QFrame):
             self.setAccessibleDescription(status)
             self.update(0, 0, self.width(), self._head.height())
 
+    def show_speed(self, tokens_per_second: float) -> None:
+        self._speed = tokens_per_second
+        self.update(0, 0, self.width(), self._head.height())
+
+    def stream(self, text: str, tokens: int) -> None:
+        self.tokens += tokens
+        self._longest = max(self.tokens, _USUAL_TOKENS)
+        self.text.extend(text)
+        self.show_status(f"Recording: {self.tokens} tokens")
+
+    def keep(self, lane: Lane) -> None:
+        self.lane = lane
+        self.show_speed(lane.stats.decode_tps)
+        self.show_status("Recorded")
+
     def rewind(self, longest: int) -> None:
         self._shown, self.tokens, self._longest = 0, 0, longest
         self.text.clear()
@@ -77,9 +84,9 @@ class LaneCard(QFrame):
         moments = self.lane.moments
         reached = bisect_right(moments, time_s, key=lambda moment: moment.time_s)
         if reached > self._shown:
-            self.text.moveCursor(QTextCursor.MoveOperation.End)
-            self.text.insertPlainText("".join(each.text for each in moments[self._shown : reached]))
-            self.text.ensureCursorVisible()
+            self.text.extend("".join(each.text for each in moments[self._shown : reached]))
+            if reached == len(moments) and self.lane.stats.finish_reason == "length":
+                self.text.extend("…")
             self._shown, self.tokens = reached, moments[reached - 1].tokens
         if is_over := reached == len(moments):
             self.show_status(f"{self.tokens} tokens in {duration(moments[-1].time_s)}")
@@ -111,17 +118,21 @@ class LaneCard(QFrame):
                 painter.setPen(colour)
                 painter.drawText(QRectF(x, y - 50, width - x, 100), align, text)
 
-            write(self.quant, 36, sized("title", 26), colours.tone("text"))
+            title, room = sized("title", 26), int(width) - 90
+            name = QFontMetrics(title).elidedText(self.name, Qt.TextElideMode.ElideRight, room)
+            write(name, 32, title, colours.tone("text"))
+            write(self._model, 58, sized("body", 13), muted)
             figure, large = (
-                plain_number(lane.stats.decode_tps) if lane else "–",
+                plain_number(self._speed) if self._speed else "–",
                 sized("figure", 68),
             )
-            write(figure, 98, large, own if lane else QColor(colours.faint))
+            write(figure, 102, large, own if self._speed else QColor(colours.faint))
             write(self.status, 176, sized("body", 15), muted)
-            if lane:
-                write(format_bytes(lane.weight_bytes), 36, sized("body", 20), muted, RIGHT)
+            if self._speed:
                 after = QFontMetrics(large).horizontalAdvance(figure) + 10
-                write("tok/s", 115, sized("body", 20), muted, x=after)
+                write("tok/s", 119, sized("body", 20), muted, x=after)
+            if lane:
+                write(format_bytes(lane.weight_bytes), 32, sized("body", 20), muted, RIGHT)
                 write(self._comparison(lane), 176, sized("strong", 15), own, RIGHT)
             draw_bar(painter, QRectF(0, 146, width, 10), [(self.tokens, own)], self._longest)
 
@@ -132,4 +143,4 @@ class LaneCard(QFrame):
         base = self.slowest
         if base is None or base is lane or not base.stats.decode_tps:
             return ""
-        return f"{lane.stats.decode_tps / base.stats.decode_tps:.1f}× {base.quant}"
+        return f"{lane.stats.decode_tps / base.stats.decode_tps:.1f}× {base.name[:16]}"

@@ -1,0 +1,31 @@
+"""A trace in Chrome's format, which Perfetto and chrome://tracing open."""
+
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+import msgspec
+
+from numadeck.protocol.trace_report import Stretch, TraceReport
+from numadeck.storage import write_atomically
+
+
+def export_trace(report: TraceReport, path: Path) -> None:
+    """Each node is a process, and each worker a thread."""
+    events = list(_thread(1, "Host", 1, "scheduler", report.host))
+    for at, lane in enumerate(report.lanes):
+        events += _thread(
+            2 + lane.node, f"Node {lane.node}", 2 + at, lane.name, report.stretches(lane)
+        )
+    about = {"model": report.model, "depth": report.depth}
+    write_atomically(path, msgspec.json.encode({"traceEvents": events, "otherData": about}))
+
+
+def _thread(
+    pid: int, process: str, tid: int, thread: str, stretches: Iterable[Stretch]
+) -> Iterator[dict[str, object]]:
+    where = {"pid": pid, "tid": tid}
+    yield {"ph": "M", "name": "process_name", **where, "args": {"name": process}}
+    yield {"ph": "M", "name": "thread_name", **where, "args": {"name": thread}}
+    for name, part, start, end in stretches:
+        times = {"ts": start / 1e3, "dur": (end - start) / 1e3}
+        yield {"ph": "X", "name": name, "cat": part, **where, **times}

@@ -1,0 +1,1 @@
+"""The full-screen demo: a stage and its scenes."""
