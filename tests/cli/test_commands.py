@@ -166,7 +166,7 @@ def test_failures_print_one_message(cli, tiny, arguments, status, words):
 )
 def test_the_window_gets_what_the_user_gave(cli, monkeypatch, arguments, expected):
     received = []
-    app = types.SimpleNamespace(main=lambda settings: received.append(settings) or 0)
+    app = types.SimpleNamespace(main=lambda settings, demo: received.append(settings) or 0)
     monkeypatch.setitem(sys.modules, "numadeck_gui.app", app)
     assert (cli(*arguments).status, received) == (0, [expected])
 

@@ -16,7 +16,7 @@ from tests.cli.test_commands import cli, report, tiny  # noqa: F401
 # ruff: noqa: F811 (the imported fixtures)
 
 DOCS = Path(__file__).parents[2] / "docs"
-PAGES = ("cli", "python", "tuning", "http")
+PAGES = ("cli", "python", "tuning", "measuring", "http")
 MANUAL = "".join((DOCS / f"{page}.md").read_text("utf-8") for page in PAGES)
 SETTINGS = """
     --profile --task --pooling --draft --device --backend --dtype --isa --compile --layout

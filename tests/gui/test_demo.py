@@ -26,10 +26,10 @@ def test_the_race_streams_ends_at_a_sentence_and_labels_its_replay(launch):
     race.enter(["q4_0"])
     race.menu.aboutToShow.emit()
     next(each for each in race.menu.actions() if "Mine && small" in each.text()).trigger()
-    card, other = race.cards.values()
     assert "against small (random weights)" in demo.title.text()
 
     demo.start.click()
+    card, other = race.cards.values()
     app.until(lambda: card.text.toPlainText())
     assert (demo.live_badge.isVisible(), other.lane) == (True, None)
     app.until(lambda: race.timer.isActive())

@@ -65,11 +65,12 @@ def test_the_demo_has_its_keys_and_icons_and_leaves_nothing_loading(launch, tiny
     window.tabs.setCurrentWidget(window.placement)
     app.click(window.workbench.open_demo)
     demo = window.workbench.demo
-    demo.prompt.setText("Hi")
+    demo.race.prompt.setText("Hi")
     demo.start.click()
     while_recording = picture(demo.start.icon())
     app.settle()
-    assert demo.cards["q4_0"].lane
+    app.until(lambda: not demo.race.is_playing)
+    assert demo.race.cards["q4_0"].lane
     assert window.placement.verdict.text().startswith("Planned for")
     assert while_recording == picture(theme.icon("stop", "#ffffff"))
     assert picture(demo.start.icon()) == picture(theme.icon("load", "#ffffff"))
@@ -77,7 +78,7 @@ def test_the_demo_has_its_keys_and_icons_and_leaves_nothing_loading(launch, tiny
     assert theme.current() is theme.LIGHT
 
     app.session.move(None, app.session.requests.start_worker(None))
-    assert not any(card.lane for card in demo.cards.values())  # They are another machine's.
+    assert not any(card.lane for card in demo.race.cards.values())  # They are another machine's.
     press(app, demo, Qt.Key.Key_Q)
     assert not window.isVisible()
 

@@ -77,7 +77,8 @@ def test_the_hub_is_searched_and_its_models_rated_from_their_headers(cli, report
     [found] = report("recommend", "--search", "tiny")["models"]
     assert (found["model"], found["fits"]) == ("owner/tiny-one", True)
     assert not list(hub.cache.rglob("*.safetensors"))
-    hub.faults["search"] = [(None, {})]
+    hub.shutdown()
+    hub.server_close()
     assert "may be offline" in cli("recommend", "--search", "tiny").err
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
     done = cli("recommend", "--search", "tiny")

@@ -14,7 +14,7 @@ from numadeck.planning.plan import PAGE, LoadPlan
 from numadeck.planning.traffic import Traffic, cache_readings
 
 PROMPT, REPLY = 256, 64  # Tokens, as in `bench`.
-_SOFTMAX = 48  # What one score costs beyond its products, in products.
+_SOFTMAX = 32  # What one score costs beyond its products, in products.
 _STATE_PRODUCTS = 4  # For each value of a recurrent state: decay, recall, update and read.
 _ROUTING_OPERATIONS = 4  # What routing and summing the experts cost, in plain operations.
 
