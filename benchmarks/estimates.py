@@ -1,6 +1,6 @@
 """Holds estimated speeds against `bench`, for four models in three formats at two depths.
 
-The machine is measured afresh before each model, as a user's would be on a quiet day.
+The machine is measured afresh before each format, since a shared one drifts within minutes.
 """
 
 import argparse
@@ -31,10 +31,11 @@ BOUND = 0.2
 def errors_of(name: str, repeats: int) -> list[float]:
     workloads = [Workload(depth=depth, repeats=repeats, warm_up=not depth) for depth in DEPTHS]
     base = with_room(parse_settings({"model": MODELS[name], "device": "cpu"}), *workloads)
-    speeds, errors = machine_speeds(base, Monitor(), again=True), []
+    errors = []
     for quant in FORMATS:
         settings = parse_settings({"quant": quant}, base)
         with closing(load_without_text(settings, Monitor())) as runner:
+            speeds = machine_speeds(base, Monitor(), again=True)
             review, program = runner.preview.review, runner.backend.program
             limit = read_limit(review.plan, review.traffic, speeds)
             for workload in workloads:

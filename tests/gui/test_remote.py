@@ -4,6 +4,8 @@ import psutil
 import pytest
 from PySide6.QtWidgets import QFileDialog
 
+from numadeck.records.history import History
+from numadeck_gui.link.watch import ActivityWatch
 from numadeck_gui.panels.paths import RemotePathDialog
 from numadeck_gui.shell.preferences import read_preferences
 from tests.gui.driving import PATIENCE_MS, window_process
@@ -81,6 +83,32 @@ def test_connect_work_there_lose_the_link_and_come_back(launch, tiny, sshd):
     app.close()
     saved = read_preferences()
     assert (saved.model_folders, saved.of(sshd.remote).model_folders) == ((), ("~/models",))
+
+
+def test_the_instruments_work_there_and_their_runs_are_kept_here(launch, tiny, sshd):
+    app = launch(tiny.path, context=512)
+    app.session.preferences.visit(sshd.remote)
+    app.session.preferences.of(sshd.remote).settings = app.state.settings
+    connect(app, sshd.address, sshd.remote.program)
+    app.session.measure_machine()
+    app.settle()
+    assert "≈" in app.window.quantization.formats.chips["q4_0"].face.detail
+    trace = app.visit("Trace")
+    app.click(trace.start)
+    assert trace.report.lanes
+
+    app.window.tabs.setCurrentWidget(placement := app.window.placement)
+    app.until(lambda: app.session.requests.is_idle)
+    app.click(placement.reply)
+    app.until(lambda: app.session.findChild(ActivityWatch).readings)
+    sweep = app.visit("Sweep")
+    sweep.first_values.setText("1")
+    app.click(sweep.start)
+    assert [(run.kind, run.proof.proven) for run in History().runs()] == [
+        ("sweep", True),
+        ("trace", True),
+    ]
+    assert remote_engines()
 
 
 def test_the_command_takes_a_host_and_leaves_no_engine_there(tiny, sshd, qtbot):

@@ -1,9 +1,11 @@
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 from numadeck.hardware.devices import ResolvedDevice
 from numadeck.planning.ceiling import Bandwidth, Link, decode_ceiling
+from numadeck.planning.step_reads import StepReads
 from numadeck.planning.traffic import count_traffic
 from tests.planning.machines import two_sockets
 from tests.planning.shapes import Shape, eight_billion, seventy_billion, thirty_billion_experts
@@ -108,3 +110,16 @@ def test_the_manual_gives_the_counts_for_two_sockets_of_96_cores(name, make):
         f"| {first.remote_read_bytes / 1e6:,.0f} |"
     )
     assert row in (Path(__file__).parents[2] / "docs/numa.md").read_text().splitlines()
+
+
+@pytest.mark.parametrize("placement", ["split", "mirror", "first"])
+def test_a_steps_reads_by_operation_add_up_to_each_nodes_flows(placement):
+    shape = thirty_billion_experts()
+    plan = shape.plan(MACHINE, placement=placement)
+    reads, flows = StepReads(plan, shape.program), count_traffic(plan, shape.program, 999).flows
+    alone, crowded = (reads.count([1000], np.full(48, experts)) for experts in (8.0, 16.0))
+    assert alone.sum(0).tolist() == [
+        sum(each.weight_bytes + each.cache_bytes for each in flows if each.memory_node == node)
+        for node in (0, 1)
+    ]
+    assert (crowded - alone).sum() == 48 * 8 * 3 * 2048 * 768 * 34 / 32

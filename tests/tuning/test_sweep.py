@@ -10,7 +10,7 @@ from numadeck.protocol.sweep_report import Point, SweepReport, SweepRequest, par
 from numadeck.records.history import History
 from numadeck.tuning import rig
 from numadeck.tuning.recording import Recorder
-from numadeck.tuning.sweep import sweep
+from numadeck.tuning.sweep import itinerary, sweep
 
 BRIEF = Workload(4, 2, repeats=2)
 BANDWIDTH = Bandwidth((Link(0, 0, 1, 1e10),), 1e10)
@@ -53,6 +53,11 @@ def test_a_point_that_cannot_run_is_noted_and_the_rest_go_on(tiny):
     first, second = swept(replace(tiny, threads=None), "nodes=63|0,0", "users=3").points
     assert (first.decode_tps, "63" in first.note) == (None, True)
     assert second.decode_tps.value > 0
+
+
+def test_a_varied_parallel_is_not_raised_to_seat_the_users(tiny):
+    stops = itinerary(tiny, SweepRequest((parse_axis("parallel=2,16"),), Workload(users=4)))
+    assert [(each.settings.parallel, each.workload.users) for each in stops] == [(2, 2), (16, 4)]
 
 
 def test_a_cancel_keeps_the_points(tiny):

@@ -66,7 +66,7 @@ def machine_speeds(settings: Settings, monitor: Monitor, *, again: bool = False)
 
 @dataclass(frozen=True)
 class _Times:
-    """Medians, by operation."""
+    """By operation."""
 
     decode: Seconds
     prefill: Seconds
@@ -126,8 +126,8 @@ class _Probe:
                 if len(inputs) > 1 and time.monotonic() > deadline:
                     break
         spans, is_decode = timings.spans(), np.array([each.tokens == 1 for each in timings.steps])
-        host_s = float(np.median((totals - spans.sum(1))[is_decode]))
-        return _Times(np.median(spans[is_decode], 0), np.median(spans[~is_decode], 0), host_s)
+        host_s = float(np.mean((totals - spans.sum(1))[is_decode]))
+        return _Times(_typical(spans[is_decode]), _typical(spans[~is_decode]), host_s)
 
     def attention(self, times: Seconds, plan: LoadPlan, tokens: int) -> tuple[float, float, float]:
         """For one position and token: bytes, products and seconds."""
@@ -188,6 +188,13 @@ def _measure(
         step_s=times.host_s,
         bandwidth=bandwidth,
     )
+
+
+def _typical(spans: Seconds) -> Seconds:
+    """Each operation's median, plus its share of the interruptions that a whole step meets."""
+    medians = np.median(spans, 0)
+    steps = np.sort(spans.sum(1))[: max(1, len(spans) - 1)]  # The slowest met cold memory.
+    return np.asarray(medians * max(1, steps.mean() / medians.sum()))
 
 
 def _decode_briefly(backend: Backend, monitor: Monitor) -> Seconds:

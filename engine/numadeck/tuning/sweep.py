@@ -55,7 +55,16 @@ def itinerary(settings: Settings, request: SweepRequest) -> list[Stop]:
                 "Leave the depth at 0, or turn draft off.",
             )
         workloads += [replace(each, depth=_REPLY_ROOM) for each in workloads]
-    return [stop._replace(settings=with_room(stop.settings, *workloads)) for stop in stops]
+    roomy = [stop._replace(settings=with_room(stop.settings, *workloads)) for stop in stops]
+    if all(axis.name != "parallel" for axis in axes):
+        return roomy
+    return [_seated(own, stop.settings.parallel) for own, stop in zip(roomy, stops, strict=True)]
+
+
+def _seated(stop: Stop, parallel: int) -> Stop:
+    """Users beyond `parallel` would wait, and add nothing to the rate."""
+    workload = replace(stop.workload, users=min(stop.workload.users, parallel))
+    return Stop(stop.values, replace(stop.settings, parallel=parallel), workload)
 
 
 def _count(name: str, text: str) -> int:

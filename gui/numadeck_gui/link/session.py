@@ -328,7 +328,9 @@ class Session(QObject):
             self.changed.emit()
 
     def _measure_if_new(self, preview: Preview) -> None:
+        """Not on torch, which could never be unloaded again."""
         is_first, self._awaits_first_plan = self._awaits_first_plan, False
+        is_first = is_first and not preview.device.abilities.imports_torch
         is_unknown = not any(option.estimate for option in preview.review.formats)
         if is_first and is_unknown and self.preferences.measure_bandwidth:
             self.measure_machine(again=False)

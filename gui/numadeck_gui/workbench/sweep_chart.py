@@ -12,6 +12,7 @@ from numadeck_gui.formatting import short_name
 from numadeck_gui.shell import theme
 
 _MOST_TICKS = 8
+_BARS_WIDTH = 0.7
 _FAR_ABOVE = 2.5  # A ceiling beyond this would flatten the curves.
 
 
@@ -39,11 +40,10 @@ class SweepChart(Chart):
         colours, across = theme.current(), self.report.request.axes[0]
         most = max(spot.rate.value + spot.rate.error for spot in spots)
         ceilings = [each.ceiling for each in spots if each.ceiling and self._rate == "decode_tps"]
-        # Only where each curve starts: with more users, the ceiling soon leaves any scale.
-        firsts = [each.spots[0].ceiling for each in self.curves if each.spots and ceilings]
-        near = [each for each in firsts if each and each <= _FAR_ABOVE * most]
+        near = [each for each in ceilings if each <= _FAR_ABOVE * most]
+        near = near[:1] if across.name == "users" else near  # It soon leaves any scale.
         top = round_limit(1.05 * max([most, *near]))
-        self.set_range(-0.35, len(across.values) - 0.65, top)
+        self.set_range(-0.45, len(across.values) - 0.55, top)
         self.set_ticks("left", quarters(top))
         ticks = [(float(at), short_name(value)[:16]) for at, value in enumerate(across.values)]
         self.set_ticks("bottom", ticks[:: -(-len(ticks) // _MOST_TICKS)])
@@ -64,17 +64,25 @@ class SweepChart(Chart):
 
     def _draw_curve(self, curve: Curve, at: int, has_ceiling: bool, *, is_joined: bool) -> None:
         colour, spots = theme.current().series(at), curve.spots
-        points = [(spot.place, spot.rate.value) for spot in spots]
+        width = _BARS_WIDTH / len(self.curves)
+        shift = 0 if is_joined else (at + 0.5) * width - _BARS_WIDTH / 2
+        points = [(spot.place + shift, spot.rate.value) for spot in spots]
+        limits = [(spot.place + shift, spot.ceiling) for spot in spots if spot.ceiling]
         if is_joined:
             self._line(points, pen=pen(colour, 2))
-        bars = [(s.place, s.rate.value + side * s.rate.error) for s in spots for side in (-1, 1)]
-        self._line(bars, pen=pen(colour, 1.5), connect="pairs")
+        elif points:  # Nothing lies between two formats, so they get bars.
+            xs, heights = zip(*points, strict=True)
+            fill = theme.blend(colour, 0.45)
+            bars = pg.BarGraphItem(x=xs, height=heights, width=0.92 * width, brush=fill, pen=fill)
+            self._items.append(self.add(bars, -1))
+            limits = [(x + side * width / 2, y) for x, y in limits for side in (-1, 1)]
+        errors = [
+            (spot.place + shift, spot.rate.value + side * spot.rate.error)
+            for spot in spots
+            for side in (-1, 1)
+        ]
+        self._line(errors, pen=pen(colour, 1.5), connect="pairs")
         if has_ceiling:
-            limits: list[tuple[float, float]] = [
-                (spot.place, spot.ceiling) for spot in spots if spot.ceiling
-            ]
-            if not is_joined:
-                limits = [(x + side, y) for x, y in limits for side in (-0.3, 0.3)]
             dashes = pen(theme.blend(colour, 0.75), dashed=True)
             self._line(limits, pen=dashes, connect="all" if is_joined else "pairs")
         dots = [{"pos": each, "size": 8, "brush": colour, "pen": None} for each in points]

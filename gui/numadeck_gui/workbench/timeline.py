@@ -25,7 +25,7 @@ from numadeck_gui.shell import theme
 from numadeck_gui.widgets.text import CENTRE, RIGHT, draw_text, tip
 
 _LEFT, _RIGHT, _TOP, _BOTTOM = 122, 16, 33, 24
-_TALLEST = 46
+_TALLEST = 120
 _SHORTEST_NS = 2_000
 _WAITING, _IDLE = PART_NAMES.index("waiting"), len(PART_NAMES)
 

@@ -5,11 +5,11 @@
 
 import os
 import re
-from collections.abc import Generator
+from collections.abc import Generator, Mapping
 from contextlib import closing
 from functools import partial
 from http import HTTPStatus
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING, Annotated, Literal
 from urllib.parse import quote
 
 import msgspec
@@ -19,6 +19,7 @@ from numadeck.checkpoints.hub.background import in_background, pause
 from numadeck.checkpoints.hub.cache import Hash, Listing
 from numadeck.checkpoints.hub.failures import ForeignAnswerError, NetworkError, gated, is_offline
 from numadeck.checkpoints.library_entry import LibraryEntry
+from numadeck.checkpoints.text.options import as_list
 from numadeck.errors import CheckpointError, SettingsError
 from numadeck.limits import MIB
 from numadeck.monitor import Monitor
@@ -35,6 +36,12 @@ _LONGEST_SEARCH = 200
 
 class _Revision(msgspec.Struct):
     sha: Hash
+
+
+class _Found(msgspec.Struct):
+    id: Annotated[str, msgspec.Meta(pattern=r"^\w[\w.-]*(/[\w.-]+)?$")]  # Never a path.
+    config: dict[str, object] | None = None
+    gguf: dict[str, object] | None = None
 
 
 def list_repo(
@@ -66,21 +73,15 @@ def search_repos(text: str, monitor: Monitor) -> list[LibraryEntry]:
     """The most downloaded models whose names match."""
 
     def request() -> Generator[LibraryEntry, None, None]:
-        from huggingface_hub import HfApi
-
-        for found in HfApi(_endpoint(), headers=_headers()).list_models(
-            search=text, sort="downloads", limit=SEARCH_RESULTS, expand=["config", "gguf"]
-        ):
+        # `HfApi.list_models` asks the same, but tries for 23 s on a machine without a network.
+        query = {"search": text, "sort": "downloads", "limit": SEARCH_RESULTS}
+        answer = _ask("models", 0, query | {"expand": ["config", "gguf"]})
+        for found in msgspec.convert(answer, list[_Found])[:SEARCH_RESULTS]:
             config, gguf = found.config or {}, found.gguf or {}
-            names = gguf.get("architecture"), *(config.get("architectures") or ())
-            architecture, kind = (
-                str(next(filter(None, names), "")),
-                str(config.get("model_type", "")),
-            )
+            names = gguf.get("architecture"), *as_list(config.get("architectures"))
+            name, kind = str(next(filter(None, names), "")), str(config.get("model_type", ""))
             stored: Literal["gguf", "safetensors"] = "gguf" if gguf else "safetensors"
-            yield LibraryEntry(
-                found.id, found.id, "hub search", stored, architecture, 0, True, kind
-            )
+            yield LibraryEntry(found.id, found.id, "hub search", stored, name, 0, True, kind)
 
     if not 0 < len(text := text.strip()) <= _LONGEST_SEARCH:
         raise SettingsError(f"A search takes from 1 to {_LONGEST_SEARCH} characters of a name.")
@@ -118,13 +119,21 @@ def stream_range(
 
 def _resolve(repo: str, revision: str, retries: int) -> str:
     """`HfApi.model_info` asks the same, but gives up at the first 429."""
-    from huggingface_hub import constants, hf_raise_for_status
-    from huggingface_hub.utils import http_backoff, httpx, validate_repo_id  # type: ignore[attr-defined]
+    from huggingface_hub.utils import validate_repo_id  # type: ignore[attr-defined]
 
     validate_repo_id(repo)
+    answer = _ask(f"models/{repo}/revision/{quote(revision, safe='')}", retries)
+    return msgspec.convert(answer, _Revision).sha
+
+
+def _ask(route: str, retries: int, query: Mapping[str, object] | None = None) -> object:
+    from huggingface_hub import constants, hf_raise_for_status
+    from huggingface_hub.utils import http_backoff, httpx  # type: ignore[attr-defined]
+
     response = http_backoff(
         "GET",
-        f"{_endpoint()}/api/models/{repo}/revision/{quote(revision, safe='')}",
+        f"{_endpoint()}/api/{route}",
+        params=query,
         max_retries=retries,
         base_wait_time=RETRY_SECONDS,
         # Not a failure to connect: a machine without a network should hear so at once.
@@ -133,7 +142,7 @@ def _resolve(repo: str, revision: str, retries: int) -> str:
         timeout=constants.HF_HUB_DOWNLOAD_TIMEOUT,
     )
     hf_raise_for_status(response)
-    return msgspec.convert(response.json(), _Revision).sha
+    return response.json()
 
 
 def _lfs_sha256(repo: str, commit: str, file: "RepoFile") -> str | None:
