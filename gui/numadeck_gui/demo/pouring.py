@@ -7,6 +7,7 @@ from PySide6.QtCore import QTimer
 
 from numadeck.protocol import events
 from numadeck.protocol.preview import Preview
+from numadeck.protocol.shapes import random_source
 from numadeck.units import format_bytes
 from numadeck_gui.demo.scene import FRAME_MS, LIVE, REPLAY, Scene, sized
 from numadeck_gui.demo.vessels import Vessel, Vessels
@@ -119,7 +120,9 @@ class Pouring(Scene):
         filled = sizes[[weight.name in loaded for weight in plan.weights]].sum(0)
         levels = zip(self.tensors.keys(), sizes.sum(0).tolist(), filled.tolist(), strict=True)
         formats = dict.fromkeys(each.source_encoding for each in preview.review.conversions)
-        source = f"{', '.join(formats)} on disk → {preview.review.choices['quant'].value}"
+        is_random = random_source(preview.settings.model) is not None
+        origin = "random weights" if is_random else f"{', '.join(formats)} on disk"
+        source = f"{origin} → {preview.review.choices['quant'].value}"
         self.vessels.show_levels(source, [Vessel(key.text, key.colour, *n) for key, *n in levels])
         self.figure.setText(format_bytes(filled.sum()) if self._names else "–")
         self.unit.setText(f"in {duration(seconds)}" if self._names else "")
