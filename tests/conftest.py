@@ -1,3 +1,4 @@
+import gc
 import os
 import signal
 
@@ -10,6 +11,13 @@ if signal.getsignal(signal.SIGINT) == signal.SIG_IGN:
     signal.signal(signal.SIGINT, signal.default_int_handler)
 if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN:
     signal.signal(signal.SIGHUP, lambda number, frame: None)
+
+
+@pytest.fixture(autouse=True, scope="module")
+def _spare_the_collector():
+    """Closing a model collects garbage, and would walk all of transformers and torch each time."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)
