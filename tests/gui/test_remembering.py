@@ -88,3 +88,11 @@ def test_a_kill_while_saving_leaves_only_the_old_file():
     assert killed.returncode == -signal.SIGKILL
     assert [path.name for path in user_folder("config").iterdir()] == ["window.json"]
     assert read_preferences().system_prompt == "Old"
+
+
+@pytest.mark.parametrize("part", ['"workload": {"users": 0}', '"tune": {"budget_s": -1}'])
+def test_an_impossible_value_is_reported_as_the_files_fault(part):
+    write_preferences(Preferences())
+    preferences_path().write_text(f'{{"version": 1, {part}}}')
+    with pytest.raises(StorageError, match="cannot be read"):
+        read_preferences()

@@ -5,7 +5,7 @@ from typing import Literal
 
 import msgspec
 
-from numadeck.errors import StorageError
+from numadeck.errors import SettingsError, StorageError
 from numadeck.folders import user_folder
 from numadeck.protocol.bench_report import Workload
 from numadeck.protocol.remote import Remote
@@ -73,6 +73,8 @@ def read_preferences() -> Preferences:
         return msgspec.json.decode(text, type=Preferences)
     except (FileNotFoundError, NotADirectoryError):
         return Preferences()
+    except SettingsError as error:
+        raise StorageError(f"{path} cannot be read: {error.cause}", remedy) from error
     except (OSError, ValueError, RecursionError, msgspec.DecodeError) as error:
         raise StorageError(f"{path} cannot be read: {error}.", remedy) from error
 
