@@ -130,7 +130,7 @@ def test_expert_counts_are_the_routers_choices_in_transformers(family, executor)
 def test_every_kind_of_operation_is_timed_at_a_feigned_depth(family):
     with load_backend(tiny_model(family).path, context=512, batch=100, threads=2) as backend:
         stepper, extent = Stepper(backend), Extent(0, 400)
-        sequence = stepper.cache.open(stepper.cache.find([], 0, extent), extent)
+        sequence = stepper.open(extent)
         stepper.feign(sequence, tiny_tokens(400), Monitor())
         with timing(backend) as timings:
             stepper.step({sequence: [1]}, Monitor())

@@ -10,7 +10,7 @@ from numadeck.formats import FORMATS
 from numadeck.hardware.devices import resolve_device
 from numadeck.hardware.topology import read_topology
 from numadeck.loading.inspection import inspect_model
-from numadeck.monitor import Monitor, WarningCollector
+from numadeck.monitor import Monitor, Quiet
 from numadeck.planning.estimate import estimate_speed, read_limit
 from numadeck.planning.fit import Credit, check_fit
 from numadeck.planning.planner import build_plan
@@ -25,15 +25,11 @@ _SMALLER: tuple[Quant, ...] = ("q5_k", "q4_k", "q4_0")
 _OWN = "task", "pooling", "draft", "adapter", "head_quant", "weight_budget", "role_placement"
 
 
-class _Unheard(WarningCollector):
+class _Unheard(Quiet):
     """A model's warnings belong to its load, not to a list of many."""
 
-    def __init__(self, parent: Monitor) -> None:
-        super().__init__()
-        self._parent = parent
-
-    def check(self) -> None:
-        self._parent.check()
+    def warn(self, message: str) -> None:
+        pass
 
 
 def rate_models(

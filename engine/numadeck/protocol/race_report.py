@@ -22,7 +22,6 @@ class Lane(msgspec.Struct, frozen=True):
 
     name: str
     model: str  # For display.
-    setup: dict[str, str]  # What its settings resolved to.
     weight_bytes: int
     load_s: float
     stats: ReplyStats

@@ -33,6 +33,11 @@ class TuneRequest(msgspec.Struct, frozen=True):
         if self.max_kl is not None and not 0 <= self.max_kl < math.inf:
             raise SettingsError("The quality floor must be a KL divergence of 0 or more.")
 
+    @property
+    def concurrent(self) -> int:
+        """How many sequences a trial decodes together."""
+        return self.users if self.goal == "users" else 1
+
 
 class Trial(msgspec.Struct, frozen=True, omit_defaults=True):
     """One combination of settings. Rates are medians, with their standard errors."""

@@ -22,6 +22,10 @@ class Stepper:
         self.backend = backend
         self.cache = cache_for(backend)
 
+    def open(self, extent: Extent) -> CachedSequence:
+        """An empty sequence."""
+        return self.cache.open(self.cache.find([], 0, extent), extent)
+
     def step(self, inputs: Mapping[CachedSequence, list[int]], monitor: Monitor) -> list[Output]:
         """Extend several sequences together, with logits for the last token of each."""
         cache = self.cache

@@ -100,10 +100,10 @@ class _Users:
         self._stepper = Stepper(backend)
         self._depth = workload.depth
         self._monitor = monitor
-        cache, extent = self._stepper.cache, Extent(0, workload.depth + workload.prefill)
+        extent = Extent(0, workload.depth + workload.prefill)
         draw, vocabulary = random.Random(0).choices, range(backend.program.vocabulary or 1)
         self._texts = {
-            cache.open(cache.find([], 0, extent), extent): draw(vocabulary, k=workload.context)
+            self._stepper.open(extent): draw(vocabulary, k=workload.context)
             for _ in range(workload.users)
         }
 

@@ -113,7 +113,7 @@ class _Probe:
     def time(self, backend: Backend, monitor: Monitor) -> _Times:
         """In turns, so that both halves see the same moods of the machine."""
         stepper, extent = Stepper(backend), Extent(0, self.depth + PAGE)
-        sequence = stepper.cache.open(stepper.cache.find([], 0, extent), extent)
+        sequence = stepper.open(extent)
         text = [at % 256 for at in range(self.depth)]
         stepper.feign(sequence, text, monitor)
         deadline, totals = time.monotonic() + _PATIENCE_S, []
@@ -199,7 +199,7 @@ def _typical(spans: Seconds) -> Seconds:
 
 def _decode_briefly(backend: Backend, monitor: Monitor) -> Seconds:
     stepper, extent = Stepper(backend), Extent(0, 1)
-    sequence = stepper.cache.open(stepper.cache.find([], 0, extent), extent)
+    sequence = stepper.open(extent)
     with timing(backend) as timings:
         for _ in range(3):
             stepper.step({sequence: [0]}, monitor)

@@ -8,7 +8,7 @@ from numadeck.protocol.race_report import Lane, Moment
 from numadeck.runtime.meter import ReplyMeter
 from numadeck.runtime.runner import Runner
 from numadeck.settings.sampling import Sampling
-from numadeck.tuning.recording import Recorder, describe_setup
+from numadeck.tuning.recording import Recorder
 from numadeck.tuning.replies import whole_sentences
 
 
@@ -34,6 +34,4 @@ def record_lane(
     recorder.finished_reply(runner, piece.stats, meter)
     preview, load_s = runner.preview, runner.facts.load_s
     size = preview.review.fit.weight_bytes
-    return Lane(
-        name, preview.name, describe_setup(preview), size, load_s, piece.stats, tuple(moments)
-    )
+    return Lane(name, preview.name, size, load_s, piece.stats, tuple(moments))

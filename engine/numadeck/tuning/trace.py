@@ -85,7 +85,7 @@ class _Reply:
         vocabulary = min(runner.text.require_tokenizer().size, runner.preview.summary.vocabulary)
         prompt = random.Random(0).choices(range(vocabulary), k=depth + 1)
         stepper, extent = Stepper(backend), Extent(len(prompt), len(prompt))
-        sequence = stepper.cache.open(stepper.cache.find([], 0, extent), extent)
+        sequence = stepper.open(extent)
         stepper.feign(sequence, prompt[:-1], monitor)
         stepper.cache.keep(sequence)
         sampling = replace(runner.facts.sampling, max_tokens=None, seed=0)

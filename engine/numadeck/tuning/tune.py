@@ -166,7 +166,7 @@ class _Search:
         while tried < len(self._trials):
             tried = len(self._trials)
             prefill = self._workload.prefill if self._workload else 0
-            users = self._request.users if self._request.goal == "users" else 1
+            users = self._request.concurrent
             space = Space(self._start, read_topology(), prefill, users, self._drafts)
             for dimension in space.dimensions:
                 is_decided = self._request.goal in ("decode", "users") and self._report().winner
@@ -296,7 +296,7 @@ class _Search:
         # The half that is not the goal gets less time.
         weight = 2 if self._request.goal == "prefill" else 0.5
         self._quality_tokens = tokens(probe.prefill_tps, _QUALITY_SHARE, 64, 256)
-        users = self._request.users if self._request.goal == "users" else 1
+        users = self._request.concurrent
         prefill = tokens(
             probe.prefill_tps / users, _REPEAT_SHARE * weight, 16, 512 if users == 1 else 64
         )

@@ -129,17 +129,18 @@ class Network:
             check()
             if isinstance(part, Attention):
                 part.run(values, inputs.feeds[part.view])
+                self._note_end(part, stopwatch)
             elif isinstance(part, Spanwise):
                 part.run(values, inputs.batch.spans, inputs.batch.rope_angles)
+                self._note_end(part, stopwatch)
             else:
                 values.update(inputs.ropes[part.rope] if part.rope else {})
                 if stopwatch is None:
                     part.run(values)
-                for step in part.steps if stopwatch else ():
-                    step(values)
-                    self._note_end(step, stopwatch)
-                continue
-            self._note_end(part, stopwatch)
+                else:
+                    for step in part.steps:
+                        step(values)
+                        self._note_end(step, stopwatch)
         outputs = [values[name] for name in self._outputs]
         return outputs[0] if len(outputs) == 1 else torch.cat(outputs, 1)
 
