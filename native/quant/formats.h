@@ -144,7 +144,10 @@ struct ActivationBlock {
     int32_t minus_128_sum;
     int32_t short_starts;  // In its place, for an instruction set that sums in 16 bits.
   };
-  float minus_8_first_half;
+  union {
+    float minus_8_first_half;
+    int32_t half_sums;  // Likewise: the sums of both halves, in 16 bits each.
+  };
 };
 
 }  // namespace numadeck

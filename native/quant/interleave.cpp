@@ -2,6 +2,8 @@
 
 #include <cstring>
 
+#include "quant/regroup.h"
+
 namespace numadeck {
 namespace {
 
@@ -11,6 +13,23 @@ void move_field(uint8_t* row, uint8_t* panel, Field flip = 0) {
   std::memcpy(&value, kToPanels ? row : panel, sizeof value);
   value ^= flip;
   std::memcpy(kToPanels ? panel : row, &value, sizeof value);
+}
+
+// `words` is the row's first word in a panel, whose others follow at `stride`.
+template <bool kToPanels>
+void move_regrouped(uint8_t* row, uint8_t* words, size_t stride) {
+  Q3Words values;
+  if constexpr (kToPanels) {
+    std::memcpy(&values, row, sizeof values);
+    values = regrouped(values);
+  }
+  for (size_t i = 0; i < values.size(); ++i) {
+    move_field<uint32_t, kToPanels>(reinterpret_cast<uint8_t*>(&values[i]), words + i * stride);
+  }
+  if constexpr (!kToPanels) {
+    values = as_stored(values);
+    std::memcpy(row, &values, sizeof values);
+  }
 }
 
 template <bool kToPanels, Format kFormat>
@@ -35,7 +54,9 @@ void transpose_as(uint8_t* rows, const Panels& tile, const Kernels& kernels) {
           move_field<uint16_t, kToPanels>(row + kLayout.halves_at + 2 * i,
                                           halves + 2 * (i * lanes + lane));
         }
-        for (int i = 0; i < kLayout.words; ++i) {
+        constexpr int kRegrouped = kFormat == Format::q3_k ? std::tuple_size_v<Q3Words> : 0;
+        if constexpr (kRegrouped > 0) move_regrouped<kToPanels>(row, words + 4 * lane, 4 * lanes);
+        for (int i = kRegrouped; i < kLayout.words; ++i) {
           move_field<uint32_t, kToPanels>(row + kLayout.words_at + 4 * i,
                                           words + 4 * (i * lanes + lane), flip);
         }

@@ -7,8 +7,8 @@ constexpr bool kUnsignedInt8 = false;
 constexpr int kQuantizedPanels = 2, kQuantizedTokens = 4;
 constexpr int kPrefetchStreams = 2;
 
-NUMADECK_INLINE Ints widened(__m256i pairs) {
-  return bits_as<Ints>(_mm256_madd_epi16(pairs, _mm256_set1_epi16(1)));
+NUMADECK_INLINE Ints widened(__m256i pairs, Shorts factors = Shorts{} + 1) {
+  return bits_as<Ints>(_mm256_madd_epi16(pairs, raw(factors)));
 }
 
 // Keeps the compiler from regrouping a chain of additions, which spills every product.
@@ -29,6 +29,18 @@ struct NibbleDot {
         _mm256_add_epi16(raw(sums), _mm256_maddubs_epi16(raw(weights), raw(inputs)))));
   }
   NUMADECK_INLINE static Ints end(Ints sums, int32_t start) { return widened(raw(sums)) + start; }
+
+  // For a factored recipe: how many words' products 16 bits can hold before their factor.
+  static constexpr int kWordsAtOnce = 4;
+  NUMADECK_INLINE static Ints times(Ints sums, Shorts factors) {
+    return widened(raw(sums), factors);
+  }
+  NUMADECK_INLINE static Ints first(Words weights, Ints inputs) {
+    return bits_as<Ints>(_mm256_maddubs_epi16(raw(weights), raw(inputs)));
+  }
+  NUMADECK_INLINE static Ints add_times(Ints total, Ints sums, Shorts factors) {
+    return in_order(total + times(sums, factors));
+  }
 };
 
 // Bytes up to 32 overflow int16 on the way, but less 16 their sums fit. So each 16-bit sum starts
@@ -44,6 +56,7 @@ struct FiveBitDot : NibbleDot {
 };
 
 struct SevenBitDot : WideSums {
+  static constexpr int kWordsAtOnce = 1;
   NUMADECK_INLINE static Ints add(Ints sums, Words weights, Ints inputs) {
     return in_order(sums + widened(_mm256_maddubs_epi16(raw(weights), raw(inputs))));
   }

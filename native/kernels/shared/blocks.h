@@ -2,6 +2,9 @@
 //
 // word(k) holds columns 4k to 4k + 3 of every row, one byte each, none above kTop. A weight is
 // scale(part) * (byte - kZero) + offset(part). With a kTop of 255 and no kZero, bytes are signed.
+//
+// Where the two parts' scales are whole multiples of one float, a block gives that `unit()` and the
+// `factors()` in their place, and for its offsets `offset_unit()` and `offset_factors()`.
 #pragma once
 
 #include "kernels/shared/bytes.h"
@@ -51,6 +54,11 @@ struct BlockBase {
     return stored(first, k % 4) >> k / 4 * 4 & kLowNibbles;
   }
   NUMADECK_INLINE Floats scale(int) const { return half(0); }
+  NUMADECK_INLINE Floats unit() const { return half(0); }
+  // This sub-block's two bytes, in a word that it shares with its neighbour.
+  NUMADECK_INLINE Shorts own_bytes(Words four) const {
+    return doubled_bytes(four, sub_block % 2 * 2, sub_block % 2 * 2 + 1);
+  }
 };
 
 // Which entries a whole stored block looks up. Listed well before, they can be read one by one,
@@ -77,6 +85,27 @@ struct EntryList {
     }
   }
 };
+
+template <class B>
+concept Factored = requires(const B block) { block.factors(); };
+
+template <class B>
+NUMADECK_INLINE Floats scale_of(const B& block, int part) {
+  if constexpr (Factored<B>) {
+    return block.unit() * to_floats(short_at(block.factors(), part));
+  } else {
+    return block.scale(part);
+  }
+}
+
+template <class B>
+NUMADECK_INLINE Floats offset_of(const B& block, int part) {
+  if constexpr (Factored<B>) {
+    return block.offset_unit() * to_floats(short_at(block.offset_factors(), part));
+  } else {
+    return block.offset(part);
+  }
+}
 
 template <Format kFormat>
 struct Block;

@@ -40,6 +40,22 @@ NUMADECK_INLINE Words moved_bits(Words bytes, unsigned from, unsigned to, uint32
   return bytes >> down << up & (mask << to) * kEachByte;
 }
 
+// Bytes `first` and `second` of each lane, each filling one of its 16-bit halves.
+NUMADECK_INLINE Shorts doubled_bytes(Words bytes, unsigned first, unsigned second) {
+  const Words places = bits_as<Words>((lane_numbers() & 3) * 4) * kEachByte;
+  const uint32_t within = first * 0x0101 + second * 0x01010000;
+  return bits_as<Shorts>(shuffle_bytes(bits_as<Bytes>(bytes), bits_as<Bytes>(places + within)));
+}
+
+NUMADECK_INLINE Shorts doubled_short(Shorts pairs, int place) {
+  const Words places = bits_as<Words>((lane_numbers() & 3) * 4 + 2 * place) * kEachByte;
+  return bits_as<Shorts>(shuffle_bytes(bits_as<Bytes>(pairs), bits_as<Bytes>(places + 0x01000100)));
+}
+
+NUMADECK_INLINE Ints short_at(Shorts pairs, int place) {
+  return bits_as<Ints>(bits_as<Words>(pairs) << (16 - 16 * place)) >> 16;
+}
+
 NUMADECK_INLINE Floats field(Words bits, unsigned first, int count) {
   return to_floats(bits_as<Ints>(bits >> first & ((1 << count) - 1)));
 }

@@ -79,9 +79,11 @@ struct Block<Format::iq3_xxs> : CodebookBlock<Format::iq3_xxs, 4, 126, 64> {
 // Its last two words have a scale for every 16 columns.
 template <Format kFormat>
 struct Iq2Block : CodebookBlock<kFormat, 8, 107, 64, 2> {
-  NUMADECK_INLINE Floats scale(int part) const {
-    const Words factors = this->stored(this->kLayout.words - 2 + this->sub_block / 4);
-    return this->half(0) * (0.5f + field(factors, this->sub_block % 4 * 8 + 4 * part, 4)) * 0.25f;
+  NUMADECK_INLINE Floats unit() const { return this->half(0) * 0.125f; }
+  NUMADECK_INLINE Shorts factors() const {
+    const Words own =
+        this->stored(this->kLayout.words - 2 + this->sub_block / 4) >> this->sub_block % 4 * 8;
+    return bits_as<Shorts>((own << 1 & 30) | (own << 13 & 30 << 16) | 0x10001);
   }
 };
 
@@ -140,13 +142,15 @@ struct Iq1Block : CodebookBlock<kFormat, 8, 25, 16, kRuns> {
 template <>
 struct Block<Format::iq1_m> : Iq1Block<Format::iq1_m, 4, 2> {
   NUMADECK_INLINE Words word(int k) const { return moved(k, k / 2 * 4 + 3); }
-  NUMADECK_INLINE Floats scale(int part) const {
+  NUMADECK_INLINE Floats unit() const {
     const Words early = stored(12), late = stored(13);
     const Words own =
         (early >> 12 & 15) | (early >> 24 & 0xf0) | (late >> 4 & 0xf00) | (late >> 16 & 0xf000);
-    const unsigned run = 2 * sub_block + part;
-    const Floats factor = field(stored(12 + run / 8), run / 4 % 2 * 16 + run % 4 * 3, 3);
-    return from_fp16(bits_as<Ints>(own)) * (2 * factor + 1) * 0.125f;
+    return from_fp16(bits_as<Ints>(own)) * 0.125f;
+  }
+  NUMADECK_INLINE Shorts factors() const {
+    const Words own = stored(12 + sub_block / 4) >> (sub_block / 2 % 2 * 16 + sub_block % 2 * 6);
+    return bits_as<Shorts>((own << 1 & 14) | (own << 14 & 14 << 16) | 0x10001);
   }
 };
 

@@ -26,12 +26,12 @@ void decode_lane(const Panels& matrix, size_t row, int lane, float* values) {
       }
       const int k = first % kBlock / 4, part = k * B::kParts / 8;
       const uint32_t word = block.word(k)[lane];
-      const float scale = block.scale(part)[lane];
+      const float scale = scale_of(block, part)[lane];
       for (int i = 0; i < smaller(4, matrix.columns - first); ++i) {
         const uint8_t byte = static_cast<uint8_t>(word >> (8 * i));
         const int level = kSigned ? static_cast<int8_t>(byte) : byte - B::kZero;
         values[first + i] = scale * static_cast<float>(level);
-        if constexpr (B::kHasOffset) values[first + i] += block.offset(part)[lane];
+        if constexpr (B::kHasOffset) values[first + i] += offset_of(block, part)[lane];
       }
     }
   }

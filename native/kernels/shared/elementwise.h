@@ -32,10 +32,13 @@ void quantize_input(const float* values, int count, ActivationBlock* blocks) {
     blocks->scale = largest * (1.0f / 127);
     blocks->minus_8_sum = -8 * sum;
     blocks->minus_128_sum = -128 * sum;
+    const int first_half = static_cast<int16_t>((both - sum) >> 16);
 #ifdef NUMADECK_HAS_SHORT_SUMS
     blocks->short_starts = FiveBitDot::starts_of(blocks->values);
+    blocks->half_sums = (sum - first_half) << 16 | (first_half & 0xffff);
+#else
+    blocks->minus_8_first_half = -8.0f * first_half;
 #endif
-    blocks->minus_8_first_half = -8.0f * static_cast<int16_t>((both - sum) >> 16);
   }
 }
 

@@ -66,12 +66,9 @@ NUMADECK_INLINE void integer_dots(const Source (&weights)[kPanels],
 }
 
 template <class R, class Source, int kPanels, int kTokens>
-NUMADECK_INLINE void add_block(const Source (&weights)[kPanels], const void* const* tokens,
-                               size_t block, Floats (&sums)[kTokens][kPanels]) {
-  const ActivationBlock* inputs[kTokens];
-  NUMADECK_UNROLL
-  for (int t = 0; t < kTokens; ++t)
-    inputs[t] = static_cast<const ActivationBlock*>(tokens[t]) + block;
+NUMADECK_INLINE void add_parts(const Source (&weights)[kPanels],
+                               const ActivationBlock* const (&inputs)[kTokens],
+                               Floats (&sums)[kTokens][kPanels]) {
   NUMADECK_UNROLL
   for (int part = 0; part < R::kParts; ++part) {
     Ints dots[kTokens][kPanels];
@@ -93,6 +90,60 @@ NUMADECK_INLINE void add_block(const Source (&weights)[kPanels], const void* con
   }
 }
 
+// `Short` is NibbleDot, whose 16-bit sums only some instruction sets have.
+template <class R, class Short, class Source, int kPanels, int kTokens>
+NUMADECK_INLINE void add_factored(const Source (&weights)[kPanels],
+                                  const ActivationBlock* const (&inputs)[kTokens],
+                                  Floats (&sums)[kTokens][kPanels]) {
+  constexpr int kAtOnce = R::Dot::kWordsAtOnce;
+  Ints dots[kTokens][kPanels] = {}, pending[kTokens][kPanels];
+  NUMADECK_UNROLL
+  for (int k = 0; k < 8; ++k) {
+    Words words[kPanels];
+    NUMADECK_UNROLL
+    for (int p = 0; p < kPanels; ++p) words[p] = weights[p].word(k);
+    NUMADECK_UNROLL
+    for (int t = 0; t < kTokens; ++t) {
+      const Ints four = splat(load<int32_t>(inputs[t]->values + 4 * k));
+      NUMADECK_UNROLL
+      for (int p = 0; p < kPanels; ++p) {
+        pending[t][p] =
+            k % kAtOnce ? Short::add(pending[t][p], words[p], four) : Short::first(words[p], four);
+        if ((k + 1) % kAtOnce) continue;
+        dots[t][p] = Short::add_times(dots[t][p], pending[t][p], weights[p].factor(k / 4));
+      }
+    }
+  }
+  NUMADECK_UNROLL
+  for (int t = 0; t < kTokens; ++t) {
+    const Ints halves = splat(inputs[t]->half_sums);
+    NUMADECK_UNROLL
+    for (int p = 0; p < kPanels; ++p) {
+      const Ints of_sums = Short::times(halves, weights[p].sum_factors());
+      Floats product =
+          to_floats(R::kHasOffset ? dots[t][p] : dots[t][p] + of_sums) * weights[p].unit();
+      if constexpr (R::kHasOffset) {
+        product = multiply_add(to_floats(of_sums), weights[p].offset_unit(), product);
+      }
+      sums[t][p] = multiply_add(product, splat(inputs[t]->scale), sums[t][p]);
+    }
+  }
+}
+
+template <class R, class Source, int kPanels, int kTokens>
+NUMADECK_INLINE void add_block(const Source (&weights)[kPanels], const void* const* tokens,
+                               size_t block, Floats (&sums)[kTokens][kPanels]) {
+  const ActivationBlock* inputs[kTokens];
+  NUMADECK_UNROLL
+  for (int t = 0; t < kTokens; ++t)
+    inputs[t] = static_cast<const ActivationBlock*>(tokens[t]) + block;
+  if constexpr (R::kIsFactored) {
+    add_factored<R, NibbleDot>(weights, inputs, sums);
+  } else {
+    add_parts<R>(weights, inputs, sums);
+  }
+}
+
 // One tile, straight from memory.
 template <Format kFormat, int kPanels, int kTokens>
 __attribute__((noinline)) void packed_tile(const Panels matrix, int row, const void* const* tokens,
@@ -100,6 +151,8 @@ __attribute__((noinline)) void packed_tile(const Panels matrix, int row, const v
   using B = Block<kFormat>;
   static_assert(kPanels == 1 || B::kEntries == 0);
   constexpr int kStep = kPanels * B::kPanelBytes / B::kSubBlocks;
+  // The smallest formats wait for instructions, not memory, and so prefetch less often.
+  constexpr int kStepsAtOnce = B::kSubBlocks == 8 && B::kLayout.bytes < 128 ? 4 : 1;
   const unsigned blocks = (matrix.columns + kBlock - 1) / kBlock;
   Packed<B> last;
   last.point_at(matrix, row + (kPanels - 1) * kLanes, 0, 0);
@@ -112,7 +165,10 @@ __attribute__((noinline)) void packed_tile(const Panels matrix, int row, const v
     for (int p = 0; p < kPanels; ++p)
       weights[p].point_at(matrix, row + p * kLanes, group, sub_block);
     list.serve(weights[0]);
-    prefetch_ahead<kPanels == 1 ? kPrefetchStreams : 1, kStep>(matrix, last.data + block * kStep);
+    if (sub_block % kStepsAtOnce == 0) {
+      prefetch_ahead<kPanels == 1 ? kPrefetchStreams : 1, kStepsAtOnce * kStep>(
+          matrix, last.data + block * kStep);
+    }
     if constexpr (kFormat == Format::q8align) {
       __builtin_prefetch(weights[kPanels - 1].scales + kPrefetchBytes / kBlock);
     }
@@ -120,10 +176,15 @@ __attribute__((noinline)) void packed_tile(const Panels matrix, int row, const v
   };
   unsigned block = 0;
   // Unpacking is most of the work in the larger blocks. Unrolled, their shifts are constants.
-  if constexpr (B::kSubBlocks > 1 && kTokens == 1 && B::kEntries == 0) {
+  if constexpr (B::kSubBlocks > 1 && kTokens == 1) {
     for (unsigned group = 0; group < blocks / B::kSubBlocks; ++group, block += B::kSubBlocks) {
-      NUMADECK_UNROLL
-      for (unsigned sub_block = 0; sub_block < B::kSubBlocks; ++sub_block) add(group, sub_block);
+      if constexpr (B::kEntries == 0) {
+        NUMADECK_UNROLL
+        for (unsigned within = 0; within < B::kSubBlocks; ++within) add(group, within);
+      } else {
+        _Pragma("GCC unroll 1")  // Eight copies of the look-ups outgrow the decoded-code cache.
+            for (unsigned within = 0; within < B::kSubBlocks; ++within) add(group, within);
+      }
     }
   }
   for (; block < blocks; ++block) add(block / B::kSubBlocks, block % B::kSubBlocks);

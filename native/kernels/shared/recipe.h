@@ -21,7 +21,7 @@ template <class Sums, int kRuns, int kRemovedZero, bool kOffsets>
 struct Recipe {
   using Dot = Sums;
   static constexpr int kParts = kRuns, kRemoved = kRemovedZero;
-  static constexpr bool kHasOffset = kOffsets;
+  static constexpr bool kHasOffset = kOffsets, kIsFactored = false;
 
   NUMADECK_INLINE static int32_t start(const ActivationBlock& input) {
     return kRemoved == 8     ? input.minus_8_sum
@@ -33,8 +33,18 @@ struct Recipe {
   NUMADECK_INLINE static Floats total(const ActivationBlock& input, int part) {
     const Floats whole = to_floats(splat(input.minus_8_sum));
     if (kParts == 1) return whole;
-    return part == 0 ? splat(input.minus_8_first_half) : whole - input.minus_8_first_half;
+    const Floats first = kHasShortSums
+                             ? to_floats(splat(-8 * static_cast<int16_t>(input.half_sums)))
+                             : splat(input.minus_8_first_half);
+    return part == 0 ? first : whole - first;
   }
+};
+
+// Widening 16-bit sums is a multiplication anyway, so the parts' factors come free with it, and
+// only one sum of each block becomes a float.
+template <class Sums, bool kOffsets>
+struct FactoredRecipe : Recipe<Sums, 2, 0, kOffsets> {
+  static constexpr bool kIsFactored = true;
 };
 
 template <class B>
@@ -42,7 +52,11 @@ auto choose_recipe() {
   const auto with = []<class Dot, int kRemoved>() {
     return Recipe<Dot, B::kParts, kRemoved, B::kHasOffset || B::kZero != kRemoved>{};
   };
-  if constexpr (B::kTop == 255) {
+  if constexpr (kHasShortSums && Factored<B> && B::kTop > 32) {
+    return FactoredRecipe<SevenBitDot, B::kHasOffset>{};
+  } else if constexpr (kHasShortSums && Factored<B>) {
+    return FactoredRecipe<NibbleDot, B::kHasOffset>{};
+  } else if constexpr (B::kTop == 255) {
     return with.template operator()<Int8Dot, B::kZero>();
   } else if constexpr (B::kTop > 32) {
     return with.template operator()<SevenBitDot, 0>();
@@ -59,42 +73,79 @@ using RecipeOf = decltype(choose_recipe<B>());
 // A stored block, as tile kernels read it.
 template <class B>
 struct Packed : B {
+  NUMADECK_INLINE Floats scale(int part) const { return scale_of<B>(*this, part); }
   // What multiplies `Recipe::total`.
   NUMADECK_INLINE Floats correction(int part) const {
     constexpr float kRest = B::kZero - RecipeOf<B>::kRemoved;
     if constexpr (!B::kHasOffset) {
-      return this->scale(part) * (kRest * 0.125f);
-    } else if constexpr (kRest == 0) {
-      return this->offset(part) * -0.125f;
+      return scale(part) * (kRest * 0.125f);
     } else {
-      return multiply_add(this->scale(part), splat(kRest * 0.125f), this->offset(part) * -0.125f);
+      const Floats offset = offset_of<B>(*this, part) * -0.125f;
+      return kRest == 0 ? offset : multiply_add(scale(part), splat(kRest * 0.125f), offset);
+    }
+  }
+  NUMADECK_INLINE Shorts factor(int part) const { return doubled_short(this->factors(), part); }
+  // In a factored recipe: what multiplies the sums of the inputs' halves.
+  NUMADECK_INLINE Shorts sum_factors() const {
+    if constexpr (B::kHasOffset) {
+      static_assert(B::kZero == 0);
+      return this->offset_factors();
+    } else {
+      return this->factors() * static_cast<int16_t>(-B::kZero);
     }
   }
 };
 
+template <class B>
+NUMADECK_INLINE void unpack_words(const B& block, Words (&words)[8]) {
+  // Through a copy, or every store would make the compiler read the block again.
+  Words own[8];
+  NUMADECK_UNROLL
+  for (int k = 0; k < 8; ++k) own[k] = block.word(k);
+  NUMADECK_UNROLL
+  for (int k = 0; k < 8; ++k) words[k] = own[k];
+}
+
 // The same, once it has been unpacked for many tokens.
-template <class R>
+template <class R, bool = R::kIsFactored>
 struct Unpacked {
   Words words[8];
-  Floats factors[R::kParts * (1 + R::kHasOffset)];
+  Floats scales[R::kParts * (1 + R::kHasOffset)];
 
   template <class B>
   NUMADECK_INLINE void fill(const Packed<B>& block) {
-    // Through a copy, or every store would make the compiler read the block again.
-    Words own[8];
-    NUMADECK_UNROLL
-    for (int k = 0; k < 8; ++k) own[k] = block.word(k);
-    NUMADECK_UNROLL
-    for (int k = 0; k < 8; ++k) words[k] = own[k];
+    unpack_words(block, words);
     NUMADECK_UNROLL
     for (int part = 0; part < R::kParts; ++part) {
-      if constexpr (R::kHasOffset) factors[R::kParts + part] = block.correction(part);
-      factors[part] = block.scale(part);
+      if constexpr (R::kHasOffset) scales[R::kParts + part] = block.correction(part);
+      scales[part] = block.scale(part);
     }
   }
   NUMADECK_INLINE Words word(int k) const { return words[k]; }
-  NUMADECK_INLINE Floats scale(int part) const { return factors[part]; }
-  NUMADECK_INLINE Floats correction(int part) const { return factors[R::kParts + part]; }
+  NUMADECK_INLINE Floats scale(int part) const { return scales[part]; }
+  NUMADECK_INLINE Floats correction(int part) const { return scales[R::kParts + part]; }
+};
+
+template <class R>
+struct Unpacked<R, true> {
+  Words words[8];
+  Shorts of_parts[2], of_sums;
+  Floats units[1 + R::kHasOffset];
+
+  template <class B>
+  NUMADECK_INLINE void fill(const Packed<B>& block) {
+    unpack_words(block, words);
+    of_parts[0] = block.factor(0);
+    of_parts[1] = block.factor(1);
+    of_sums = block.sum_factors();
+    units[0] = block.unit();
+    if constexpr (R::kHasOffset) units[1] = block.offset_unit();
+  }
+  NUMADECK_INLINE Words word(int k) const { return words[k]; }
+  NUMADECK_INLINE Shorts factor(int part) const { return of_parts[part]; }
+  NUMADECK_INLINE Shorts sum_factors() const { return of_sums; }
+  NUMADECK_INLINE Floats unit() const { return units[0]; }
+  NUMADECK_INLINE Floats offset_unit() const { return units[1]; }
 };
 
 }  // namespace

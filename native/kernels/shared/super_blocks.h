@@ -15,10 +15,7 @@ struct Block<Format::q6_k> : BlockBase<Format::q6_k, 63, 32, 2> {
     const Words low = stored(16 * side + quarter % 2 * 8, k) >> (quarter / 2 * 4);
     return (low & kLowNibbles) | moved_bits(stored(8 * side, 32 + k), 2 * quarter, 4, 3);
   }
-  NUMADECK_INLINE Floats scale(int part) const {
-    const Words at_top = stored(48 + sub_block / 2) << (24 - 16 * (sub_block % 2) - 8 * part);
-    return half(0) * to_floats(bits_as<Ints>(at_top) >> 24);
-  }
+  NUMADECK_INLINE Shorts factors() const { return own_bytes(stored(48 + sub_block / 2)) >> 8; }
 };
 
 // Three words of 6-bit scales and minimums come first, and pairs of sub-blocks share their bytes.
@@ -67,20 +64,19 @@ struct Block<Format::iq4_xs> : BlockBase<Format::iq4_xs, 255, kInt8Zero> {
   }
 };
 
-// 8 words of third bits, 16 of bit pairs, then sixteen 6-bit scales.
+// Three words for each sub-block, as quant/regroup.h leaves them, then sixteen 6-bit scales.
 template <>
 struct Block<Format::q3_k> : BlockBase<Format::q3_k, 7, 4, 2> {
   NUMADECK_INLINE Words word(int k) const {
-    const Words low = stored(sub_block / 4 * 8, 8 + k) >> sub_block % 4 * 2 & 3 * kEachByte;
-    return low | moved_bits(stored(k), sub_block, 2, 1);
+    const auto own = [&](int i) { return stored(3 * sub_block, i); };
+    if (k < 6) return moved_bits(own(k / 2), k % 2 * 3, 0, 7);
+    return moved_bits(own(k - 6), 6, 0, 3) | moved_bits(own(2), k, 2, 1);
   }
   // Four scales are put together at once, as bytes.
-  NUMADECK_INLINE Floats scale(int part) const {
+  NUMADECK_INLINE Shorts factors() const {
     const unsigned four = sub_block / 2;
     const Words low = moved_bits(stored(24 + four % 2), four / 2 * 4, 2, 15);
-    const Words times_4 = (low | moved_bits(stored(26), 2 * four, 6, 3)) ^ 128 * kEachByte;
-    const Words at_top = times_4 << (24 - 16 * (sub_block % 2) - 8 * part);
-    return half(0) * to_floats(bits_as<Ints>(at_top) >> 26);
+    return own_bytes((low | moved_bits(stored(26), 2 * four, 6, 3)) ^ 128 * kEachByte) >> 10;
   }
 };
 
@@ -91,11 +87,11 @@ struct Block<Format::q2_k> : BlockBase<Format::q2_k, 3, 0, 2> {
   NUMADECK_INLINE Words word(int k) const {
     return stored(sub_block / 4 * 8, 4 + k) >> sub_block % 4 * 2 & 3 * kEachByte;
   }
-  NUMADECK_INLINE Floats nibble(int at) const {
-    return field(stored(sub_block / 2), sub_block % 2 * 16 + 4 * at, 4);
+  NUMADECK_INLINE Shorts factors() const { return own_bytes(stored(sub_block / 2)) & 15; }
+  NUMADECK_INLINE Shorts offset_factors() const {
+    return own_bytes(stored(sub_block / 2)) >> 4 & 15;
   }
-  NUMADECK_INLINE Floats scale(int part) const { return half(0) * nibble(2 * part); }
-  NUMADECK_INLINE Floats offset(int part) const { return -half(1) * nibble(2 * part + 1); }
+  NUMADECK_INLINE Floats offset_unit() const { return -half(1); }
 };
 
 }  // namespace
