@@ -17,6 +17,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 import psutil
+from conversations import conversation_of
 from msgspec.structs import replace
 from PySide6.QtCore import QEventLoop, QTimer
 from PySide6.QtWidgets import QApplication
@@ -31,7 +32,6 @@ from numadeck.settings import DEFAULT_MODEL, Settings
 from numadeck.settings.parser import parse_settings
 from numadeck.settings.sampling import Sampling
 from numadeck_gui.link.worker import Worker
-from numadeck_gui.model.conversation import Turn
 from numadeck_gui.shell.window import Window, open_window
 
 BOUND_MB = 30
@@ -77,7 +77,7 @@ class Operator:
         return stats
 
     def chat(self) -> None:
-        self.window.tasks.chat.clear()
+        self.window.tasks.chat.dialogue.start()
         for _ in range(REPLIES_IN_A_CHAT):
             self.ask(PROMPT, REPLY_TOKENS)
 
@@ -170,7 +170,7 @@ def scale_prompt(operator: Operator) -> dict[str, object]:
     def measure(words: int) -> Figures:
         seconds = []
         for first in ("Count", "Read", "List"):  # Nothing of the last prompt is reused.
-            operator.window.tasks.chat.clear()
+            operator.window.tasks.chat.dialogue.start()
             started = time.perf_counter()
             stats = operator.ask(first + " one two three four five" * (words // 5), 1)
             seconds.append(time.perf_counter() - started)
@@ -189,8 +189,9 @@ def scale_chat(operator: Operator) -> dict[str, object]:
     chat = operator.window.tasks.chat
 
     def measure(turns: int) -> Figures:
-        chat.clear()
-        chat.turns += [Turn(f"Say {number}", f"{number}.", "Done") for number in range(turns)]
+        chat.dialogue.start()
+        said = ((f"Say {number}", f"{number}.") for number in range(turns))
+        chat.dialogue.conversation.turns += conversation_of(said).turns
         operator.ask("Say more", 1)
         cpu = time.process_time()
         replies = [operator.ask("Say more", 1) for _ in range(9)]

@@ -18,7 +18,7 @@ from PySide6.QtCore import QEventLoop, Qt, QTimer
 from PySide6.QtWidgets import QApplication
 
 from numadeck.protocol.client import EngineClient
-from numadeck.protocol.commands import Chat, ChatMessage, Load
+from numadeck.protocol.commands import Chat, Load
 from numadeck.protocol.events import Replied
 from numadeck.settings import DEFAULT_MODEL, Settings
 from numadeck.settings.parser import parse_settings
@@ -73,7 +73,7 @@ def finish_work(window: Window) -> None:
 
 
 def reply_in(window: Window) -> float:
-    window.tasks.chat.clear()
+    window.tasks.chat.dialogue.start()
     window.tasks.chat.ask(PROMPT)
     finish_work(window)
     assert window.session.state.decode_tps
@@ -94,7 +94,7 @@ def longest_stall_ms(window: Window, action: Callable[[], object]) -> float:
 
 def decode_cost(window: Window, settings: Settings, rounds: int) -> dict[str, float]:
     """The same reply in turns from the window's engine, and from one that has no window."""
-    chat = Chat((ChatMessage("user", PROMPT),), window.session.preferences.sampling)
+    chat = Chat(({"role": "user", "content": PROMPT},), window.session.preferences.sampling)
     with_window, without, cpu_shares = [], [], []
     with EngineClient() as client:
         client.call(Load(settings))

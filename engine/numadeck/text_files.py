@@ -6,7 +6,7 @@ from pathlib import Path
 
 from numadeck.errors import StorageError
 
-_MOST_BYTES = 4 << 20
+MOST_BYTES = 4 << 20
 _CERTAIN = {"ascii", "utf-8", "utf-8-sig", "utf-16", "utf-32"}
 
 
@@ -21,21 +21,21 @@ def read_text_file(
 
     try:
         with path.expanduser().open("rb") as file:
-            data = file.read(_MOST_BYTES)
+            data = file.read(MOST_BYTES)
     except (OSError, RuntimeError) as error:
         reason = getattr(error, "strerror", error)
         raise StorageError(f"{path} cannot be read: {reason}.", "Check the path.") from None
     name = encoding or chardet.detect(
         data,
         encoding_era=chardet.EncodingEra.MODERN_WEB,
-        max_bytes=_MOST_BYTES,
+        max_bytes=MOST_BYTES,
         compat_names=False,
         exclude_encodings=unlikely,
     ).get("encoding")
     if name is None:
         raise StorageError(f"{path} is not a text file.", "Save it as plain text in UTF-8.")
     # A file that was cut at the limit may end inside a character.
-    errors = "strict" if len(data) < _MOST_BYTES else "ignore"
+    errors = "strict" if len(data) < MOST_BYTES else "ignore"
     try:
         text = io.TextIOWrapper(io.BytesIO(data), name, errors).read()
     except UnicodeError:

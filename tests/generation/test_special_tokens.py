@@ -1,14 +1,9 @@
 """What a reply makes of the special tokens that a model writes."""
 
-from itertools import pairwise
-
 import pytest
-import tokenizers
-import torch
 
 import numadeck
-from tests.checkpoints.samples import write_json
-from tests.support.tiny_models import tiny_model
+from tests.support.scripted import scripted_model
 
 HELLO = [{"role": "user", "content": "Hi"}]
 MARKS = ["<|halt|>", "[THINK]", "[/THINK]", "[TOOL_CALLS]", "<pad>"]
@@ -16,18 +11,7 @@ MARKS = ["<|halt|>", "[THINK]", "[/THINK]", "[TOOL_CALLS]", "<pad>"]
 
 def scripted(*chain, **generation):
     """A model that answers with these tokens, and then ends its turn."""
-    model = tiny_model(tokenizer=True, hidden_size=288, num_hidden_layers=1)
-    tokenizer = tokenizers.Tokenizer.from_file(str(model.path / "tokenizer.json"))
-    tokenizer.add_special_tokens(MARKS)
-    ids = [*map(tokenizer.token_to_id, [*chain, "<|im_end|>"])]
-    tensors = {name: torch.full_like(each, "norm" in name) for name, each in model.tensors.items()}
-    tensors["model.embed_tokens.weight"].fill_diagonal_(1)
-    tensors["lm_head.weight"][ids[0]] = 1
-    for token, successor in pairwise(ids):
-        tensors["lm_head.weight"][successor, token] = 2
-    path = model.variant(tensors=tensors).path
-    tokenizer.save(str(path / "tokenizer.json"))
-    write_json(path / "generation_config.json", generation)
+    path = scripted_model(*chain, special=MARKS, generation=generation)
     return numadeck.load(str(path), device="cpu", quant="fp32", threads=1)
 
 

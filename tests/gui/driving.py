@@ -9,7 +9,7 @@ from PySide6.QtCore import Qt
 from numadeck_gui.link.loading_first import LoadingFirst
 from numadeck_gui.widgets.notice import Notice
 
-PATIENCE_MS = 300_000
+PATIENCE_MS = 20_000
 
 
 @contextlib.contextmanager
@@ -37,7 +37,12 @@ class Driver:
             is_busy = is_busy or any(
                 each.is_waiting for each in self.session.findChildren(LoadingFirst)
             )
-            return is_known and not self.state.is_planning and not is_busy
+            return is_known and not self.state.is_planning and not is_busy and not chat_is_busy()
+
+        def chat_is_busy():
+            chat = self.window.tasks.chat
+            waits = chat.archive.disk.pending, chat.tray.disk.pending, chat.tray.is_counting
+            return any(waits) or chat.transcript.is_drawing
 
         self.until(is_idle)
 
@@ -65,6 +70,9 @@ class Driver:
         self.window.tasks.chat.sampling.fields["max_tokens"].control.setValue(max_tokens)
         self.window.tasks.view.composer.setPlainText(text)
         self.click(self.window.tasks.view.send)
+
+    def reply(self, turn=-1, lane=0):
+        return self.window.tasks.chat.transcript.views[turn].replies[lane]
 
     def messages(self):
         """The cause and remedy of every error on show."""

@@ -1,5 +1,7 @@
 """Runs the window in a process of its own, through its real entry point."""
 
+import os
+import signal
 import sys
 
 from PySide6.QtCore import QLocale, Qt, QTimer
@@ -8,7 +10,7 @@ from PySide6.QtWidgets import QApplication, QPushButton
 
 from numadeck.settings import Settings
 from numadeck_gui.app import main
-from numadeck_gui.shell.preferences import Preferences, write_preferences
+from numadeck_gui.shell.preferences import Preferences, read_preferences, write_preferences
 from numadeck_gui.shell.window import Window
 
 
@@ -26,6 +28,21 @@ def close_during(window, stage):
         window.tasks.chat.ask("Go on")
     assert session.requests.work
     window.close()
+
+
+def die_in_a_reply(window):
+    chat, session = window.tasks.chat, window.session
+    session.edit(context=32768)
+    session.load()
+    for prompt, tokens in (("Short", 4), ("Long", 0)):
+        while session.requests.work:
+            yield
+        chat.sampling.fields["max_tokens"].control.setValue(tokens)
+        chat.ask(prompt)
+    while not (chat.turns[-1].reply.text and read_preferences().conversation):
+        yield
+    assert chat.running
+    os.kill(os.getpid(), signal.SIGKILL)
 
 
 def inspect_layout(window):
@@ -60,7 +77,7 @@ def inspect_desktop(window):
     print("on screen", window.screen().availableGeometry().contains(window.frameGeometry()))
     print("panels fit", window.sidebar.verticalScrollBar().maximum() == 0)
     window.tasks.chat.toggle.click()
-    box = window.tasks.chat.sampling.system
+    box = window.tasks.chat.sampling.stop
     box.setText("Kept")
     box.setFocus()
     QTest.keyClick(window.windowHandle(), Qt.Key.Key_U, Qt.KeyboardModifier.ControlModifier)
@@ -78,8 +95,7 @@ def advance():
 
 def script(name, *arguments):
     [window] = [each for each in application.topLevelWidgets() if isinstance(each, Window)]
-    scripts = {each.__name__: each for each in (close_during, inspect_layout, inspect_desktop)}
-    yield from scripts[name](window, *arguments)
+    yield from globals()[name](window, *arguments)
 
 
 if __name__ == "__main__":

@@ -12,7 +12,6 @@ from PySide6.QtWidgets import QLabel
 from numadeck.errors import DeviceError
 from numadeck.protocol.events import Progress, Sample
 from numadeck_gui.link.requests import Request
-from numadeck_gui.model.conversation import Turn
 from numadeck_gui.model.telemetry import Telemetry
 from numadeck_gui.shell import display
 from numadeck_gui.widgets.text import tip
@@ -124,11 +123,9 @@ def test_markup_stays_text(launch, tiny, tmp_path):
     app = launch(shutil.copytree(tiny.path, tmp_path / markup))
     app.load()
     app.say(markup)
-    chat = app.window.tasks.chat
-    chat.turns.append(Turn("Go on", markup, "Stopped"))
-    chat.transcript.show_turns(chat.turns)
-    assert chat.transcript.toPlainText().count(markup) == 3  # Prompt, model name and reply.
-    assert "<img" not in chat.transcript.toHtml() + tip(markup)
+    assert app.window.tasks.chat.transcript.views[0].prompt.toPlainText() == markup
+    assert markup in app.reply().footnote.text()
+    assert "<img" not in tip(markup)
     labels = [label for label in app.window.findChildren(QLabel) if markup in label.text()]
     assert {label.textFormat() for label in labels} == {Qt.TextFormat.PlainText}
 

@@ -128,7 +128,7 @@ def test_tab_reaches_every_control_of_every_tab(launch, tiny):
             window.focusNextChild()
             visited.append(window.focusWidget())
         assert [each.accessibleName() for each in usable - set(visited)] == []
-    wanted = chat.transcript, chat.toggle, chat.new_chat, chat.composer, chat.send
+    wanted = chat.transcript, chat.new_chat, chat.toggle, chat.composer, chat.send
     assert tuple(each for each in visited if each in wanted) == wanted
 
 

@@ -31,7 +31,7 @@ def test_two_windows_keep_each_others_changes_and_save_before_they_close(launch,
     first, second = launch(tiny.path), launch(tiny.path)
     second.until(lambda: read_preferences().settings == second.state.settings)
     sampling = first.window.tasks.chat.sampling
-    sampling.system.setText("Answer briefly.")
+    sampling.system.setPlainText("Answer briefly.")
     sampling.fields["top_k"].control.setValue(7)
     first.window.model.library.add_folder("/first")
     first.window.model.library._forget_folder("/old")

@@ -31,8 +31,8 @@ def test_the_real_model_goes_from_load_to_a_reply_with_curves(launch):
     chat.sampling.fields["temperature"].control.setValue(0)
     app.say("What is the capital of France?", max_tokens=32)
 
-    assert "Paris" in chat.transcript.toPlainText()
-    assert f"{board.decode.figure} " in chat.transcript.toPlainText()
+    assert "Paris" in app.reply().body.plain_text()
+    assert f"{board.decode.figure} " in app.reply().footnote.text()
     app.until(lambda: board.throughput_chart.curve.xData is not None)
     app.until(lambda: len(board.throughput_chart.curve.xData) > 1)
     assert pixels_of(board.throughput_chart.view, theme.DARK.accent) > 3
@@ -156,13 +156,13 @@ def test_the_torch_backend_replies_as_the_native_one_does(launch, tiny):
     chat.sampling.fields["temperature"].control.setValue(0)
     app.load()
     app.say("Hello")
-    native_reply = chat.turns[0].reply
+    native_reply = chat.turns[0].reply.text
     app.click(chat.new_chat)
 
     app.session.edit(backend="torch")
     app.load()
     app.say("Hello")
-    assert chat.turns[0].reply == native_reply != ""
+    assert chat.turns[0].reply.text == native_reply != ""
     assert "CPU, torch" in window.toolbar.status.text()
     assert not window.device.form.fields["placement"].control.isEnabled()
     window.tabs.setCurrentWidget(window.placement)

@@ -26,7 +26,7 @@ chat.composer.setPlainText("What is the capital of France?")
 chat.send.click()
 settle()
 facts = {
-    "reply": chat.turns[-1].reply,
+    "reply": chat.turns[-1].reply.text,
     "package": numadeck.__file__,
     "platform": application.platformName(),
     "has_icon": not window.windowIcon().pixmap(32).isNull(),

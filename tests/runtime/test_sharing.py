@@ -91,7 +91,7 @@ def test_models_are_found_by_name_and_share_one_thread():
         together, again = list(pool.map(tokens_of, replies[:2])), list(map(tokens_of, replies[2:]))
     assert together == again
     assert together[0] != together[1]
-    assert (models.require(first.preview.name), models.require()) == (first, second)
+    assert (models.require(), models.require(second.name)) == (first, second)
     assert len(schedulers()) == 1
     with pytest.raises(EngineError, match="No model called"):
         models.require("other")

@@ -28,7 +28,7 @@ def test_a_real_model_loads_replies_and_gives_its_memory_back(client):
     assert sorted(names) == sorted(weight.name for weight in planned.weights)
     assert only(seen, events.Progress)[-1].done == only(seen, events.Progress)[-1].total
 
-    question = (commands.ChatMessage("user", "What is the capital of France?"),)
+    question = ({"role": "user", "content": "What is the capital of France?"},)
     reply = client.call(commands.Chat(question, GREEDY), seen.append)
     texts = only(seen, events.Text)
     assert "Paris" in reply.text == "".join(text.text for text in texts)
@@ -156,7 +156,7 @@ def test_random_commands_each_get_one_result_and_leave_a_sound_engine(client, ti
         commands.Load(replace(tiny, model=str(tmp_path))),
         commands.Unload(),
         *(commands.Generate("ab" * size, Sampling(max_tokens=40)) for size in (0, 3, 200, 900)),
-        commands.Chat((commands.ChatMessage("user", "Hi"),), GREEDY),
+        commands.Chat(({"role": "user", "content": "Hi"},), GREEDY),
         commands.Embed(("one", "two")),
         commands.Classify("wrong task"),
         commands.Bench(Workload(8, 8)),

@@ -19,7 +19,7 @@ from tests.service.waiting import only, until, until_result
 from tests.serving.clients import ENDLESS, HELLO, TIMEOUT_S, client_for, eventually, fetch
 
 START = commands.StartServer(ServerOptions(port=0))
-CHAT = commands.Chat((commands.ChatMessage(**HELLO[0]),), Sampling(max_tokens=9, temperature=0))
+CHAT = commands.Chat(tuple(HELLO), Sampling(max_tokens=9, temperature=0))
 
 
 @pytest.fixture

@@ -36,7 +36,7 @@ def quality(
     """Measure what the formats lose against the source weights, one layer at a time."""
     from numadeck.text_files import read_text_file
     from numadeck.tuning.quality import measure_quality
-    from numadeck.tuning.recording import Recorder, describe_setup
+    from numadeck.tuning.recording import Recorder
     from numadeck.units import format_bytes
 
     content, guess = read_text_file(text, encoding) if text else (None, None)
@@ -46,7 +46,7 @@ def quality(
         settings, monitor, content, text.name if text else "", tokens
     )
     Recorder(monitor).quality(prepared.preview, report)
-    setup = {"model": prepared.preview.name, **describe_setup(prepared.preview)}
+    setup = {"model": prepared.preview.name, **prepared.preview.setup}
     if as_json:
         print_json(_flatten(report) | {"setup": setup})
         return

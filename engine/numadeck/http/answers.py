@@ -20,7 +20,8 @@ from numadeck.monitor import Monitor
 from numadeck.protocol.results import Piece, ReplyStats, TokenLogprob
 from numadeck.protocol.server_report import ServedRequest
 from numadeck.runtime import tasks
-from numadeck.runtime.runner import Opening, Runner
+from numadeck.runtime.opening import Opening
+from numadeck.runtime.runner import Runner
 from numadeck.settings.sampling import Sampling
 
 Json = dict[str, Any]

@@ -8,7 +8,7 @@ from numadeck.errors import PromptError, SettingsError
 from numadeck.http.failures import ApiError, invalid
 from numadeck.runtime.runner import Prompt
 from numadeck.settings.sampling import MAX_LOGPROBS, Sampling, SamplingKeywords, parse_sampling
-from numadeck.text.model_text import refuse_media
+from numadeck.text.messages import refuse_media
 
 BODY_BYTES = 8 << 20
 MAX_CHOICES = 128

@@ -100,13 +100,13 @@ class Embedder:
         is_closed = bool(lead) and lead[-1] in self._text.require_tokenizer().special_ids
         return EmbeddingInput(tokens, min(len(lead) - is_closed, len(tokens) - 1))
 
-    def vector(self, states: Floats, first_pooled: int) -> Floats:
+    def vector(self, states: Floats, first_pooled: int, dimensions: int) -> Floats:
         pooled = np.concatenate(
             [_POOLERS[mode](states, first_pooled) for mode in self._recipe.modes]
         )
         for transform in self._transforms:
             pooled = transform(pooled)
-        return unit_vector(pooled[: self.width])
+        return unit_vector(pooled[:dimensions])
 
     def _shortened(self, tokens: list[int], most: int, monitor: Monitor) -> list[int]:
         if not self._has_warned:

@@ -14,6 +14,7 @@ from numadeck.protocol.server_report import ServerOptions
 from numadeck.protocol.sweep_report import SweepRequest
 from numadeck.protocol.tune_report import TuneRequest
 from numadeck.settings import Auto, Quant, Settings
+from numadeck.settings.chat import ChatOptions, Json
 from numadeck.settings.sampling import Sampling
 
 
@@ -30,7 +31,7 @@ class Query(Command, frozen=True):
 class OnModel(Command, frozen=True, kw_only=True):
     """Work for a loaded model."""
 
-    model: str = ""  # As its `Preview` names it. No name stands for the latest.
+    model: str = ""  # No name stands for the first that was loaded.
 
 
 class Cancel(Command, frozen=True):
@@ -69,7 +70,7 @@ class Load(Command, frozen=True):
     """`Loaded`. Loaded models are replaced, but only once the new one is on disk and fits."""
 
     settings: Settings
-    beside: bool = False  # Replace only a model of the same name.
+    beside_as: str = ""  # A name to join the others under. The charts do not follow it.
 
 
 class Unload(Command, frozen=True):
@@ -78,16 +79,29 @@ class Unload(Command, frozen=True):
     model: str = ""  # No name stands for all.
 
 
-class ChatMessage(msgspec.Struct, frozen=True):
-    role: str
-    content: str
-
-
 class Chat(OnModel, frozen=True):
-    """`Replied`, after `Text` events."""
+    """`Replied`, after `Text` events. A `rival` model answers at the same time, in lane 1."""
 
-    messages: tuple[ChatMessage, ...]
+    messages: tuple[Json, ...]
     sampling: Sampling = msgspec.field(default_factory=Sampling)
+    options: ChatOptions = msgspec.field(default_factory=ChatOptions)
+    rival: str = ""
+    alternatives: int | None = None  # If given, the text comes with a note for each token.
+    is_recorded: bool = True  # Whether its numbers join the history.
+
+
+class CountTokens(Query, frozen=True):
+    """`Counted`, with the turns that would have to go for it to have at most `most`."""
+
+    messages: tuple[Json, ...]
+    options: ChatOptions
+    most: int
+
+
+class CountText(Query, frozen=True):
+    """`Counted`."""
+
+    text: str
 
 
 class Generate(OnModel, frozen=True):
@@ -160,7 +174,7 @@ class Trace(OnModel, frozen=True):
 
 
 class Watch(Query, frozen=True):
-    """`Done`. From now on, samples do or do not carry the latest model's `Activity`."""
+    """`Done`. From now on, samples do or do not carry the first model's `Activity`."""
 
     is_on: bool
 
@@ -265,6 +279,8 @@ AnyCommand = (
     | Load
     | Unload
     | Chat
+    | CountTokens
+    | CountText
     | Generate
     | Embed
     | Classify

@@ -19,7 +19,7 @@ from numadeck.protocol.preview import ChoiceFit, LoadFacts, Preview
 from numadeck.protocol.quality_report import QualityReport
 from numadeck.protocol.race_report import Lane
 from numadeck.protocol.rating import Rating
-from numadeck.protocol.results import LabelScore, ReplyStats, Reward, TokenLogprob
+from numadeck.protocol.results import LabelScore, ReplyStats, Reward, TokenLogprob, TokenNote
 from numadeck.protocol.runs import Run
 from numadeck.protocol.server_report import ServedRequest, ServerStatus
 from numadeck.protocol.sweep_report import SweepReport
@@ -80,6 +80,7 @@ class ModelUnloaded(Event, frozen=True):
     """Sent by `Unload`, and by a `Load` that replaces a model."""
 
     model: str = ""
+    is_main: bool = True  # Or else it was loaded beside that one.
 
 
 class LoadStarted(Event, frozen=True):
@@ -95,6 +96,17 @@ class WeightsLoaded(Event, frozen=True):
 class Text(Event, frozen=True):
     text: str
     tokens: int
+    reasoning: str = ""
+    reasoning_s: float = 0.0
+    notes: tuple[TokenNote, ...] = ()
+    lane: int = 0
+    stats: ReplyStats | None = None  # So far, unless it `is_final`.
+    is_final: bool = False
+
+    def joined(self, later: "Text") -> "Text":
+        added = ("text", "tokens", "reasoning", "reasoning_s", "notes")
+        sums = {name: getattr(self, name) + getattr(later, name) for name in added}
+        return msgspec.structs.replace(later, **sums)
 
 
 class ChoiceFitted(Event, frozen=True):
@@ -194,6 +206,12 @@ class Replied(Result, frozen=True):
     logprobs: tuple[TokenLogprob, ...] = ()
 
 
+class Counted(Result, frozen=True):
+    prompt_tokens: int
+    is_exact: bool
+    surplus_turns: int | None = 0  # None if it would be too long without any.
+
+
 class Embedded(Result, frozen=True):
     vectors: tuple[tuple[float, ...], ...]
 
@@ -268,6 +286,7 @@ AnyEvent = (
     | ChoiceFitted
     | Loaded
     | Replied
+    | Counted
     | Embedded
     | Classified
     | Rewarded

@@ -8,6 +8,7 @@ from numadeck.architectures.summary import ModelSummary, TensorRow
 from numadeck.checkpoints.choices import ModelChoice
 from numadeck.hardware.advice import Advice
 from numadeck.hardware.devices import ResolvedDevice
+from numadeck.planning.mixing import calibratable
 from numadeck.planning.review import PlanReview
 from numadeck.settings import CompileMode, Settings, WeightLayout
 from numadeck.settings.sampling import Sampling
@@ -26,6 +27,21 @@ class Preview(msgspec.Struct, frozen=True):
     review: PlanReview
     warnings: tuple[str, ...]  # The checkpoint's and the plan's.
     pooling: str = "last"  # How `embed` pools, in words.
+
+    @property
+    def setup(self) -> dict[str, str]:
+        """What the settings resolved to."""
+        setup = {str(name): choice.value for name, choice in self.review.choices.items()}
+        if self.settings.calibrate and calibratable(self.review.plan):
+            setup["quant"] += " calibrated"
+        return {
+            "device": self.device.name,
+            "backend": self.device.backend,
+            **setup,
+            "placement": self.settings.placement,
+            "batch": str(self.review.plan.batch),
+            **({"draft": self.settings.draft} if self.settings.draft else {}),
+        }
 
     def destinations(self) -> Iterator[tuple[TensorRow, str, str]]:
         """Each stored tensor, with the formats and store methods of what is made of it."""
@@ -63,3 +79,5 @@ class LoadFacts(msgspec.Struct, frozen=True):
     compile_s: float = 0.0
     compile_mode: CompileMode = "off"  # What really runs, after any fallback.
     fast_paths: tuple[str, ...] = ()
+    reasoning_efforts: tuple[str, ...] = ()  # That its chat template tells apart, least first.
+    reasoning_effort: str | None = None  # The one of those that it takes by itself.

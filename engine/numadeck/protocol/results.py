@@ -4,6 +4,8 @@ from typing import Literal
 
 import msgspec
 
+from numadeck.settings.chat import ToolCall
+
 FinishReason = Literal["stop", "length"]
 
 
@@ -40,6 +42,17 @@ class Piece(msgspec.Struct, frozen=True):
     tokens: tuple[int, ...] = ()
     logprobs: tuple[TokenLogprob, ...] = ()  # One for each token, when asked for.
     stats: ReplyStats | None = None
+    reasoning: str = ""  # Unless a chat option is given, it stays in `text`, with its marks.
+    tool_calls: tuple[ToolCall, ...] = ()  # Each comes whole, as soon as it is complete.
+
+
+class TokenNote(msgspec.Struct, frozen=True, array_like=True):
+    """A token as the chat shades it. Those that spell one character together are one note."""
+
+    text: str
+    probability: float
+    was_drafted: bool
+    alternatives: tuple[tuple[str, float], ...]
 
 
 class LabelScore(msgspec.Struct, frozen=True):

@@ -1,8 +1,6 @@
 """Every run, in one SQLite file that several processes can share."""
 
-import sqlite3
-from collections.abc import Iterable, Iterator
-from contextlib import closing, contextmanager
+from collections.abc import Iterable
 from pathlib import Path
 
 import msgspec
@@ -11,14 +9,13 @@ from numadeck.errors import NumadeckError, StorageError
 from numadeck.folders import user_folder
 from numadeck.monitor import Monitor
 from numadeck.protocol.runs import Run, RunKind
+from numadeck.records.database import Database
 
 VERSION = 1
-_BUSY_S = 10.0
 _SCHEMA = (
     "CREATE TABLE runs (id TEXT PRIMARY KEY, kind TEXT NOT NULL, time_s REAL NOT NULL, "
     "model TEXT NOT NULL, run TEXT NOT NULL)",
     "CREATE INDEX runs_by_time ON runs (time_s)",
-    f"PRAGMA user_version = {VERSION}",
 )
 
 
@@ -27,11 +24,12 @@ class History:
 
     def __init__(self, path: Path | None = None) -> None:
         self.path = path or user_folder("data") / "history.sqlite"
+        self._database = Database("The history", self.path, VERSION, _SCHEMA)
 
     def save(self, run: Run) -> None:
         """Add a run, or replace the one with its id."""
         row = run.id, run.kind, run.time_s, run.model, msgspec.json.encode(run).decode()
-        with self._transaction(writes=True) as database:
+        with self._database.writing() as database:
             database.execute("INSERT OR REPLACE INTO runs VALUES (?, ?, ?, ?, ?)", row)
 
     def runs(
@@ -61,7 +59,7 @@ class History:
     def delete(self, ids: Iterable[str]) -> None:
         """Delete all of these runs, or none if one is unknown."""
         found = [self._row(id)[:1] for id in ids]
-        with self._transaction(writes=True) as database:
+        with self._database.writing() as database:
             database.executemany("DELETE FROM runs WHERE id = ?", found)
 
     def _row(self, id: str) -> tuple[str, str]:
@@ -75,55 +73,10 @@ class History:
 
     def _select(self, condition: str, values: dict[str, object]) -> list[tuple[str, str]]:
         query = f"SELECT id, run FROM runs WHERE {condition} ORDER BY time_s DESC LIMIT :limit"
-        if not self.path.exists():
-            return []
-        with self._transaction(writes=False) as database:
-            return database.execute(query, values).fetchall() if _has_tables(database) else []
+        return self._database.select(query, values)
 
     def _decode(self, id: str, text: str) -> Run:
         try:
             return msgspec.json.decode(text, type=Run)
         except (msgspec.DecodeError, TypeError, NumadeckError) as error:
             raise StorageError(f"Run {id} in {self.path} cannot be read: {error}.") from None
-
-    @contextmanager
-    def _transaction(self, *, writes: bool) -> Iterator[sqlite3.Connection]:
-        try:
-            self.path.parent.mkdir(parents=True, exist_ok=True)
-            connection = sqlite3.connect(self.path, timeout=_BUSY_S, isolation_level=None)
-            with closing(connection) as database:
-                # A writer takes its lock first: two readers that both upgrade would deadlock.
-                database.execute("BEGIN IMMEDIATE" if writes else "BEGIN")
-                self._check_version(database)
-                if writes and not _has_tables(database):
-                    for statement in _SCHEMA:
-                        database.execute(statement)
-                yield database
-                database.execute("COMMIT")
-        except (OSError, sqlite3.OperationalError) as error:
-            raise StorageError(
-                f"The history {self.path} cannot be used: {error}.",
-                "Check its permissions and the free space, and close any tool that locks it.",
-            ) from None
-        except sqlite3.DatabaseError as error:
-            raise self._damaged(str(error)) from None
-
-    def _check_version(self, database: sqlite3.Connection) -> None:
-        [version] = database.execute("PRAGMA user_version").fetchone()
-        if version > VERSION:
-            raise StorageError(
-                f"The history {self.path} has version {version}, from a newer numadeck.",
-                "It was left as it is. Upgrade numadeck to use it.",
-            )
-        if version < 1 and _has_tables(database):
-            raise self._damaged("it is another program's database")
-
-    def _damaged(self, reason: str) -> StorageError:
-        return StorageError(
-            f"The history {self.path} is damaged: {reason}.",
-            "It was left as it is. Move it away to start a new one.",
-        )
-
-
-def _has_tables(database: sqlite3.Connection) -> bool:
-    return database.execute("SELECT 1 FROM sqlite_master").fetchone() is not None

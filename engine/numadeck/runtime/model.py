@@ -1,7 +1,7 @@
 """The public face of a loaded model."""
 
 from collections.abc import Generator, Iterable, Mapping, Sequence
-from typing import Any, Self, Unpack
+from typing import Any, Self, Unpack, cast
 
 from numadeck.arrays import Floats
 from numadeck.monitor import Monitor
@@ -9,7 +9,12 @@ from numadeck.protocol.results import LabelScore, Piece, Reward
 from numadeck.runtime import tasks
 from numadeck.runtime.runner import Runner
 from numadeck.settings import Task
+from numadeck.settings.chat import ChatKeywords, ChatOptions, parse_chat_options
 from numadeck.settings.sampling import SamplingKeywords, parse_sampling
+
+
+class _ChatAndSampling(ChatKeywords, SamplingKeywords, total=False):
+    pass
 
 
 class Model:
@@ -37,18 +42,28 @@ class Model:
         return self._runner.context
 
     def chat(
-        self, messages: Sequence[Mapping[str, Any]], **sampling: Unpack[SamplingKeywords]
+        self, messages: Sequence[Mapping[str, Any]], **options: Unpack[_ChatAndSampling]
     ) -> Generator[Piece, None, None]:
         """Stream the reply to messages, each with a "role" and a "content"."""
-        options = parse_sampling(sampling, self._runner.facts.sampling)
-        return self._runner.chat(messages, options, Monitor())
+        runner, given = self._runner, dict[str, Any](options)
+        asked = parse_chat_options(
+            {key: given.pop(key, None) for key in ChatOptions.__struct_fields__}
+        )
+        sampling = parse_sampling(cast(SamplingKeywords, given), runner.facts.sampling)
+        return runner.reply(runner.open_chat(messages, Monitor(), asked), sampling, Monitor())
 
     def generate(
-        self, prompt: str | Sequence[int], **sampling: Unpack[SamplingKeywords]
+        self,
+        prompt: str | Sequence[int],
+        *,
+        suffix: str = "",
+        response_format: Mapping[str, Any] | None = None,
+        **sampling: Unpack[SamplingKeywords],
     ) -> Generator[Piece, None, None]:
-        """Stream the continuation of raw text or token ids."""
-        options = parse_sampling(sampling, self._runner.facts.sampling)
-        return self._runner.generate(prompt, options, Monitor())
+        """Stream the continuation of raw text or token ids, up to `suffix` if there is one."""
+        runner, options = self._runner, parse_sampling(sampling, self._runner.facts.sampling)
+        shape = parse_chat_options({"response_format": response_format}).shape
+        return runner.reply(runner.open_text(prompt, shape, suffix), options, Monitor())
 
     def tokenize(self, text: str) -> list[int]:
         """The ids that `generate` would read, with any start token."""
@@ -58,11 +73,13 @@ class Model:
         """The head's outputs at every token, from an empty cache: [tokens, vocabulary]."""
         return tasks.logits(self._runner, tokens, Monitor())
 
-    def embed(self, texts: str | Iterable[str | Sequence[int]]) -> Floats:
+    def embed(
+        self, texts: str | Iterable[str | Sequence[int]], *, dimensions: int | None = None
+    ) -> Floats:
         """A unit vector for one text, or [texts, hidden size] for several."""
         if isinstance(texts, str):
-            return self.embed([texts]).reshape(-1)
-        return tasks.embed(self._runner, list(texts), Monitor())
+            return self.embed([texts], dimensions=dimensions).reshape(-1)
+        return tasks.embed(self._runner, list(texts), Monitor(), dimensions)
 
     def classify(self, text: str | Sequence[int]) -> tuple[LabelScore, ...]:
         """Each label with its logit and probability, in the model's order."""

@@ -1,18 +1,35 @@
 """The loaded models by name, and the ledger of the memory that they hold or have been promised."""
 
+import threading
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 
 from numadeck.errors import EngineError
+from numadeck.monitor import Monitor
 from numadeck.planning.fit import Credit, by_memory_node, credit_for
 from numadeck.runtime.runner import Runner
+from numadeck.runtime.scheduler import POLL_S
 
 
 class Models:
-    """One thread adds and removes; any may read, because the dictionary is swapped whole."""
+    """Whoever adds or removes holds `changing`. Reading is free: the dictionary is swapped."""
 
     def __init__(self) -> None:
         self._runners: Mapping[str, Runner] = {}
+        self._changing = threading.Lock()
+        self.is_loading = False
+
+    @contextmanager
+    def changing(self, monitor: Monitor, *, loads: bool) -> Iterator[None]:
+        while not self._changing.acquire(timeout=POLL_S):
+            monitor.check()
+        try:
+            self.is_loading = loads
+            yield
+        finally:
+            self.is_loading = False
+            self._changing.release()
 
     @property
     def runners(self) -> list[Runner]:
@@ -20,9 +37,9 @@ class Models:
         return list(self._runners.values())
 
     def find(self, name: str = "") -> Runner | None:
-        """No name stands for the latest."""
+        """No name stands for the first."""
         runners = self._runners
-        return runners.get(name) if name else next(reversed([*runners.values()]), None)
+        return runners.get(name) if name else next(iter(runners.values()), None)
 
     def require(self, name: str = "") -> Runner:
         if runner := self.find(name):
@@ -31,9 +48,10 @@ class Models:
             raise EngineError(f"No model called {name!r:.200} is loaded.", f"Name one of {names}.")
         raise EngineError("No model is loaded.", "Load one first.")
 
-    def add(self, runner: Runner) -> None:
-        assert runner.preview.name not in self._runners
-        self._runners = {**self._runners, runner.preview.name: runner}
+    def add(self, runner: Runner, name: str = "") -> None:
+        runner.name = name or runner.name
+        assert runner.name not in self._runners
+        self._runners = {**self._runners, runner.name: runner}
 
     def unload(self, runner: Runner) -> None:
         self._runners = {name: each for name, each in self._runners.items() if each is not runner}

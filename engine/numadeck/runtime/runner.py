@@ -3,13 +3,15 @@
 import threading
 import weakref
 from collections.abc import Generator, Iterable, Iterator, Sequence
-from contextlib import closing, contextmanager, suppress
+from contextlib import closing, contextmanager
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any
+
+from msgspec.structs import replace
 
 from numadeck.backends.backend import Backend
 from numadeck.backends.solo import SoloSequence, unknown_tokens
-from numadeck.errors import EngineError, PromptError
+from numadeck.errors import EngineError, PromptError, SettingsError
 from numadeck.loading.embedding import Embedder, choose_recipe
 from numadeck.loading.heap import release_free_memory
 from numadeck.loading.inspection import Inspection
@@ -20,29 +22,22 @@ from numadeck.protocol.results import Piece
 from numadeck.protocol.server_report import CacheUse
 from numadeck.runtime.batcher import Batcher
 from numadeck.runtime.collecting import collect
-from numadeck.runtime.decoding import Constraint, Decoding, require_room_for_reply
+from numadeck.runtime.decoding import Constraint, Decoding
 from numadeck.runtime.drafter import Drafter
 from numadeck.runtime.meter import Meter
+from numadeck.runtime.opening import Opener, Opening
 from numadeck.runtime.requests import Item, Request
 from numadeck.runtime.scheduler import shared_scheduler
-from numadeck.runtime.sequences import common_prefix
 from numadeck.runtime.streaming import ReplyText
 from numadeck.settings import Task
+from numadeck.settings.chat import ChatOptions, Shape
 from numadeck.settings.sampling import Sampling
-from numadeck.text.model_text import Message, ModelText
+from numadeck.text.messages import Message
+from numadeck.text.model_text import ModelText
+from numadeck.text.replies.parser import ReplyParser
 
 Reply = Generator[Piece, None, None]
 Prompt = str | Sequence[int]
-
-_NEXT_TURN = ({"role": "assistant", "content": "Yes."}, {"role": "user", "content": "And?"})
-
-
-class Opening(NamedTuple):
-    """A prompt that has been checked, and that any number of replies can continue."""
-
-    tokens: list[int]
-    is_chat: bool
-    branch_at: int = 0  # How many of the tokens the next turn's prompt will begin with.
 
 
 class Runner:
@@ -60,6 +55,7 @@ class Runner:
     ) -> None:
         self.inspection = inspection
         self.preview = preview
+        self.name = preview.name  # What it is asked for by, unless it is given another.
         self.facts = facts
         self._text = text
         self.meter = meter
@@ -114,6 +110,11 @@ class Runner:
         )
         return Embedder(recipe, width, self.text, cuts=not self.inspection.mapped.program.is_causal)
 
+    @cached_property
+    def opener(self) -> Opener:
+        self.require_task("generate")
+        return Opener(self.text, self.context, bool(self.preview.review.plan.cache.slots))
+
     def chat(
         self,
         messages: Sequence[Message],
@@ -121,37 +122,54 @@ class Runner:
         monitor: Monitor,
         meter: Meter | None = None,
     ) -> Reply:
-        """The reply to a conversation. A bad prompt fails here, before the first piece.
-
-        `meter` counts this reply's work alone.
-        """
-        return self._reply(self.open_chat(messages, monitor), sampling, monitor, meter)
+        """The reply to a conversation. A bad prompt fails here, before the first piece."""
+        return self.reply(self.open_chat(messages, monitor), sampling, monitor, meter)
 
     def generate(
         self, prompt: Prompt, sampling: Sampling, monitor: Monitor, meter: Meter | None = None
     ) -> Reply:
         """The continuation of raw text or token ids."""
-        return self._reply(self.open_text(prompt), sampling, monitor, meter)
+        return self.reply(self.open_text(prompt), sampling, monitor, meter)
 
-    def open_chat(self, messages: Sequence[Message], monitor: Monitor) -> Opening:
+    def open_chat(
+        self, messages: Sequence[Message], monitor: Monitor, options: ChatOptions | None = None
+    ) -> Opening:
         self.require_task("generate")
-        tokens = self.text.encode_chat(messages, monitor=monitor, context=self.context)
-        require_room_for_reply(tokens, self.context)
-        branch_at = 0
-        # A template may drop a reply's reasoning, and the marks that open it, from later turns.
-        # Recurrent state cannot go back there, so it needs a snapshot.
-        if self.preview.review.plan.cache.slots:
-            with suppress(PromptError):
-                later = self.text.encode_chat([*messages, *_NEXT_TURN], monitor=monitor)
-                branch_at = common_prefix(tokens, later, len(tokens))
-        return Opening(tokens, is_chat=True, branch_at=branch_at)
+        return self.opener.chat(messages, options or ChatOptions(), monitor)
 
-    def open_text(self, prompt: Prompt) -> Opening:
+    def open_text(self, prompt: Prompt, shape: Shape | None = None, suffix: str = "") -> Opening:
         self.require_task("generate")
         tokens = self.encode(prompt)
-        self.text.require_tokenizer()
-        require_room_for_reply(tokens, self.context)
-        return Opening(tokens, is_chat=False)
+        return self.opener.text(tokens, shape, suffix)
+
+    def reply(
+        self, opening: Opening, sampling: Sampling, monitor: Monitor, meter: Meter | None = None
+    ) -> Reply:
+        """`meter` counts this reply's work alone."""
+        return _without_indices(self.replies([(opening, sampling)], monitor, meter))
+
+    def replies(
+        self,
+        asked: Sequence[tuple[Opening, Sampling]],
+        monitor: Monitor,
+        meter: Meter | None = None,
+    ) -> Generator[tuple[int, Piece], None, None]:
+        """They run together, and are divided into their parts on the caller's thread."""
+        size = self.text.require_tokenizer().size
+        if any(token >= size for _, sampling in asked for token, _ in sampling.logit_bias):
+            cause = f"logit_bias names a token beyond the vocabulary of {size:,}."
+            raise SettingsError(cause, "Use this model's own ids.", setting="logit_bias")
+
+        def decodings() -> Iterator[Decoding]:
+            for opening, sampling in asked:
+                decoding = self.decoding(
+                    opening, sampling, opening.constrain and opening.constrain()
+                )
+                decoding.meter = Meter(meter)
+                yield decoding
+
+        parsers = [opening.chat.parser() if opening.chat else None for opening, _ in asked]
+        return _divided(self.run(decodings(), monitor), parsers)
 
     def decoding(
         self,
@@ -162,12 +180,18 @@ class Runner:
         endless: bool = False,
     ) -> Decoding:
         """A request for one reply, to give to `run`. An endless one is for timing."""
-        text = self.text
+        text, chat = self.text, opening.chat
         tokenizer = text.require_tokenizer()
-        own_stops = text.chat_format.stop_strings if opening.is_chat and text.chat_format else ()
+        own_stops = text.chat_format.stop_strings if chat and text.chat_format else ()
+        hidden = tokenizer.hidden_ids
+        if chat and (declaration := chat.declaration):
+            hidden = frozenset(
+                at for at in hidden if not declaration.mentions(tokenizer.spelling(at))
+            )
         pieces = ReplyText(
             tokenizer,
-            after=() if opening.is_chat else opening.tokens,
+            after=() if chat and not chat.lead else opening.tokens,
+            hidden=hidden,
             stop_tokens=text.stop_ids,
             stop_strings=() if endless else (*sampling.stop, *own_stops, *text.stop_strings),
             alternatives=sampling.logprobs,
@@ -249,6 +273,7 @@ class Runner:
                 return False
             self._scheduler.call(self._open().vacate, Monitor())
             self.preview = preview
+            vars(self).pop("opener", None)
         return True
 
     def close(self) -> None:
@@ -259,6 +284,7 @@ class Runner:
             drafter = self._drafter
             self._batcher, self._drafter, self._text = None, None, ModelText()
             vars(self).pop("embedder", None)
+            vars(self).pop("opener", None)
             self._forget.detach()
             self._scheduler.remove(batcher, self._closed())
             if drafter:
@@ -275,12 +301,16 @@ class Runner:
     def _closed(self) -> EngineError:
         return EngineError(f"{self.preview.name} has been closed.", "Load it again.")
 
-    def _reply(
-        self, opening: Opening, sampling: Sampling, monitor: Monitor, meter: Meter | None
-    ) -> Reply:
-        decoding = self.decoding(opening, sampling)
-        decoding.meter = Meter(meter)
-        return _without_indices(self.run([decoding], monitor))
+
+def _divided(
+    deliveries: Generator[tuple[int, Piece], None, None], parsers: Sequence[ReplyParser | None]
+) -> Generator[tuple[int, Piece], None, None]:
+    with closing(deliveries):
+        for at, piece in deliveries:
+            if parser := parsers[at]:
+                text, reasoning, calls = parser.feed(piece.text, is_last=piece.stats is not None)
+                piece = replace(piece, text=text, reasoning=reasoning, tool_calls=calls)
+            yield at, piece
 
 
 def _without_indices(deliveries: Generator[tuple[int, Piece], None, None]) -> Reply:

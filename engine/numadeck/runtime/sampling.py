@@ -1,6 +1,7 @@
 """Chooses a token from logits. The arithmetic is native/sampling/, which runs without the GIL."""
 
 import random
+from collections import Counter
 from collections.abc import Sequence
 
 import numpy as np
@@ -44,6 +45,11 @@ class Sampler:
             _possible(suppressed),
             isa,
         )
+        self._sampling, self._counts = sampling, Counter[int]()
+        self._adjusts = any(
+            (sampling.logit_bias, sampling.presence_penalty, sampling.frequency_penalty)
+        )
+        self._offsets: Floats | None = None
         seed = None if sampling.seed is None else int(sampling.seed) % (1 << 64)
         self._draw = random.Random(seed).random  # Unlike NumPy's, the same in every version.
         # A token takes up to two draws. Those that it leaves are the next token's.
@@ -55,12 +61,18 @@ class Sampler:
             _check_mask(mask)
         first, second = self._draws
         try:
-            choice = self._native.sample(logits, mask, first, second)
+            choice = self._native.sample(self._adjusted(logits), mask, first, second)
         except OverflowError:
             raise _not_finite() from None
         if choice is None:
             raise _no_token(logits, mask)
         token, used = choice
+        if self._offsets is not None:
+            self._counts[token] += 1
+            is_new = self._counts[token] == 1
+            self._offsets[token] -= (
+                self._sampling.frequency_penalty + is_new * self._sampling.presence_penalty
+            )
         if used:
             self._draws = second if used == 1 else self._draw(), self._draw()
         return token
@@ -69,8 +81,18 @@ class Sampler:
         """The tokens that pass the filters, and their relative probabilities."""
         if mask is not None:
             _check_mask(mask)
-        tokens, weights = self._native.candidates(logits, mask)
+        tokens, weights = self._native.candidates(self._adjusted(logits), mask)
         return np.array(tokens, np.intp), np.array(weights, np.float32)
+
+    def _adjusted(self, logits: Floats) -> Floats:
+        """With the biases, and the penalties for what the reply has used."""
+        if not self._adjusts:
+            return logits
+        if self._offsets is None:
+            self._offsets = np.zeros_like(logits)
+            for token, bias in self._sampling.logit_bias:
+                self._offsets[token : token + 1] += bias
+        return logits + self._offsets
 
 
 def top_tokens(scores: Floats, count: int) -> Indices:

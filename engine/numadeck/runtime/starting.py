@@ -35,6 +35,7 @@ from numadeck.runtime.runner import Runner
 from numadeck.settings import Settings
 from numadeck.settings.sampling import Sampling, SamplingKeywords, parse_sampling
 from numadeck.text.model_text import ModelText
+from numadeck.text.prompting import Prompter
 
 
 @dataclass(frozen=True)
@@ -169,6 +170,7 @@ def _facts(backend: Backend, text: ModelText, seconds: float, monitor: Monitor) 
         monitor.warn(f"The model's sampling defaults are ignored: {error.cause}")
         sampling = Sampling()
     cpus = tuple(cpu for shard in backend.plan.shards for cpu in shard.cpus)
+    efforts, effort = Prompter(text).efforts(monitor) if text.tokenizer else ((), None)
     return LoadFacts(
         load_s=seconds - backend.compile_seconds,
         has_tokenizer=text.tokenizer is not None,
@@ -178,4 +180,6 @@ def _facts(backend: Backend, text: ModelText, seconds: float, monitor: Monitor) 
         compile_s=backend.compile_seconds,
         compile_mode=backend.compile_mode,
         fast_paths=backend.fast_paths,
+        reasoning_efforts=efforts,
+        reasoning_effort=effort,
     )

@@ -20,12 +20,14 @@ class ReplyText:
         tokenizer: Tokenizer,
         *,
         after: Sequence[int],
+        hidden: Collection[int],
         stop_tokens: Collection[int],
         stop_strings: Sequence[str],
         alternatives: int | None,
     ) -> None:
         self._tokenizer = tokenizer
-        self._decoder = tokenizer.stream(after)
+        self._decoder = tokenizer.stream(after, hidden)
+        self._hidden = hidden
         self._stop_tokens = stop_tokens
         self._stops = StopFilter(stop_strings)
         self._alternatives = alternatives
@@ -34,7 +36,7 @@ class ReplyText:
         """What one step adds. Ends the decoding at a stop string."""
         text = ""
         for count, (token, _) in enumerate(chosen, 1):
-            if token in self._stop_tokens or token in self._tokenizer.hidden_ids:
+            if token in self._stop_tokens or token in self._hidden:
                 text += self._stops.push_hidden(self._tokenizer.spelling(token))
             else:
                 text += self._stops.push(self._decoder.push(token))
@@ -45,20 +47,21 @@ class ReplyText:
         if decoding.finish_reason:
             text += self._stops.push(self._decoder.finish()) + self._stops.flush()
         logprobs: tuple[TokenLogprob, ...] = ()
-        if self._alternatives is not None:
-            logprobs = tuple(self._logprob(*each, self._alternatives) for each in chosen)
+        if (listed := self._alternatives) is not None:
+            logprobs = tuple(describe_token(self._tokenizer, *each, listed) for each in chosen)
         stats = decoding.stats() if decoding.finish_reason else None
         return Piece(text, tuple(token for token, _ in chosen), logprobs, stats)
 
-    def _logprob(self, token: int, logits: Floats, count: int) -> TokenLogprob:
-        values = log_softmax(logits)
 
-        def describe(token: int, alternatives: tuple[TokenLogprob, ...] = ()) -> TokenLogprob:
-            text = self._tokenizer.spelling(token)
-            return TokenLogprob(token, text, float(values[token]), alternatives)
+def describe_token(tokenizer: Tokenizer, token: int, logits: Floats, count: int) -> TokenLogprob:
+    """With the `count` likeliest tokens."""
+    values = log_softmax(logits)
 
-        if count == 0:
-            return describe(token)
-        best = top_tokens(values, min(count, len(values)))
-        ranked = best[np.argsort(-values[best], kind="stable")][:count]
-        return describe(token, tuple(map(describe, ranked.tolist())))
+    def describe(token: int, alternatives: tuple[TokenLogprob, ...] = ()) -> TokenLogprob:
+        return TokenLogprob(token, tokenizer.spelling(token), float(values[token]), alternatives)
+
+    if count == 0:
+        return describe(token)
+    best = top_tokens(values, min(count, len(values)))
+    ranked = best[np.argsort(-values[best], kind="stable")][:count]
+    return describe(token, tuple(map(describe, ranked.tolist())))

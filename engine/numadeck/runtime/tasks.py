@@ -10,7 +10,7 @@ from numadeck.backends.batch import Output
 from numadeck.backends.solo import require_room, require_tokens
 from numadeck.checkpoints.embedding import Transform
 from numadeck.checkpoints.stored.sentence_modules import ACTIVATIONS, sigmoid
-from numadeck.errors import PromptError, UnsupportedModelError
+from numadeck.errors import PromptError, SettingsError, UnsupportedModelError
 from numadeck.loading.embedding import EmbeddingInput
 from numadeck.monitor import Monitor
 from numadeck.protocol.results import LabelScore, Reward
@@ -25,9 +25,11 @@ def logits(runner: Runner, prompt: Prompt, monitor: Monitor) -> Floats:
     return _read(runner, tokens, range(len(tokens)), monitor).logits
 
 
-def embed(runner: Runner, prompts: Sequence[Prompt], monitor: Monitor) -> Floats:
+def embed(
+    runner: Runner, prompts: Sequence[Prompt], monitor: Monitor, dimensions: int | None = None
+) -> Floats:
     """One unit vector for each prompt. Every task has the hidden states that this needs."""
-    return embed_inputs(runner, embedding_inputs(runner, prompts, monitor), monitor)
+    return embed_inputs(runner, embedding_inputs(runner, prompts, monitor), monitor, dimensions)
 
 
 def embedding_inputs(
@@ -39,14 +41,24 @@ def embedding_inputs(
     return inputs
 
 
-def embed_inputs(runner: Runner, inputs: Sequence[EmbeddingInput], monitor: Monitor) -> Floats:
+def embed_inputs(
+    runner: Runner,
+    inputs: Sequence[EmbeddingInput],
+    monitor: Monitor,
+    dimensions: int | None = None,
+) -> Floats:
+    """`dimensions` keeps the first values, as Matryoshka models are trained for."""
     embedder, width = runner.embedder, runner.preview.summary.hidden_size
-    vectors = np.empty((len(inputs), embedder.width), np.float32)
+    kept = embedder.width if dimensions is None else dimensions
+    if not isinstance(kept, int) or not 0 < kept <= embedder.width:
+        cause = f"This model's vectors have {embedder.width} dimensions."
+        raise SettingsError(cause, f"Give 1 to {embedder.width}.", setting="dimensions")
+    vectors = np.empty((len(inputs), kept), np.float32)
     readings = (Reading(each.tokens, (), hidden=True) for each in inputs)
     with closing(runner.run(readings, monitor)) as outputs:
         for at, output in outputs:
             assert output.hidden is not None
-            vectors[at] = embedder.vector(output.hidden[:, :width], inputs[at].first_pooled)
+            vectors[at] = embedder.vector(output.hidden[:, :width], inputs[at].first_pooled, kept)
     return vectors
 
 

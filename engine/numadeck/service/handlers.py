@@ -1,10 +1,9 @@
 """What each command does. A new command needs its message, its result and a function here."""
 
 from collections.abc import Callable
-from contextlib import nullcontext, suppress
+from contextlib import ExitStack, suppress
 from typing import Any
 
-import msgspec
 from msgspec.structs import replace
 
 from numadeck.checkpoints.hub.client import search_repos
@@ -18,12 +17,10 @@ from numadeck.loading.library import with_support
 from numadeck.loading.rating import rate_models
 from numadeck.protocol import commands, events
 from numadeck.protocol.events import Result
-from numadeck.protocol.results import LabelScore, TokenLogprob
+from numadeck.protocol.results import LabelScore
 from numadeck.runtime import tasks
-from numadeck.runtime.meter import ReplyMeter
-from numadeck.runtime.runner import Reply, Runner
 from numadeck.runtime.scheduler import shared_scheduler
-from numadeck.service import demo, workbench
+from numadeck.service import chat, demo, workbench
 from numadeck.service.idle_torch import idle_torch_bytes, with_idle_torch
 from numadeck.service.job import Job
 from numadeck.service.state import EngineState
@@ -38,10 +35,18 @@ _EXCLUSIVE = (
     commands.DeviceAction,
     commands.ClearCompileCache,
 )
+# These load or unload, which the server's library must not do at the same time.
+_CHANGING = commands.Load, commands.Unload, commands.Tune, commands.Sweep, commands.RecordRace
 
 
 def handle(state: EngineState, job: Job) -> Result:
-    with shared_scheduler().held(job) if isinstance(job.command, _EXCLUSIVE) else nullcontext():
+    with ExitStack() as holds:
+        if isinstance(job.command, _CHANGING):
+            holds.enter_context(
+                state.models.changing(job, loads=isinstance(job.command, commands.Load))
+            )
+        if isinstance(job.command, _EXCLUSIVE):
+            holds.enter_context(shared_scheduler().held(job))
         return _HANDLERS[type(job.command)](state, job, job.command)
 
 
@@ -89,35 +94,13 @@ def _fit_choices(state: EngineState, job: Job, command: commands.FitChoices) -> 
 
 
 def _load(state: EngineState, job: Job, command: commands.Load) -> Result:
-    runner = state.load(command.settings, job, beside=command.beside)
+    runner = state.load(command.settings, job, command.beside_as)
     return events.Loaded(with_idle_torch(runner.preview), runner.facts)
 
 
 def _unload(state: EngineState, job: Job, command: commands.Unload) -> Result:
     state.unload(job, command.model)
     return events.Done()
-
-
-def _chat(state: EngineState, job: Job, command: commands.Chat) -> Result:
-    messages = [msgspec.structs.asdict(message) for message in command.messages]
-    runner, meter = state.models.require(command.model), ReplyMeter()
-    return _relay(runner, runner.chat(messages, command.sampling, job, meter), meter, job)
-
-
-def _generate(state: EngineState, job: Job, command: commands.Generate) -> Result:
-    runner, meter = state.models.require(command.model), ReplyMeter()
-    return _relay(runner, runner.generate(command.prompt, command.sampling, job, meter), meter, job)
-
-
-def _relay(runner: Runner, reply: Reply, meter: ReplyMeter, job: Job) -> Result:
-    texts: list[str] = []
-    logprobs: list[TokenLogprob] = []
-    for piece in workbench.recorder_for(job).reply(runner, reply, meter):
-        job.text(piece.text, len(piece.tokens))
-        texts.append(piece.text)
-        logprobs += piece.logprobs
-    assert piece.stats is not None
-    return events.Replied("".join(texts), piece.stats, tuple(logprobs))
 
 
 def _embed(state: EngineState, job: Job, command: commands.Embed) -> Result:
@@ -206,8 +189,10 @@ _HANDLERS: dict[type[commands.Command], Callable[[EngineState, Job, Any], Result
     commands.FitChoices: _fit_choices,
     commands.Load: _load,
     commands.Unload: _unload,
-    commands.Chat: _chat,
-    commands.Generate: _generate,
+    commands.Chat: chat.chat,
+    commands.Generate: chat.generate,
+    commands.CountTokens: chat.count_tokens,
+    commands.CountText: chat.count_text,
     commands.Embed: _embed,
     commands.Classify: _classify,
     commands.Rerank: _rerank,

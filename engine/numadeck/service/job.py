@@ -27,8 +27,7 @@ class Job(Monitor):
         self._progress: Progress | None = None
         self._stage: str | None = None
         self._weights: list[str] = []
-        self._text = ""
-        self._tokens = 0
+        self._texts: dict[int, Text] = {}  # By lane.
 
     def progress(self, stage: str, done: int, total: int, unit: Unit = "bytes") -> None:
         event = Progress(stage, done, total, unit)
@@ -49,9 +48,12 @@ class Job(Monitor):
         self.emit(Warned(message))
 
     def text(self, text: str, tokens: int) -> None:
+        self.say(Text(text, tokens))
+
+    def say(self, text: Text) -> None:
         with self._lock:
-            self._text += text
-            self._tokens += tokens
+            earlier = self._texts.get(text.lane)
+            self._texts[text.lane] = earlier.joined(text) if earlier else text
             self._flush_if_due()
 
     def emit(self, event: Event) -> None:
@@ -70,9 +72,8 @@ class Job(Monitor):
             gathered: list[Event] = [self._progress] if self._progress else []
             if self._weights:
                 gathered.append(WeightsLoaded(tuple(self._weights)))
-            if self._text or self._tokens:
-                gathered.append(Text(self._text, self._tokens))
-            self._progress, self._weights, self._text, self._tokens = None, [], "", 0
+            gathered += self._texts.values()
+            self._progress, self._weights, self._texts = None, [], {}
             for event in gathered:
                 self._send_own(event)
                 self._flushed_at = time.monotonic()

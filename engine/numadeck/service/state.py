@@ -56,18 +56,22 @@ class EngineState:
             entry.used_at = time.monotonic()
             return preview_load(entry.inspection, settings, self.credit())
 
-    def load(self, settings: Settings, job: Job, *, beside: bool = False) -> Runner:
+    def load(self, settings: Settings, job: Job, beside_as: str = "") -> Runner:
         """Beside other models, only one of the same name is replaced."""
-        runner = self.load_unlisted(settings, job, beside=beside)
-        self.models.add(runner)
+        if beside_as:
+            self.unload(job, beside_as)
+            runner = load_prepared(prepare(settings, job, self.credit(replaces=False)), job)
+        else:
+            runner = self.load_unlisted(settings, job)
+        self.models.add(runner, beside_as)
         return runner
 
-    def load_unlisted(self, settings: Settings, job: Job, *, beside: bool = False) -> Runner:
+    def load_unlisted(self, settings: Settings, job: Job) -> Runner:
         """No command or served request can reach this model. The caller closes it."""
-        prepared = prepare(settings, job, self.credit(replaces=not beside))
+        prepared = prepare(settings, job, self.credit())
         self._previewed = _Previewed()
         job.check()
-        self.unload(job, prepared.preview.name if beside else "")
+        self.unload(job)
         self.review = prepared.preview.review
         job.emit(LoadStarted(prepared.preview))
         try:
@@ -79,13 +83,14 @@ class EngineState:
     def unload(self, job: Job, name: str = "") -> None:
         """No name stands for every model."""
         for runner in self.models.runners:
-            if name in ("", runner.preview.name):
+            if name in ("", runner.name):
                 self.close(runner, job)
 
     def close(self, runner: Runner, job: Job) -> None:
-        self.review = None
+        is_main = runner.preview.review is self.review or runner is self.models.find()
+        self.review = None if is_main else self.review
         self.models.unload(runner)
-        job.emit(ModelUnloaded(runner.preview.name))
+        job.emit(ModelUnloaded(runner.name, is_main))
 
     def credit(self, *, replaces: bool = True) -> Credit | None:
         return self.models.credit(self.memory.sample(), replaces=replaces)

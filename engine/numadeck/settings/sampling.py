@@ -2,7 +2,7 @@
 
 import math
 import numbers
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Annotated, Any, TypedDict
 
@@ -54,6 +54,22 @@ def _are_texts(values: Iterable[object]) -> bool:
     return all(isinstance(text, str) and text for text in values)
 
 
+def _are_biases(pairs: Iterable[object]) -> bool:
+    return all(
+        isinstance(pair, tuple) and pair[0] >= 0 and -100 <= pair[1] <= 100 for pair in pairs
+    )
+
+
+def _as_biases(given: Any) -> tuple[object, ...]:
+    """From a mapping, or from the flag's texts. What cannot be read is left to be refused."""
+    try:
+        pairs = given.items() if isinstance(given, Mapping) else given
+        split = (pair.split("=") if isinstance(pair, str) else pair for pair in pairs)
+        return tuple((int(token), float(bias)) for token, bias in split)
+    except (TypeError, ValueError):
+        return (repr(given)[:80],)
+
+
 class SamplingKeywords(TypedDict, total=False):
     """`Sampling` as keywords of `Model.chat` and `Model.generate`, for type checkers."""
 
@@ -66,6 +82,9 @@ class SamplingKeywords(TypedDict, total=False):
     seed: int | None
     stop: str | Iterable[str]
     logprobs: int | None
+    presence_penalty: float
+    frequency_penalty: float
+    logit_bias: Mapping[int, float]
 
 
 # The formatter would give every argument a line of its own.
@@ -110,6 +129,18 @@ class Sampling(msgspec.Struct, frozen=True, forbid_unknown_fields=True, omit_def
         "Log-probabilities", "With --json: log-probabilities, with this many alternatives.",
         _or_none(_whole(0, MAX_LOGPROBS, f"a whole number from 0 to {MAX_LOGPROBS}")),
     )] = None
+    presence_penalty: Annotated[float, SamplingOption(
+        "Presence penalty", "Taken from the logit of each token that the reply has used.",
+        _real(-2, 2, "a number from -2 to 2"),
+    )] = 0.0
+    frequency_penalty: Annotated[float, SamplingOption(
+        "Frequency penalty", "Taken from a token's logit for each time that the reply has used it.",
+        _real(-2, 2, "a number from -2 to 2"),
+    )] = 0.0
+    logit_bias: Annotated[tuple[tuple[int, float], ...], SamplingOption(
+        "Logit bias", "ID=BIAS adds to a token's logit. There may be several.",
+        Rule(list[str], "token ids, each with a number from -100 to 100", _are_biases),
+    )] = ()
 
     def __post_init__(self) -> None:
         problems = [
@@ -138,4 +169,5 @@ def parse_sampling(keywords: SamplingKeywords, base: Sampling | None = None) -> 
     stop = values["stop"]
     is_list = isinstance(stop, Iterable) and not isinstance(stop, str)
     values["stop"] = tuple(stop) if is_list else (stop,)
+    values["logit_bias"] = _as_biases(values["logit_bias"])
     return Sampling(**values)

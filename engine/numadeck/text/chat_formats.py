@@ -5,7 +5,8 @@ from dataclasses import dataclass
 
 from numadeck.errors import PromptError
 from numadeck.monitor import Monitor
-from numadeck.text.model_text import ChatFormat, Message
+from numadeck.text.messages import Message
+from numadeck.text.model_text import ChatFormat
 from numadeck.text.piece_tokenizers import PieceTokenizer
 from numadeck.text.tokenizer import Tokenizer
 

@@ -14,6 +14,14 @@ _TEXT_ENDS = frozenset({
     "<|fim_pad|>", "<fim-pad>", "<fim_pad>", "<PAD>", "[PAD]", "<|fim_repo|>", "<|repo_name|>",
     "<fim-repo>", "<REPO>", "<reponame>", "<|file_sep|>",
 })  # fmt: skip
+_INFILL = (
+    ("<|fim_prefix|>", "<|fim_suffix|>", "<|fim_middle|>"),
+    ("<fim_prefix>", "<fim_suffix>", "<fim_middle>"),
+    ("<fim-prefix>", "<fim-suffix>", "<fim-middle>"),
+    ("<｜fim▁begin｜>", "<｜fim▁hole｜>", "<｜fim▁end｜>"),
+    ("<|code_prefix|>", "<|code_suffix|>", "<|code_middle|>"),
+    ("▁<PRE>", "▁<SUF>", "▁<MID>"),
+)
 # Marks that divide a reply into reasoning, tool calls and answer.
 _STRUCTURE = re.compile(
     r"think|thought|reason|reflect|channel|tool|function|action|answer|response|python_tag|arg_"
@@ -40,3 +48,12 @@ def ending_marks(has: Callable[[str], bool]) -> set[str]:
 
 def structures_reply(spelling: str) -> bool:
     return bool(_STRUCTURE.search(spelling))
+
+
+def infill_marks(token_id: Callable[[str], int | None]) -> tuple[int, int, int] | None:
+    """The tokens before the prefix, the suffix and the middle, if the vocabulary has them."""
+    for spellings in _INFILL:
+        prefix, suffix, middle = map(token_id, spellings)
+        if prefix is not None and suffix is not None and middle is not None:
+            return prefix, suffix, middle
+    return None

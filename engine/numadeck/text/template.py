@@ -15,7 +15,8 @@ from numadeck import limits
 from numadeck.errors import PromptError
 from numadeck.libraries import require_working
 from numadeck.monitor import Monitor
-from numadeck.text.model_text import ChatFormat, Message
+from numadeck.text.messages import Message
+from numadeck.text.model_text import ChatFormat
 from numadeck.text.tokenizer import Tokenizer, check_text
 
 
@@ -31,7 +32,13 @@ class TemplateChat(ChatFormat):
         # The template writes BOS where the model wants one.
         return self._tokenizer.encode(self.render(messages, reply, monitor), add_special=False)
 
-    def render(self, messages: Sequence[Message], reply: bool, monitor: Monitor) -> str:
+    def render(
+        self,
+        messages: Sequence[Message],
+        reply: bool,
+        monitor: Monitor,
+        more: Mapping[str, object] | None = None,
+    ) -> str:
         check_text("".join(message["content"] for message in messages))
         variables = {
             **self.named_tokens,
@@ -39,10 +46,13 @@ class TemplateChat(ChatFormat):
             "add_generation_prompt": reply,
             "tools": None,
             "documents": None,
+            **(more or {}),
         }
         text = self._fill(variables, monitor)
         # Some multimodal models' templates read only lists of parts, and pass over plain text.
-        if (latest := messages[-1]["content"].strip()) not in text:
+        # A tool's result may be written as JSON, or not at all.
+        latest = messages[-1]["content"].strip()
+        if messages[-1]["role"] != "tool" and latest not in text:
             variables["messages"] = [
                 {**each, "content": [{"type": "text", "text": each["content"]}]}
                 for each in messages

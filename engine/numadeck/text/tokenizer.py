@@ -10,6 +10,7 @@ from numadeck.errors import ContextError, PromptError
 from numadeck.text.marks import structures_reply
 
 _SLICE_CHARACTERS = 50_000
+_COUNTED_CHARACTERS = 200_000
 
 
 class Tokenizer(ABC):
@@ -47,14 +48,22 @@ class Tokenizer(ABC):
                     "Shorten the prompt or load the model with a larger context.",
                 )
 
+    def count(self, text: str) -> tuple[int, bool]:
+        """Its tokens, and whether that is exact: a long text is cut, which can add a few."""
+        starts = range(0, len(check_text(text)), _COUNTED_CHARACTERS)
+        counts = [len(self._encode(text[at : at + _COUNTED_CHARACTERS])) for at in starts]
+        return sum(counts), len(counts) < 2
+
     def decode(self, ids: Iterable[int], skip_special: bool = True) -> str:
         stream = StreamDecoder(self, self.special_ids if skip_special else (), continues=False)
         return "".join(map(stream.push, ids)) + stream.finish()
 
-    def stream(self, after: Sequence[int] = ()) -> "StreamDecoder":
+    def stream(
+        self, after: Sequence[int] = (), hidden: Collection[int] | None = None
+    ) -> "StreamDecoder":
         """Decode a reply token by token. `after` is the raw prompt that it continues, if any."""
         continues = any(token not in self.special_ids for token in after)
-        return StreamDecoder(self, self.hidden_ids, continues)
+        return StreamDecoder(self, self.hidden_ids if hidden is None else hidden, continues)
 
     @cached_property
     def hidden_ids(self) -> frozenset[int]:

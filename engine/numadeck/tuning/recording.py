@@ -11,7 +11,6 @@ import numadeck
 from numadeck.errors import StorageError
 from numadeck.hardware.topology import read_topology
 from numadeck.monitor import Monitor
-from numadeck.planning.mixing import calibratable
 from numadeck.protocol.bench_report import BenchReport
 from numadeck.protocol.preview import Preview
 from numadeck.protocol.quality_report import QualityReport
@@ -62,7 +61,7 @@ class Recorder:
         for rate in ("decode_tps", "prefill_tps"):
             rates = [own.value for point in report.points if (own := getattr(point, rate))]
             metrics[rate] = max(rates, default=None)
-        setup = describe_setup(runner.preview) if runner else {}
+        setup = runner.preview.setup if runner else {}
         setup |= {axis.name: "varied" for axis in report.request.axes}
         run = _new_run("sweep", report.model, settings, setup, metrics, {})
         run = msgspec.structs.replace(self._as_update(run), sweep=report)
@@ -127,21 +126,6 @@ class Recorder:
             self._on_saved(run)
 
 
-def describe_setup(preview: Preview) -> dict[str, str]:
-    """What the settings resolved to."""
-    setup = {str(name): choice.value for name, choice in preview.review.choices.items()}
-    if preview.settings.calibrate and calibratable(preview.review.plan):
-        setup["quant"] += " calibrated"
-    return {
-        "device": preview.device.name,
-        "backend": preview.device.backend,
-        **setup,
-        "placement": preview.settings.placement,
-        "batch": str(preview.review.plan.batch),
-        **({"draft": preview.settings.draft} if preview.settings.draft else {}),
-    }
-
-
 def _with_proof(run: Run, runner: Runner) -> Run:
     if not runner.preview.device.abilities.places_memory:
         return run
@@ -159,7 +143,7 @@ def _planned_run(
 ) -> Run:
     fit = preview.review.fit
     figures = {**metrics, "peak_bytes": fit.peak_bytes, "weight_bytes": fit.weight_bytes}
-    setup = describe_setup(preview) | ({"isa": isa} if isa else {})
+    setup = preview.setup | ({"isa": isa} if isa else {})
     return _new_run(kind, preview.name, preview.settings, setup, figures, samples)
 
 

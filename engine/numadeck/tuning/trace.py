@@ -27,7 +27,8 @@ from numadeck.protocol.trace_report import (
 )
 from numadeck.runtime.batcher import Batcher
 from numadeck.runtime.decoding import Decoding
-from numadeck.runtime.runner import Opening, Runner
+from numadeck.runtime.opening import Opening
+from numadeck.runtime.runner import Runner
 from numadeck.runtime.sequences import Extent
 from numadeck.runtime.stepping import Stepper
 from numadeck.tuning.activity import ActivityCounter
@@ -89,7 +90,7 @@ class _Reply:
         stepper.feign(sequence, prompt[:-1], monitor)
         stepper.cache.keep(sequence)
         sampling = replace(runner.facts.sampling, max_tokens=None, seed=0)
-        self.decoding: Decoding = runner.decoding(Opening(prompt, False), sampling, endless=True)
+        self.decoding: Decoding = runner.decoding(Opening(prompt), sampling, endless=True)
         self._batcher = Batcher(backend, None, runner.meter)
         self._batcher.seating.cache = stepper.cache
         self._batcher.seating.add(self.decoding)

@@ -29,7 +29,6 @@ from numadeck.settings import Settings
 from numadeck.text.model_text import ModelText
 from numadeck.tuning.quality import obstacle_to_quality
 from numadeck.tuning.ranking import frontier, rank, speed
-from numadeck.tuning.recording import describe_setup
 from numadeck.tuning.replies import reply_rates
 from numadeck.tuning.rig import Rig
 from numadeck.tuning.space import Dimension, Space
@@ -217,7 +216,7 @@ class _Search:
         if key in self._seen:
             return None
         self._seen.add(key)
-        trial = Trial(len(self._trials), settings, describe_setup(preview), "ok", fit.peak_bytes)
+        trial = Trial(len(self._trials), settings, preview.setup, "ok", fit.peak_bytes)
         if not fit.fits:
             trial = replace(trial, status="skipped", note=" ".join(fit.problems))
         elif cap and fit.peak_bytes > cap:

@@ -5,6 +5,7 @@ from PySide6.QtWidgets import QWidget
 
 from numadeck.units import format_bytes
 from numadeck_gui.charts.memory import MemoryChart
+from numadeck_gui.charts.strip import Strip
 from numadeck_gui.charts.throughput import AcceptanceChart, ThroughputChart, explain_ceiling
 from numadeck_gui.charts.tiles import Tile
 from numadeck_gui.formatting import duration, rate
@@ -29,6 +30,7 @@ class Dashboard(QWidget):
         self.acceptance_chart = AcceptanceChart(state)
         self.acceptance_chart.hide()
         tiles = self.decode, self.prefill, self.first_token, self.memory, self.share
+        self.strip = Strip(tiles)  # The window places it.
         charts = (self.memory_chart, 3), (self.throughput_chart, 3), (self.acceptance_chart, 2)
         figures = row(*((tile, 1) for tile in tiles), spacing=10)
         self.setLayout(column(figures, (row(*charts, spacing=10), 1), spacing=10))
@@ -48,6 +50,7 @@ class Dashboard(QWidget):
         if state.is_silent:
             for tile in (self.decode, self.prefill, self.first_token, self.memory, self.share):
                 tile.show_figure("")  # Nothing is being measured.
+        self.strip.refresh()
         self.share.setToolTip(tip(explain_ceiling(state)))
         self.acceptance_chart.setVisible(state.is_drafting)
         for chart in (self.memory_chart, self.throughput_chart, self.acceptance_chart):

@@ -18,7 +18,7 @@ class Tile(QFrame):
         self.setToolTip(tip(hint))
         self.setAccessibleName(caption)
         self.setSizePolicy(QSizePolicy.Policy.Ignored, QSizePolicy.Policy.Fixed)
-        self._caption, self._tone = caption, tone
+        self._caption, self.tone = caption, tone
         self.figure, self._note = "", ""
 
     def show_figure(self, figure: str, note: str = "") -> None:
@@ -41,7 +41,7 @@ class Tile(QFrame):
             if text_width(self._note, "small") <= width - taken:
                 draw_text(painter, QRectF(13, 8, width, 16), self._note, align=RIGHT)
             painter.setFont(theme.font("figure"))
-            painter.setPen(colours.tone(self._tone) if number else colours.faint)
+            painter.setPen(colours.tone(self.tone) if number else colours.faint)
             painter.drawText(13, 52, number or "–")
             x = 18 + QFontMetrics(theme.font("figure")).horizontalAdvance(number)
             painter.setFont(theme.font("body"))

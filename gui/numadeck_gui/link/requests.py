@@ -9,7 +9,7 @@ import msgspec
 from PySide6.QtCore import QObject, Qt, Signal
 
 from numadeck.errors import CancelledError
-from numadeck.protocol.commands import Command
+from numadeck.protocol.commands import Command, Query
 from numadeck.protocol.events import Event, Failed, Progress, Result, Text
 from numadeck.protocol.remote import Remote
 from numadeck_gui.link.worker import Worker
@@ -76,6 +76,10 @@ class Requests(QObject):
         if request.title:
             self.work_changed.emit()
         return number
+
+    def ask(self, query: Query, then: Callable[[Any], None]) -> None:
+        """In the background: `then` also gets a failure, which is not logged."""
+        self.send(query, Request(then, then))
 
     def cancel(self, number: int | None = None) -> None:
         """Stop one request, or all work."""
@@ -156,8 +160,12 @@ def _merged(events: list[Event]) -> list[Event]:
     merged: list[Event] = []
     for event in events:
         last = merged[-1] if merged else None
-        if isinstance(event, Text) and isinstance(last, Text) and last.id == event.id:
-            merged[-1] = Text(last.text + event.text, last.tokens + event.tokens, id=event.id)
+        if (
+            isinstance(event, Text)
+            and isinstance(last, Text)
+            and (last.id, last.lane) == (event.id, event.lane)
+        ):
+            merged[-1] = last.joined(event)
         else:
             merged.append(event)
     return merged

@@ -394,7 +394,7 @@ class Session(QObject):
             case events.WeightsLoaded():
                 state.loaded_weights.update(event.names)
                 self.placement_changed.emit()
-            case events.ModelUnloaded():
+            case events.ModelUnloaded(is_main=True):
                 self._forget_model()
             case events.ServerChanged() if event.status.running or event.finished:
                 self._speeds_are_final = False

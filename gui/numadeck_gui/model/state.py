@@ -88,6 +88,13 @@ class State:
         return self.ceiling_of(self.model.preview if self.model else None)
 
     @property
+    def can_chat(self) -> bool:
+        model = None if self.is_loading else self.model
+        return bool(
+            model and model.facts.has_tokenizer and model.preview.summary.task == "generate"
+        )
+
+    @property
     def is_drafting(self) -> bool:
         return bool(self.model and self.model.preview.settings.draft)
 

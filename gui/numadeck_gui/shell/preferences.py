@@ -27,13 +27,23 @@ class RemotePreferences(msgspec.Struct):
     untuned: Settings | None = None
 
 
+class Preset(msgspec.Struct, frozen=True):
+    system_prompt: str = ""
+    sampling: Sampling = Sampling()
+
+
 class Preferences(msgspec.Struct):
     version: int = VERSION
     theme: Literal["dark", "light"] = "dark"
     settings: Settings = Settings()
     untuned: Settings | None = None  # The settings without Tune's choices, if it made any.
     sampling: Sampling = Sampling()
-    system_prompt: str = ""
+    system_prompt: str = ""  # For new chats.
+    presets: dict[str, Preset] = {}
+    reasoning_effort: str = ""  # Empty leaves it to the model.
+    conversation: str = ""  # The id of the open one.
+    shows_chats: bool = False
+    has_roomy_chat: bool = False
     model_folders: tuple[str, ...] = ()
     measure_bandwidth: bool = True  # At start, so that the first reply has its ceiling.
     tune: TuneRequest = TuneRequest()

@@ -11,6 +11,7 @@ from PySide6.QtCore import QLockFile
 
 from numadeck_gui.shell.preferences import (
     Preferences,
+    Preset,
     RemotePreferences,
     preferences_path,
     read_preferences,
@@ -20,6 +21,7 @@ from numadeck_gui.shell.preferences import (
 _LOCK_PATIENCE_MS = 2000
 
 _Folders = tuple[str, ...]
+_Presets = dict[str, Preset]
 _Struct = TypeVar("_Struct", bound=msgspec.Struct)
 _Machine = TypeVar("_Machine", Preferences, RemotePreferences)
 
@@ -66,6 +68,7 @@ def _merge(known: Preferences, own: Preferences, stored: Preferences) -> Prefere
         sampling=_merge_fields(known.sampling, own.sampling, stored.sampling),
         tune=_merge_fields(known.tune, own.tune, stored.tune),
         server=_merge_fields(known.server, own.server, stored.server),
+        presets=_merge_presets(known.presets, own.presets, stored.presets),
         remotes=remotes,
     )
 
@@ -85,6 +88,11 @@ def _merge_folders(known: _Folders, own: _Folders, stored: _Folders) -> _Folders
     kept = [folder for folder in stored if folder in own or folder not in known]
     added = [folder for folder in own if folder not in known]
     return tuple(dict.fromkeys(kept + added))
+
+
+def _merge_presets(known: _Presets, own: _Presets, stored: _Presets) -> _Presets:
+    kept = {name: each for name, each in stored.items() if name in own or name not in known}
+    return kept | {name: each for name, each in own.items() if each != known.get(name)}
 
 
 def _merge_fields(known: _Struct, own: _Struct, stored: _Struct) -> _Struct:

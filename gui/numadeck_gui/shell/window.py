@@ -30,8 +30,9 @@ from numadeck_gui.views.log import LogView
 from numadeck_gui.views.placement import PlacementView
 from numadeck_gui.views.serve import ServeView
 from numadeck_gui.views.tasks import TaskTab
-from numadeck_gui.widgets.controls import commit_typing
+from numadeck_gui.widgets.controls import Button, commit_typing
 from numadeck_gui.widgets.layout import STRETCH, column, frame, rule, scrolled
+from numadeck_gui.widgets.text import tip
 from numadeck_gui.workbench.parts import Workbench
 
 _SAVE_DELAY_MS = 500
@@ -75,7 +76,9 @@ class Window(QMainWindow):
         self.serve = ServeView(session)
         self.log = LogView(session)
         self.tabs = QTabWidget()
-        self.workbench = Workbench(session, watch, self, self.tabs, self.toolbar.profile)
+        self.room = Button("More room", self._switch_room, kind="link")
+        self.room.setToolTip(tip("Give the chat the charts' room, or bring them back (Ctrl+M)"))
+        self.workbench = Workbench(session, watch, self, self.tabs, self.toolbar.profile, self.room)
         for view, title in (
             (self.tasks, "Chat"),
             (self.placement, "Placement"),
@@ -95,6 +98,7 @@ class Window(QMainWindow):
             self._share_room, Qt.ConnectionType.QueuedConnection
         )
         self._restore()
+        self._share_room()
         self._save_timer = single_shot(self, _SAVE_DELAY_MS, self._save)
         session.preferences_changed.connect(self._save_soon)
         session.changed.connect(self._refresh)
@@ -113,6 +117,7 @@ class Window(QMainWindow):
         """The window goes at once; the worker's thread ends the engine, and `main` joins it."""
         commit_typing(self)
         self._save_timer.stop()
+        self.tasks.chat.shut()
         self._save()
         self.session.close()
         self.workbench.disk.close()
@@ -138,6 +143,7 @@ class Window(QMainWindow):
         panels = self.device, rule(), self.model, rule(), self.quantization
         self.sidebar = scrolled(column(*panels, STRETCH, spacing=0))
         side.addWidget(self.sidebar)
+        main.insertWidget(0, self.dashboard.strip)
         main.insertWidget(0, self.banner)
         main.insertWidget(0, self.silence)
         self._rows.addWidget(self.dashboard)
@@ -150,6 +156,7 @@ class Window(QMainWindow):
         self._rows.setSizes([4100, 5900])
 
     def _add_shortcuts(self) -> None:
+        chat = self.tasks.chat
         shortcuts: dict[str, Callable[[], object]] = {
             "Ctrl+L": self.toolbar.press_load,
             "Ctrl+U": self.toolbar.unload.click,
@@ -158,7 +165,10 @@ class Window(QMainWindow):
             "Ctrl+O": self.model.open_folder,
             "Ctrl+I": self.model.tensors.click,
             "Ctrl+,": self.device.more.click,
-            "Ctrl+N": self._new_chat,
+            "Ctrl+N": partial(self._in_chat, chat.new_chat.click),
+            "Ctrl+Shift+N": partial(self._in_chat, chat.shelf.temporary.click),
+            "Ctrl+F": partial(self._in_chat, chat.search),
+            "Ctrl+M": partial(self._in_chat, self._switch_room),
             "Ctrl+E": self.toolbar.export.click,
             "Ctrl+R": self.toolbar.machine.click,
         }
@@ -167,17 +177,26 @@ class Window(QMainWindow):
         shortcuts |= {f"Ctrl+{at + 1}": partial(self._show_tab, at) for at in tabs}
         Shortcuts(self, shortcuts, everywhere={"Ctrl+T": self.switch_theme, "Ctrl+Q": self.close})
 
-    def _new_chat(self) -> None:
-        """A chat is never cleared out of sight."""
+    def _in_chat(self, action: Callable[[], object]) -> None:
+        """A chat is never changed out of sight."""
         if self.tasks.view is self.tasks.chat:
             self._show_tab(0)
-            self.tasks.chat.new_chat.click()
+            action()
+
+    def _switch_room(self) -> None:
+        self.session.preferences.has_roomy_chat ^= True
+        self.session.preferences_changed.emit()
+        self._share_room()
 
     def _share_room(self) -> None:
         """The workbench's charts need the dashboard's room, and so do several rows of nodes."""
         tab = self.tabs.currentWidget()
         is_crowded = tab is self.placement and self.placement.is_crowded
-        self.dashboard.setHidden(is_crowded or tab in self.workbench.pages.values())
+        is_roomy = tab is self.tasks and self.session.preferences.has_roomy_chat
+        self.room.setVisible(tab is self.tasks)
+        self.room.relabel("Show the charts" if is_roomy else "More room")
+        self.dashboard.strip.setVisible(is_roomy)
+        self.dashboard.setHidden(is_roomy or is_crowded or tab in self.workbench.pages.values())
 
     def _offer_task(self, title: str) -> None:
         """A model has loaded, so typing goes to its prompt unless a setting is being edited."""

@@ -1,12 +1,14 @@
 """The box that a prompt is typed into."""
 
-from PySide6.QtCore import Qt, Signal
+from collections.abc import Callable
+
+from PySide6.QtCore import QMimeData, Qt, Signal
 from PySide6.QtGui import QFontMetrics, QKeyEvent
 from PySide6.QtWidgets import QPlainTextEdit
 
 from numadeck_gui.shell import theme
 
-_MOST_LINES = 4
+_MOST_LINES = 6
 
 
 class Composer(QPlainTextEdit):
@@ -16,6 +18,8 @@ class Composer(QPlainTextEdit):
 
     def __init__(self, name: str) -> None:
         super().__init__()
+        # Given what is pasted or dropped, it says whether it has taken that elsewhere.
+        self.divert: Callable[[QMimeData], bool] = lambda _: False
         self.setAccessibleName(name)
         self.setFont(theme.font("reading"))
         self.setTabChangesFocus(True)
@@ -29,6 +33,13 @@ class Composer(QPlainTextEdit):
             self.insertPlainText("\n")
         else:
             self.submitted.emit()
+
+    def canInsertFromMimeData(self, source: QMimeData) -> bool:
+        return source.hasUrls() or super().canInsertFromMimeData(source)
+
+    def insertFromMimeData(self, source: QMimeData) -> None:
+        if not self.divert(source):
+            super().insertFromMimeData(source)
 
     def _fit_text(self) -> None:
         lines = min(max(round(self.document().size().height()), 1), _MOST_LINES)

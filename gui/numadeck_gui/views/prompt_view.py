@@ -24,20 +24,28 @@ class PromptView(QWidget):
             button.setFixedWidth(84)
             button.setObjectName("tall")
         self.composer.submitted.connect(self._submit)
-        self.running: int | None = None  # The number of this view's request.
 
-    def arrange(self, *above: Item) -> None:
+    @property
+    def running(self) -> int | None:
+        """The number of this view's request."""
+        raise NotImplementedError
+
+    def arrange(self, *above: Item, left: Item = 0, right: Item = 0) -> None:
         bottom = Qt.AlignmentFlag.AlignBottom
         prompt = row((self.composer, 1), self.send, self.stop)
         for button in (self.send, self.stop):
             prompt.setAlignment(button, bottom)
-        self.setLayout(column(*above, self.notice, prompt, margins=(10, 6, 10, 10)))
+        middle = column(*above, self.notice, prompt, spacing=6)
+        self.setLayout(row(left, (middle, 1), right, spacing=10, margins=(10, 6, 10, 10)))
         tab_in_reading_order(self)
         self.session.changed.connect(self.refresh)
         self.refresh()
 
-    def start(self, text: str) -> int:
-        """Send the text to the model, and return the request's number."""
+    def has_input(self) -> bool:
+        return bool(self.composer.toPlainText().strip())
+
+    def start(self, text: str) -> None:
+        """Send the text to the model."""
         raise NotImplementedError
 
     def refresh(self) -> None:
@@ -48,7 +56,6 @@ class PromptView(QWidget):
         set_available(self.send, self.reason_against(), "Enter sends; Shift+Enter breaks a line.")
 
     def finish(self, failure: Failed | None = None) -> None:
-        self.running = None
         if failure and not was_cancelled(failure):
             self.notice.report(failure.cause, failure.remedy)
         self.refresh()
@@ -64,15 +71,13 @@ class PromptView(QWidget):
         )
 
     def _submit(self) -> None:
-        text = self.composer.toPlainText()
-        if not text.strip() or self.running is not None:
+        if not self.has_input() or self.running is not None:
             return
         if reason := self.reason_against():
             self.session.log(reason)
             return
         self.notice.hide()
-        self.session.mark("run")
-        self.running = self.start(text)
+        self.start(self.composer.toPlainText())
         self.refresh()
 
     def _stop(self) -> None:

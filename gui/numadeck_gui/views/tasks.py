@@ -7,10 +7,10 @@ from PySide6.QtCore import Signal
 from PySide6.QtWidgets import QStackedLayout, QStackedWidget
 
 from numadeck.protocol import commands
-from numadeck.protocol.events import Classified, Embedded, Loaded, Rewarded
+from numadeck.protocol.events import Classified, Embedded, Failed, Loaded, Rewarded
 from numadeck.settings import Task
+from numadeck_gui.chat.view import ChatView
 from numadeck_gui.link.session import Session
-from numadeck_gui.views.chat import ChatView
 from numadeck_gui.views.prompt_view import PromptView
 from numadeck_gui.views.task_results import EmbeddingRows, LabelBars, RewardText
 from numadeck_gui.widgets.controls import copy_button
@@ -38,6 +38,7 @@ class HeadView(PromptView):
     def __init__(self, session: Session, task: Job) -> None:
         super().__init__(session)
         self._task = task
+        self._running: int | None = None
         self.display = _DISPLAYS[task]()
         self.composer.setPlaceholderText(_INVITATIONS[task][1])
         copy = copy_button(self.display.as_text, "Copy as JSON")
@@ -49,7 +50,15 @@ class HeadView(PromptView):
         self._pages.addWidget(frame(column((area, 1), row(STRETCH, copy))))
         self.arrange((self._pages, 1))
 
-    def start(self, text: str) -> int:
+    @property
+    def running(self) -> int | None:
+        return self._running
+
+    def finish(self, failure: Failed | None = None) -> None:
+        self._running = None
+        super().finish(failure)
+
+    def start(self, text: str) -> None:
         lines = tuple(line for line in text.splitlines() if line.strip())
         command, title = {
             "embed": (commands.Embed(lines), "Embedding"),
@@ -58,7 +67,8 @@ class HeadView(PromptView):
             "reward": (commands.ScoreReward(text), "Scoring"),
         }[self._task]
         show = partial(self._show, lines)
-        return self.session.send(command, show, title=title, on_failure=self.finish)
+        self.session.mark("run")
+        self._running = self.session.send(command, show, title=title, on_failure=self.finish)
 
     def _show(self, lines: tuple[str, ...], event: Embedded | Classified | Rewarded) -> None:
         match self.display, event:

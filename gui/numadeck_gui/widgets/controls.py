@@ -23,6 +23,8 @@ from numadeck_gui.shell import theme
 from numadeck_gui.widgets.layout import column
 from numadeck_gui.widgets.text import Line, tip
 
+ButtonKind = Literal["plain", "primary", "link", "icon", "quiet"]
+
 
 def set_available(widget: QWidget, reason_against: str, hint: str = "") -> None:
     """Enable a control, or disable it and let its tool tip say why."""
@@ -45,18 +47,18 @@ class Button(QPushButton):
         text: str,
         action: Callable[[], object] | None = None,
         *,
-        kind: Literal["plain", "primary", "link", "icon"] = "plain",
+        kind: ButtonKind = "plain",
         icon: str = "",
     ) -> None:
-        """An "icon" button shows its text only as a tool tip."""
+        """An "icon" or "quiet" button shows its text only as a tool tip."""
         self._icon = icon
-        super().__init__("" if kind == "icon" else f" {text}" if icon else text)
+        super().__init__("" if kind in ("icon", "quiet") else f" {text}" if icon else text)
         self.setProperty("kind", kind)
         self.setAccessibleName(text)
         self.setAutoDefault(False)
         self.setFocusPolicy(Qt.FocusPolicy.TabFocus)
         self.setCursor(Qt.CursorShape.PointingHandCursor)
-        if kind == "icon":
+        if kind in ("icon", "quiet"):
             self.setToolTip(tip(text))
         if kind == "primary":
             self.setFont(theme.font("strong"))
@@ -82,9 +84,7 @@ class Button(QPushButton):
             self.setIcon(theme.icon(self._icon, colour))
 
 
-def copy_button(
-    text: Callable[[], str], label: str = "Copy", kind: Literal["plain", "icon"] = "plain"
-) -> Button:
+def copy_button(text: Callable[[], str], label: str = "Copy", kind: ButtonKind = "plain") -> Button:
     return Button(label, lambda: QApplication.clipboard().setText(text()), kind=kind, icon="copy")
 
 

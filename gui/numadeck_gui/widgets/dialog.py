@@ -58,5 +58,5 @@ def ask_for_path(
         dialog.selectFile(suggestion)
     for tree in dialog.findChildren(QTreeView):  # Only Qt's own dialog has one.
         tree.header().setSectionResizeMode(QHeaderView.ResizeMode.ResizeToContents)
-    dialog.fileSelected.connect(then)
+    dialog.filesSelected.connect(lambda paths: [then(path) for path in paths])
     dialog.open()

@@ -92,11 +92,11 @@ def clear(layout: QLayout) -> None:
             widget.deleteLater()
 
 
-def tab_in_reading_order(view: QWidget) -> None:
+def tab_in_reading_order(view: QWidget, layout: QLayout | None = None) -> None:
     """Qt goes by the order of making, and puts late widgets at the end of the window's order."""
     policy = view.focusPolicy()
     view.setFocusPolicy(Qt.FocusPolicy.TabFocus)  # Only a tab stop can anchor others.
-    for first, second in pairwise((view, *_tab_stops(view.layout()))):
+    for first, second in pairwise((view, *_tab_stops(layout or view.layout()))):
         QWidget.setTabOrder(first, second)
     view.setFocusPolicy(policy)
 
@@ -106,6 +106,8 @@ def _tab_stops(layout: QLayout | None) -> Iterator[QWidget]:
         widget = item.widget()
         if widget and widget.focusPolicy() & Qt.FocusPolicy.TabFocus:
             yield widget
+        elif isinstance(widget, QScrollArea) and (page := widget.widget()):
+            yield from _tab_stops(page.layout())
         else:
             yield from _tab_stops(widget.layout() if widget else item.layout())
 

@@ -52,6 +52,7 @@ class Workbench:
         window: QWidget,
         tabs: QTabWidget,
         profile_button: Button,
+        room_button: Button,
     ) -> None:
         self._session, self._window, self._tabs = session, window, tabs
         self._watch, self.disk = watch, Disk()
@@ -70,7 +71,7 @@ class Workbench:
         self.open_options.setAccessibleName("Bench options")
         self.open_demo = Button("Demo", lambda: self.demo.present(), kind="link")
         set_available(self.open_demo, "", "Races and live scenes, full screen (F5)")
-        corner = self.bench, self.open_options, 6, self.open_demo
+        corner = room_button, 6, self.bench, self.open_options, 6, self.open_demo
         tabs.setCornerWidget(frame(row(*corner, spacing=2, margins=(0, 6, 10, 5))))
         self.shortcuts: dict[str, Callable[[], object]] = {
             "Ctrl+B": self.bench.click,

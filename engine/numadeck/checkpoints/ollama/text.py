@@ -12,7 +12,8 @@ from numadeck.checkpoints.ollama.manifest import Manifest
 from numadeck.checkpoints.text.options import as_list, sampling_defaults, warn_of_unapplied
 from numadeck.errors import CheckpointError
 from numadeck.monitor import Monitor
-from numadeck.text.model_text import ChatFormat, Message, ModelText
+from numadeck.text.messages import Message
+from numadeck.text.model_text import ChatFormat, ModelText
 from numadeck.text.template import TemplateChat, UnreadableTemplate
 
 _PARAMETERS = {"repeat_penalty": "repetition_penalty", "num_predict": "max_new_tokens"}

@@ -22,6 +22,7 @@ from numadeck.monitor import Monitor
 from numadeck.text import chat_formats
 from numadeck.text.model_text import ChatFormat, ModelText
 from numadeck.text.piece_tokenizers import PieceTokenizer, SentencePieceTokenizer
+from numadeck.text.replies.declaration import Declaration, read_declaration
 from numadeck.text.template import TemplateChat, UnreadableTemplate
 from numadeck.text.tokenizer import Tokenizer
 
@@ -70,8 +71,23 @@ def load_text(files: ModelFiles, config: Mapping[str, Any], monitor: Monitor) ->
         else:
             chat, turn_ends = _chat_format(source, tokenizer, generation, monitor)
             stop_ids |= turn_ends | _eos_ids(source, tokenizer)
+            text = replace(text, response_template=_response_template(source, monitor))
             return replace(text, tokenizer=tokenizer, chat_format=chat, stop_ids=stop_ids)
     return replace(text, tokenizer_problem=problem)
+
+
+def _response_template(source: TokenizerSource, monitor: Monitor) -> Declaration | None:
+    if (stated := source.options.get("response_template")) is None:
+        return None
+    try:
+        return read_declaration(stated)
+    except ValueError as error:
+        label = source.files.label("tokenizer_config.json")
+        monitor.warn(
+            f"The response_template in {label} is refused: {error!s:.200}. Replies are divided by "
+            "the marks that the chat template shows."
+        )
+        return None
 
 
 def _local_tokenizer(source: TokenizerSource) -> Tokenizer:

@@ -1,0 +1,1 @@
+"""What a reply consists of: reasoning, text and tool calls."""
