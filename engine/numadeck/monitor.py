@@ -12,6 +12,8 @@ Unit = Literal["bytes", "tokens", "steps"]
 class Monitor:
     """Follows one piece of work. This base logs warnings; subclasses show the rest."""
 
+    may_download = True
+
     def __init__(self) -> None:
         self._cancelled = threading.Event()
 
@@ -50,7 +52,7 @@ class Quiet(Monitor):
 
     def __init__(self, parent: Monitor) -> None:
         super().__init__()
-        self.parent = parent
+        self.parent, self.may_download = parent, parent.may_download
 
     def warn(self, message: str) -> None:
         self.parent.warn(message)

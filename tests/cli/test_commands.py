@@ -12,6 +12,7 @@ import numadeck
 from numadeck.cli.main import main
 from numadeck.cli.terminal import TerminalMonitor
 from numadeck.settings import Settings
+from tests.support.scripted import scripted_model
 from tests.support.tiny_models import tiny_model
 
 PROGRAM = [sys.executable, "-m", "numadeck"]
@@ -218,3 +219,21 @@ def test_shell_completion():
     environment = {**os.environ, **asked, "COMP_CWORD": "2"}
     done = subprocess.run(PROGRAM, env=environment, capture_output=True, text=True)
     assert done.stdout.split() == ["--quant"]
+
+
+def test_run_takes_tools_and_shapes_from_files_as_editors_save_them(report, tmp_path):
+    model = str(scripted_model("<think>", "Hm.", "</think>", "So"))
+    schema = {"type": "object", "properties": {"city": {"enum": ["Zürich"]}}, "required": ["city"]}
+    tools = [{"type": "function", "function": {"name": "go", "parameters": schema}}]
+    for name, value in (("tools", tools), ("schema", schema | {"additionalProperties": False})):
+        text = json.dumps(value, indent=2, ensure_ascii=False)
+        (tmp_path / name).write_text(text, encoding="utf-16", newline="\r\n")
+    run = "run", model, "-p", "Hi", "--max-tokens", "200", "--temperature", "0"
+    called = report(*run, "--tools", str(tmp_path / "tools"), "--tool-choice", "go")
+    assert called["tool_calls"][0]["arguments"] == {"city": "Zürich"}
+    assert json.loads(report(*run, "--json-schema", str(tmp_path / "schema"))["text"]) == {
+        "city": "Zürich"
+    }
+    assert report(*run, "--reasoning-effort", "high")["reasoning"] == "Hm."
+    assert report(*run, "--reply-start", "Hm.")["text"] == "</think>So"
+    assert report(*run, "--logit-bias", "64=100", "--regex", "[a-z]{3}")["text"] == "aaa"

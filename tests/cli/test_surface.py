@@ -10,13 +10,15 @@ from numadeck.cli.app import app
 from numadeck.http.admission import Admission
 from numadeck.http.app import build_app
 from numadeck.http.exchange import Serving
+from numadeck.http.switchboard import Switchboard
+from numadeck.protocol.server_report import ServerOptions
 from numadeck.runtime.models import Models
 from tests.cli.test_commands import cli, report, tiny  # noqa: F401
 
 # ruff: noqa: F811 (the imported fixtures)
 
 DOCS = Path(__file__).parents[2] / "docs"
-PAGES = ("cli", "python", "tuning", "measuring", "http")
+PAGES = ("cli", "python", "tuning", "measuring", "http", "tools")
 MANUAL = "".join((DOCS / f"{page}.md").read_text("utf-8") for page in PAGES)
 SETTINGS = """
     --profile --task --pooling --draft --device --backend --dtype --isa --compile --layout
@@ -35,7 +37,9 @@ FLAGS = {
         --no-warm-up --users""",
     "report": "--json --output -o",
     "run": f"""{SETTINGS} --json --prompt -p --system --raw --max-tokens --temperature --top-k
-        --top-p --min-p --repetition-penalty --seed --stop --logprobs --document""",
+        --top-p --min-p --repetition-penalty --seed --stop --logprobs --document --presence-penalty
+        --frequency-penalty --logit-bias --tools --tool-choice --json-schema --regex --grammar
+        --reasoning-effort --chat-template-kwargs --reply-start --suffix --dimensions""",
     "bench": f"""{SETTINGS} --json --prefill --decode --depth --repeats --warm-up --no-warm-up
         --users""",
     "quality": f"{SETTINGS} --json --text --encoding --tokens --layers",
@@ -43,7 +47,8 @@ FLAGS = {
     "history": "--json --kind --model --limit --export --delete",
     "profiles": f"{SETTINGS} --json",
     "export": f"{SETTINGS} --json --output -o --overwrite",
-    "serve": f"{SETTINGS} --json --port --host --api-key --queue",
+    "serve": f"""{SETTINGS} --json --port --host --api-key --queue --library --folder --strict-names
+        --separate-reasoning --allow-origin --allow-host""",
     "doctor": "--json",
     "clear-compile-cache": "",
     "install-launcher": "",
@@ -69,6 +74,8 @@ KEYS = {
 }
 ROUTES = """
     /v1/chat/completions /v1/completions /v1/embeddings /v1/models /v1/models/ID /health /metrics
+    /v1/rerank /v1/responses /v1/messages /v1/messages/count_tokens
+    /api/chat /api/generate /api/embed /api/show /api/tags /api/ps /api/version
 """
 
 
@@ -97,7 +104,8 @@ def test_json_keys(report, tiny, tmp_path, monkeypatch, command):
 
 
 def test_routes():
-    routes = build_app(Serving(Models(), Admission(0)), "", True).routes
+    options = ServerOptions()
+    routes = build_app(Serving(options, Switchboard(Models(), options), Admission(0)), True).routes
     paths = [route.path.replace("{name:path}", "ID") for route in routes]
-    assert paths == ROUTES.split()
+    assert sorted(paths) == sorted(ROUTES.split())
     assert not undocumented(paths)

@@ -7,6 +7,7 @@ import pytest
 
 import numadeck
 from numadeck.protocol.results import LabelScore, Piece, ReplyStats, Reward, TokenLogprob
+from numadeck.settings.chat import ChatKeywords, ToolCall
 from numadeck.settings.sampling import SamplingKeywords
 
 PROMISED = {
@@ -21,20 +22,24 @@ PROMISED = {
         use_stream utilization""",
     "Model": "task context chat generate tokenize logits embed classify rerank reward close",
     "sampling": """max_tokens temperature top_k top_p min_p repetition_penalty seed stop
-        logprobs""",
-    "Piece": "text tokens logprobs stats",
+        logprobs presence_penalty frequency_penalty logit_bias""",
+    "chat": """tools tool_choice parallel_tool_calls response_format reasoning_effort
+        chat_template_kwargs continue_final_message separate_reasoning""",
+    "ToolCall": "id name arguments",
+    "Piece": "text tokens logprobs stats reasoning tool_calls",
     "ReplyStats": """finish_reason prompt_tokens cached_tokens generated_tokens first_token_s
         prefill_tps decode_tps drafted_tokens accepted_tokens""",
     "TokenLogprob": "token text logprob alternatives",
     "LabelScore": "label logit probability",
     "Reward": "tokens scores score outputs",
 }
-RECORDS = (Piece, ReplyStats, TokenLogprob, LabelScore, Reward)
+RECORDS = (Piece, ReplyStats, TokenLogprob, LabelScore, Reward, ToolCall)
 NAMES = {
     "package": numadeck.__all__,
     "accelerator": numadeck.accelerator.__all__,
     "Model": [name for name in vars(numadeck.Model) if not name.startswith("_")],
     "sampling": SamplingKeywords.__annotations__,
+    "chat": ChatKeywords.__annotations__,
     **{record.__name__: record.__struct_fields__ for record in RECORDS},
 }
 

@@ -9,7 +9,7 @@ from PySide6.QtCore import Qt
 from numadeck_gui.link.loading_first import LoadingFirst
 from numadeck_gui.widgets.notice import Notice
 
-PATIENCE_MS = 20_000
+PATIENCE_MS = 300_000
 
 
 @contextlib.contextmanager

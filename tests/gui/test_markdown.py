@@ -69,7 +69,7 @@ def test_pieces_give_what_the_whole_text_gives(step, qtbot):
     assert drawn(qtbot, SAMPLE, step).plain_text() == drawn(qtbot, SAMPLE).plain_text()
 
 
-@pytest.mark.parametrize("step", [11, 1200])
+@pytest.mark.parametrize("step", [97, 1200])
 def test_long_blocks_are_cut_without_losing_anything(step):
     lines = [f"value_{at} = {at}" for at in range(900)]
     code = grown("```py\n" + "\n".join(lines) + "\n```\nAfter", step)

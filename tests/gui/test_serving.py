@@ -14,6 +14,7 @@ from numadeck.protocol.remote import parse_remote
 from numadeck_gui.model.snippets import client_snippet, client_url
 from numadeck_gui.shell.preferences import preferences_path
 from tests.serving.clients import ENDLESS, LONG_CONTEXT, fetch, sent
+from tests.support.scripted import scripted_model
 from tests.support.tiny_models import tiny_model
 
 
@@ -33,7 +34,10 @@ def start(app):
 def run_copied(app, interpreter):
     """Paste what the Copy buttons give into a real client."""
     app.click(app.window.serve.copy_key)
-    environment = os.environ | {"OPENAI_API_KEY": QApplication.clipboard().text(), "no_proxy": "*"}
+    names = "OPENAI_API_KEY", "ANTHROPIC_API_KEY", "OLLAMA_API_KEY"
+    environment = (
+        os.environ | dict.fromkeys(names, QApplication.clipboard().text()) | {"no_proxy": "*"}
+    )
     app.click(app.window.serve.copy)
     command = [interpreter, "-c", QApplication.clipboard().text()]
     return subprocess.run(command, env=environment, capture_output=True, check=True).stdout
@@ -121,6 +125,34 @@ def test_a_taken_port_is_explained_and_the_server_ends_with_its_engine(app):
     assert fetch(view.status.url, "/v1/models")[0] in (200, 503)
 
 
+def test_each_protocols_code_works_and_the_librarys_models_are_listed(app):
+    view, other = app.window.serve, scripted_model("Aye.")
+    app.session.preferences.model_folders = (str(other),)
+    view.more.menu().aboutToShow.emit()
+    view.more.menu().actions()[0].trigger()
+    app.click(view.new_key)
+    app.session.edit(model=str(scripted_model("Hello there.")))
+    app.load()
+    start(app)
+    for at in (1, 2, 3):
+        view.protocol.setCurrentIndex(at)
+        view.refresh()
+        assert run_copied(app, sys.executable).strip() == b"Hello there."
+    view.language.setCurrentIndex(2)
+    assert f"Base URL: {view.status.url.removesuffix('/v1')}\n" in view.snippet.toPlainText()
+
+    body, key = {"model": other.name, "prompt": "a"}, {"x-api-key": view.key.text()}
+    assert "Aye." in fetch(view.status.url, "/v1/completions", body, key)[1]
+    models = view.traffic.models.model()
+    app.until(lambda: models.rowCount() == 2)
+    assert models.index(1, 0).data() == other.name
+    assert models.index(1, 2).data().endswith("iB")
+    app.click(view.stop)
+    app.window.tabs.setCurrentIndex(0)
+    app.say("Hi")
+    assert app.window.tasks.chat.turns[0].reply.text == "Hello there."
+
+
 def test_a_snippet_names_an_address_that_a_client_can_reach():
     rack = parse_remote("ada@rack:2222")
     assert client_url("http://0.0.0.0:80/v1", None) == "http://127.0.0.1:80/v1"
@@ -134,7 +166,8 @@ def test_a_snippet_names_an_address_that_a_client_can_reach():
 def test_the_keyboard_walks_the_tab_in_order(app):
     view = app.window.serve
     view.address.setFocus()
-    wanted = [view.port, view.key, view.new_key, view.start, view.language, view.snippet]
+    wanted = [view.port, view.key, view.new_key, view.more, view.start]
+    wanted += [view.traffic.lists.tabBar(), view.protocol, view.language, view.snippet]
     visited = []
     for _ in wanted:
         app.window.focusNextChild()

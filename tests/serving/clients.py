@@ -6,7 +6,11 @@ from urllib.parse import urlsplit
 
 import openai
 
+from numadeck.http.server import HttpServer
+from numadeck.monitor import Monitor
+from numadeck.protocol.server_report import ServerOptions
 from numadeck.runtime.models import Models
+from numadeck.settings import Settings
 
 TIMEOUT_S = 120
 LONG_CONTEXT = 32768
@@ -42,6 +46,23 @@ def eventually(condition):
         assert time.monotonic() < deadline
         time.sleep(0.01)
     return value
+
+
+@contextlib.contextmanager
+def serving(*paths, library=None, settings=None, **options):
+    """A server of its own for these models."""
+    server = HttpServer(
+        ServerOptions(port=0, library=library is not None, **options), Models(), library
+    )
+    try:
+        for path in paths:
+            chosen = {"device": "cpu", "threads": 1} | (settings or {})
+            server.switchboard.start_with(Settings(str(path), **chosen), Monitor())
+        server.start()
+        yield server
+    finally:
+        server.stop()
+        server.switchboard.close()
 
 
 def models_of(*runners):

@@ -7,6 +7,7 @@ from numadeck.monitor import Monitor
 from numadeck.protocol.server_report import ServerOptions
 from numadeck.runtime.starting import load_runner
 from numadeck.settings import Settings
+from tests.checkpoints.conftest import hub  # noqa: F401
 from tests.serving.clients import LONG_CONTEXT, client_for, models_of
 from tests.serving.sshd import sshd  # noqa: F401
 from tests.support.tiny_models import tiny_model

@@ -9,6 +9,7 @@ import openai
 import pytest
 import torch
 import transformers
+from prometheus_client.parser import text_string_to_metric_families
 
 from numadeck.http.server import HttpServer
 from numadeck.monitor import Monitor
@@ -164,10 +165,14 @@ IMAGE = [{"role": "user", "content": [{"type": "image_url", "image_url": {"url":
 @pytest.mark.parametrize(
     ("changes", "param"),
     [
-        ({"frequency_penalty": 0.5}, "frequency_penalty"),
-        ({"logit_bias": {"5": 100}}, "logit_bias"),
+        ({"frequency_penalty": 2.5}, "frequency_penalty"),
+        ({"logit_bias": {"99999": 100}, "stream": True}, "logit_bias"),
+        ({"logit_bias": {"word": 1}}, "logit_bias"),
+        ({"tool_choice": "required"}, "tool_choice"),
+        ({"reasoning_effort": "some"}, "reasoning_effort"),
+        ({"chat_template_kwargs": {"messages": []}}, "chat_template_kwargs"),
         ({"tools": [{"type": "function"}]}, "tools"),
-        ({"response_format": {"type": "json_object"}}, "response_format"),
+        ({"response_format": {"type": "yaml"}}, "response_format"),
         ({"mirostat": 2}, "mirostat"),
         ({"temperature": -1}, "temperature"),
         ({"max_tokens": "many"}, "max_tokens"),
@@ -175,7 +180,7 @@ IMAGE = [{"role": "user", "content": [{"type": "image_url", "image_url": {"url":
         ({"top_logprobs": 2}, "top_logprobs"),
         ({"messages": None}, "messages"),
         ({"messages": IMAGE}, "messages[0].content"),
-        ({"messages": [{"role": "tool", "content": "4"}]}, "messages[0].role"),
+        ({"messages": [{"role": "robot", "content": "4"}]}, "messages[0].role"),
         ({"messages": [{"role": "user", "content": "x" * LONG_CONTEXT}], "stream": True}, None),
     ],
 )
@@ -195,11 +200,11 @@ def test_a_refusal_names_the_parameter(api, changes, param):
         pytest.param("/v1/completions", '{"prompt":' + "[" * 100_000, 400, id="deep"),
         ("/v1/completions", {"prompt": ""}, 400),
         ("/v1/completions", {"prompt": [1, 99_999], "stream": True}, 400),
-        ("/v1/completions", {"prompt": "a", "echo": True}, 400),
+        ("/v1/completions", {"prompt": "a", "suffix": "b"}, 400),
         ("/v1/completions", None, 405),
         ("/v1/embeddings", {"input": ""}, 400),
         ("/v1/embeddings", {"input": "x" * (LONG_CONTEXT + 1)}, 400),
-        ("/v1/embeddings", {"input": "a", "dimensions": 8}, 400),
+        ("/v1/embeddings", {"input": "a", "dimensions": 8000}, 400),
         ("/v1/images", None, 404),
     ],
 )
@@ -209,14 +214,21 @@ def test_every_error_has_openais_shape(server, path, body, status):
     assert json.loads(text)["error"].keys() == {"message", "type", "param", "code"}
 
 
-def test_metrics_count_what_was_served(start_server):
+def test_metrics_count_what_was_served(start_server, runner):
     server = start_server()
     fetch(server.url, "/v1/completions", {"prompt": "abc", **GREEDY})
     fetch(server.url, "/v1/completions", "{")
-    lines = fetch(server.url, "/metrics")[1].splitlines()
-    values = dict(line.split() for line in lines if not line.startswith("#"))
-    assert values['numadeck_requests_total{route="/v1/completions",status="200"}'] == "1"
-    assert values['numadeck_requests_total{route="/v1/completions",status="400"}'] == "1"
-    assert values["numadeck_prompt_tokens_total"] == "3"
-    assert values["numadeck_generated_tokens_total"] == "12"
-    assert values['numadeck_request_seconds_bucket{le="+Inf"}'] == "2"
+    eventually(lambda: server.status().failed)
+    families = text_string_to_metric_families(fetch(server.url, "/metrics")[1])
+    samples = [sample for family in families for sample in family.samples]
+
+    def total(name, **labels):
+        named = [each for each in samples if each.name == f"numadeck_{name}"]
+        return sum(each.value for each in named if labels.items() <= each.labels.items())
+
+    assert total("requests_total", route="/v1/completions", status="200", model=runner.name) == 1
+    assert total("requests_total", route="/v1/completions", status="400") == 1
+    assert (total("prompt_tokens_total"), total("generated_tokens_total")) == (3, 12)
+    assert total("request_seconds_bucket", le="+Inf") == 2
+    assert 0 < total("time_to_first_token_seconds_sum") < total("request_seconds_sum")
+    assert total("cache_pages", model=runner.name) > 0

@@ -1,12 +1,14 @@
 """The queue, disconnects, and who may ask."""
 
 import json
+from contextlib import closing
 from urllib.parse import urlsplit
 
 import openai
 import pytest
 
 from numadeck.errors import SettingsError
+from numadeck.http.app import build_app
 from numadeck.http.bodies import BODY_BYTES
 from numadeck.http.server import HttpServer
 from numadeck.monitor import Monitor
@@ -80,8 +82,8 @@ def test_refused_requests_are_counted(start_server):
     assert fetch(server.url, PATH, headers=key)[0] == 405
     assert fetch(server.url, PATH, SHORT)[0] == 401
     metrics = fetch(server.url, "/metrics", headers=key)[1]
-    assert 'requests_total{route="other",status="404"} 1' in metrics
-    assert f'requests_total{{route="{PATH}",status="401"}} 1' in metrics
+    assert 'requests_total{model="",route="other",status="404"} 1' in metrics
+    assert f'requests_total{{model="",route="{PATH}",status="401"}} 1' in metrics
     assert server.status().failed == 3
     assert server.take_finished()[0].route == "/v1/%1B%22novel"
 
@@ -149,6 +151,36 @@ def test_a_key_guards_everything_but_health(start_server):
     assert [fetch(url, path)[0] for path in ("/health", "/metrics")] == [200, 401]
 
 
+def test_every_route_is_guarded_and_refuses_in_its_own_shape(start_server):
+    server, key = start_server(api_key="k"), {"x-api-key": "k"}
+    routes = build_app(server._serving, True).routes
+    assert len(routes) >= 18
+    for route in routes:
+        path, body = route.path, "{}" if "POST" in route.methods else None
+        refusals = [(key | {"Host": "evil.example"}, 403), (key | {"Origin": "app://x"}, 403)]
+        refusals += [({"x-api-key": "wrong"}, 401)] * (path != "/health")
+        refusals += [(key | {"Content-Length": str(BODY_BYTES + 1)}, 413)] * bool(body)
+        for headers, status in refusals:
+            found, text = fetch(server.url, path, body, headers)
+            error = json.loads(text)
+            assert found == status, path
+            assert isinstance(error["error"], str) == path.startswith("/api/")
+            assert (error.get("type") == "error") == path.startswith("/v1/messages")
+
+
+def test_further_origins_and_hosts_can_be_allowed(start_server):
+    url = start_server(allowed_origins=("app://*",), allowed_hosts=("host.docker.internal",)).url
+    for headers, status in (
+        ({"Origin": "app://obsidian.md"}, 200),
+        ({"Host": "host.docker.internal:8000"}, 200),
+        ({"Origin": "https://app.example"}, 403),
+        ({"Host": "host.docker.internal.example"}, 403),
+    ):
+        assert fetch(url, PATH, SHORT, headers)[0] == status
+    with closing(sent(url, "/v1/models", None, {"Origin": "app://x"})) as connection:
+        assert connection.getresponse().headers["access-control-allow-origin"] == "app://x"
+
+
 def test_a_body_past_the_limit_is_refused_stated_or_not(server):
     fitting = json.dumps(SHORT).encode().ljust(BODY_BYTES)
     assert fetch(server.url, PATH, fitting)[0] == 200
@@ -165,6 +197,7 @@ def test_a_body_past_the_limit_is_refused_stated_or_not(server):
         ({"port": 70_000}, "no port"),
         ({"queue": -1}, "queue"),
         ({"api_key": "clé"}, "header"),
+        ({"allowed_origins": ("*",)}, "any website"),
         ({}, "already in use"),
     ],
 )

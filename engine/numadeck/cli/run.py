@@ -1,17 +1,20 @@
 """`numadeck run`."""
 
 import sys
+from collections.abc import Callable
+from functools import partial
 from typing import TYPE_CHECKING, Annotated
 
 import msgspec
 import typer
 
+from numadeck.cli import chat_flags
 from numadeck.cli.exits import UsageError
 from numadeck.cli.flags import AsJson, model_argument
 from numadeck.cli.output import print_json, print_table
 from numadeck.errors import PromptError
 from numadeck.monitor import Monitor
-from numadeck.protocol.results import ReplyStats
+from numadeck.protocol.results import ReplyStats, joined
 from numadeck.runtime.meter import ReplyMeter
 from numadeck.settings import Settings
 from numadeck.settings.sampling import SamplingKeywords, parse_sampling
@@ -36,14 +39,41 @@ def run(
         list[str] | None,
         typer.Option(help="For a reranker: a text to score against the prompt. Repeat it."),
     ] = None,
+    tools: chat_flags.Tools = None,
+    tool_choice: chat_flags.ToolChoice = None,
+    json_schema: chat_flags.JsonSchema = None,
+    regex: chat_flags.Regex = None,
+    grammar: chat_flags.Grammar = None,
+    reasoning_effort: chat_flags.Effort = None,
+    chat_template_kwargs: chat_flags.TemplateValues = None,
+    reply_start: chat_flags.ReplyStart = None,
+    suffix: chat_flags.Suffix = "",
+    dimensions: Annotated[
+        int | None, typer.Option(min=1, help="For an embedding: keep so many of its first values.")
+    ] = None,
     as_json: AsJson = False,
 ) -> None:
     """Generate a reply, or embed, classify or score the prompt, by the model's task."""
     from numadeck.runtime.starting import load_runner
     from numadeck.tuning.recording import Recorder
 
-    if raw and system is not None:
-        raise UsageError("--system belongs to a chat, which --raw turns off.", "Leave one out.")
+    of_chat = {"--system": system, "--tools": tools, "--reply-start": reply_start}
+    of_chat |= {
+        "--reasoning-effort": reasoning_effort,
+        "--chat-template-kwargs": chat_template_kwargs,
+    }
+    if raw and (flag := next((name for name, given in of_chat.items() if given is not None), None)):
+        raise UsageError(f"{flag} belongs to a chat, which --raw turns off.", "Leave one out.")
+    if suffix and not raw:
+        raise UsageError("--suffix needs --raw.", "Add that, or leave it out.")
+    options = chat_flags.read_chat_flags(
+        tools,
+        (json_schema, regex, grammar),
+        chat_template_kwargs,
+        tool_choice=tool_choice,
+        reasoning_effort=reasoning_effort,
+        continue_final_message=reply_start is not None,
+    )
     text = _read_input() if prompt == "-" else prompt
     runner = load_runner(settings, monitor)
     task = runner.preview.summary.task
@@ -52,21 +82,28 @@ def run(
     elif task == "generate":
         sampling = parse_sampling(keywords, runner.facts.sampling)
         messages = [] if system is None else [{"role": "system", "content": system}]
-        meter = ReplyMeter()
-        reply = (
-            runner.generate(text, sampling, monitor, meter)
+        messages.append({"role": "user", "content": text})
+        messages += [] if reply_start is None else [{"role": "assistant", "content": reply_start}]
+        opening = (
+            runner.open_text(text, options.shape, suffix)
             if raw
-            else runner.chat(
-                [*messages, {"role": "user", "content": text}], sampling, monitor, meter
-            )
+            else runner.open_chat(messages, monitor, options)
         )
-        reply = Recorder(monitor).reply(runner, reply, meter)
+        meter = ReplyMeter()
+        reply = Recorder(monitor).reply(
+            runner, runner.reply(opening, sampling, monitor, meter), meter
+        )
         report = _collect(reply) if as_json else _stream(reply)
     else:
-        if keywords or system is not None:
+        if keywords or system is not None or options.divides_reply:
             monitor.warn(f"Sampling flags and --system have no effect on the task {task}.")
-        answer = {"embed": _embed, "classify": _classify, "reward": _reward}[task]
-        report = answer(runner, text, monitor, not as_json)
+        embed = partial(_embed, dimensions=dimensions)
+        answers: dict[str, Callable[..., Report]] = {
+            "embed": embed,
+            "classify": _classify,
+            "reward": _reward,
+        }
+        report = answers[task](runner, text, monitor, not as_json)
     if as_json:
         print_json({**report, "task": task, "load_s": runner.facts.load_s})
 
@@ -88,19 +125,35 @@ def _read_input() -> str:
 
 
 def _collect(reply: "Reply") -> Report:
-    pieces = list(reply)
-    assert pieces[-1].stats is not None
-    report = {"text": "".join(piece.text for piece in pieces)}
-    logprobs = [logprob for piece in pieces for logprob in piece.logprobs]
-    extra = {"logprobs": logprobs} if logprobs else {}
-    return {**report, **msgspec.structs.asdict(pieces[-1].stats), **extra}
+    whole = joined(list(reply))
+    assert whole.stats is not None
+    extra = {
+        name: own
+        for name in ("logprobs", "reasoning", "tool_calls")
+        if (own := getattr(whole, name))
+    }
+    return {"text": whole.text, **msgspec.structs.asdict(whole.stats), **extra}
 
 
 def _stream(reply: "Reply") -> Report:
+    """Reasoning goes to the standard error, and each tool call takes a line of JSON."""
+    is_line_open = is_reasoning = False
     for piece in reply:
-        print(piece.text, end="\n" if piece.stats else "", flush=True)
+        is_over = (
+            is_reasoning
+            and not piece.reasoning
+            and bool(piece.text or piece.tool_calls or piece.stats)
+        )
+        print(piece.reasoning, end="\n" * is_over, file=sys.stderr, flush=True)
+        is_reasoning = bool(piece.reasoning) or (is_reasoning and not is_over)
+        print(piece.text, end="", flush=True)
+        is_line_open = is_line_open or bool(piece.text)
+        for call in piece.tool_calls:
+            print("\n" * is_line_open + msgspec.json.encode(call).decode(), end="", flush=True)
+            is_line_open = True
         if piece.stats:
-            print(_describe(piece.stats), file=sys.stderr)
+            print(flush=True)
+            print("\n" * is_reasoning + _describe(piece.stats), file=sys.stderr)
     return {}
 
 
@@ -114,10 +167,12 @@ def _describe(stats: ReplyStats) -> str:
     return f"[{', '.join(parts)}; {ending}]"
 
 
-def _embed(runner: "Runner", text: str, monitor: Monitor, shows: bool) -> Report:
+def _embed(
+    runner: "Runner", text: str, monitor: Monitor, shows: bool, dimensions: int | None
+) -> Report:
     from numadeck.runtime.tasks import embed
 
-    [vector] = embed(runner, [text], monitor)
+    [vector] = embed(runner, [text], monitor, dimensions)
     if shows:
         print(" ".join(map(str, vector)))
     return {"embedding": vector.tolist()}

@@ -6,12 +6,14 @@ from typing import Annotated
 
 import typer
 
+from numadeck.cli.exits import UsageError
 from numadeck.cli.flags import AsJson, model_argument
 from numadeck.cli.output import print_json
 from numadeck.cli.terminal import TerminalMonitor
 from numadeck.monitor import Monitor
 from numadeck.protocol.server_report import ServedRequest, ServerOptions
 from numadeck.settings import Settings
+from numadeck.settings.parser import parse_settings
 
 _DEFAULTS = ServerOptions()
 _POLL_S = 0.05
@@ -22,6 +24,9 @@ def serve(
     model: Annotated[str, model_argument()],
     settings: Settings,
     monitor: Monitor,
+    more: Annotated[
+        list[str] | None, typer.Argument(metavar="[MODEL]...", help="Further models to serve.")
+    ] = None,
     port: Annotated[
         int, typer.Option(min=0, max=65535, help="0 takes any free port.")
     ] = _DEFAULTS.port,
@@ -34,24 +39,48 @@ def serve(
     queue: Annotated[
         int, typer.Option(min=0, max=1024, help="How many requests may wait; more get 429.")
     ] = _DEFAULTS.queue,
+    library: Annotated[
+        bool, typer.Option("--library", help="Load local models and profiles when they are named.")
+    ] = False,
+    folder: Annotated[
+        list[str] | None, typer.Option(help="A folder of models for --library. Repeat it.")
+    ] = None,
+    strict_names: Annotated[
+        bool, typer.Option("--strict-names", help="Refuse a request for an unknown model.")
+    ] = False,
+    separate_reasoning: Annotated[
+        bool, typer.Option("--separate-reasoning", help="Never leave reasoning in the text.")
+    ] = False,
+    allow_origin: Annotated[
+        list[str] | None, typer.Option(metavar="ORIGIN", help="Such as app://*. Repeat it.")
+    ] = None,
+    allow_host: Annotated[
+        list[str] | None, typer.Option(metavar="NAME", help="Such as host.docker.internal.")
+    ] = None,
     as_json: AsJson = False,
 ) -> None:
-    """Serve an OpenAI-compatible API until Ctrl-C or SIGTERM."""
+    """Serve OpenAI's, Anthropic's and Ollama's APIs until Ctrl-C or SIGTERM."""
     from numadeck.http.server import HttpServer
+    from numadeck.http.switchboard import Library
     from numadeck.runtime.models import Models
-    from numadeck.runtime.starting import load_runner
 
-    models = Models()
-    server = HttpServer(ServerOptions(host, port, api_key, queue), models)
+    if folder and not library:
+        raise UsageError("--folder belongs to --library.", "Add that, or leave it out.")
+    allowed = tuple(allow_origin or ()), tuple(allow_host or ())
+    options = ServerOptions(
+        host, port, api_key, queue, library, strict_names, separate_reasoning, *allowed
+    )
+    server = HttpServer(options, Models(), Library(settings, tuple(folder or ())))
     try:
-        models.add(runner := load_runner(settings, monitor))
+        each_one = settings, *(parse_settings({"model": other}, settings) for other in more or ())
+        names = [server.switchboard.start_with(each, monitor).name for each in each_one]
         server.start()
         if isinstance(monitor, TerminalMonitor):
             monitor.grace_s = _SHUTDOWN_S
         if as_json:
-            print_json({"url": server.url, "model": runner.preview.name})
+            print_json({"url": server.url, "model": names[0], "models": names})
         else:
-            print(f"Serving {runner.preview.name} at {server.url}", flush=True)
+            print(f"Serving {', '.join(names)} at {server.url}", flush=True)
         while True:
             time.sleep(_POLL_S)
             monitor.check()

@@ -85,6 +85,8 @@ def _ollama_layers(text: ModelText, notice: Callable[[str], None]) -> dict[str, 
 def _sampling(text: ModelText, notice: Callable[[str], None]) -> dict[str, Any]:
     if text.stop_strings:
         notice(f"GGUF cannot hold stop strings: give llama.cpp {list(text.stop_strings)} yourself.")
+    if text.response_template:
+        notice("GGUF cannot hold the response_template, so its replies may be divided otherwise.")
     defaults = text.sampling_defaults
     return {f"general.sampling.{name}": defaults.get(key) for key, name in SAMPLING_KEYS.items()}
 

@@ -15,8 +15,8 @@ class Admission:
         self._queue = queue
         self._admitted: set[Monitor] = set()
 
-    def enter(self, monitor: Monitor, runner: Runner, work: Callable[[], None]) -> None:
-        if len(self._admitted) >= runner.parallel + self._queue:
+    def enter(self, monitor: Monitor, runners: Iterable[Runner], work: Callable[[], None]) -> None:
+        if len(self._admitted) >= (sum(each.parallel for each in runners) or 1) + self._queue:
             raise _busy(f"The model is busy and its queue of {self._queue} is full.")
         try:
             threading.Thread(target=work, name="numadeck-request", daemon=True).start()

@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import time
-from collections.abc import AsyncIterator, Callable, Iterator
+from collections.abc import AsyncIterator, Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -14,24 +14,29 @@ from starlette.types import Receive, Scope, Send
 
 from numadeck.http import failures
 from numadeck.http.admission import Admission
-from numadeck.http.answers import Json
-from numadeck.http.bodies import BODY_BYTES, Body, ReplyBody, parse_body
+from numadeck.http.bodies import BODY_BYTES, Body, parse_body
+from numadeck.http.call import Call
+from numadeck.http.dialects import Json, dialect_of
 from numadeck.http.failures import ApiError
 from numadeck.http.periods import Periods
+from numadeck.http.refusals import COUNTED
 from numadeck.http.request_log import RequestLog
+from numadeck.http.switchboard import Switchboard
 from numadeck.monitor import Monitor
-from numadeck.protocol.server_report import ServedRequest
+from numadeck.protocol.server_report import ServedRequest, ServerOptions
 from numadeck.runtime.models import Models
-from numadeck.runtime.runner import Runner
 
-Answer = Callable[[Runner, Any, ServedRequest, Monitor], Iterator[Json]]
+# It checks its inputs when it is called, and uses the model only once it is iterated.
+Answer = Callable[[Call, Any], Iterable[Json]]
+_ACCEPTED = b""
 
 
 @dataclass
 class Serving:
     """What all routes share."""
 
-    models: Models
+    options: ServerOptions
+    switchboard: Switchboard
     admission: Admission
     log: RequestLog = field(default_factory=RequestLog)
     periods: Periods = field(default_factory=Periods)
@@ -39,12 +44,9 @@ class Serving:
     is_stopping: bool = False
     ping_s: float = 10.0  # Clients and proxies give up on a stream that stays silent.
 
-    def require_runner(self, name: object = "") -> Runner:
-        """Clients often send a fixed name, so an unknown one stands for the latest model."""
-        named = self.models.find(name) if isinstance(name, str) else None
-        if (runner := named or self.models.find()) is None:
-            raise failures.no_model()
-        return runner
+    @property
+    def models(self) -> Models:
+        return self.switchboard.models
 
     def stop(self) -> None:
         """Fail every unfinished request. Safe from any thread."""
@@ -71,6 +73,8 @@ class Exchange:
         self._serving = route.serving
         self._request = request
         self._record = ServedRequest(time.time(), request.scope["path"])
+        self._dialect = dialect_of(request.scope["path"])
+        request.scope[COUNTED] = True
         self._loop = asyncio.get_running_loop()
         self._inbox: asyncio.Queue[bytes | ApiError | None] = asyncio.Queue()
         self._monitor = Monitor()
@@ -85,7 +89,7 @@ class Exchange:
                 response = await self._respond(finish)
             except ApiError as error:
                 self._note(error)
-                response = error.response()
+                response = self._dialect.refusal(error)
             await response(self._request.scope, self._request.receive, send)
 
     def post(self, item: bytes | ApiError | None) -> None:
@@ -95,28 +99,22 @@ class Exchange:
 
     async def _respond(self, finish: contextlib.ExitStack) -> Response:
         serving = self._serving
-        body = parse_body(await self._read_body(), self._route.kind)
+        body = await asyncio.to_thread(parse_body, await self._read_body(), self._route.kind)
         if serving.is_stopping:
             raise failures.interrupted()
-        runner = serving.require_runner(body.model)
         finish.callback(serving.admission.leave, self._monitor)
         finish.callback(asyncio.create_task(self._watch_client()).cancel)
-        objects = await asyncio.to_thread(self._prepare, runner, body)
-        serving.admission.enter(self._monitor, runner, lambda: self._work(runner, objects))
-        if isinstance(body, ReplyBody) and body.stream:
+        serving.admission.enter(self._monitor, serving.models.runners, lambda: self._work(body))
+        # A stream's headers wait for the check of its prompt, but not for its place in a step.
+        if isinstance(first := await self._inbox.get(), ApiError):
+            raise first
+        if body.streams:
             headers = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
-            return StreamingResponse(self._events(), 200, headers, "text/event-stream")
+            return StreamingResponse(self._events(), 200, headers, self._dialect.media_type)
         if isinstance(whole := await self._inbox.get(), ApiError):
             raise whole
         self._record.status = 200
         return Response(whole, media_type="application/json")
-
-    def _prepare(self, runner: Runner, body: Body) -> Iterator[Json]:
-        """Checks the prompts before the queue, since a stream's headers do not wait for it."""
-        try:
-            return self._route.answer(runner, body, self._record, self._monitor)
-        except Exception as error:
-            raise self._explain(error, runner) from None
 
     async def _next(self) -> bytes | ApiError | None:
         """No bytes, when it is time for a ping."""
@@ -149,28 +147,43 @@ class Exchange:
     async def _events(self) -> AsyncIterator[bytes]:
         item = await self._next()
         while isinstance(item, bytes):
-            yield b"data: " + item + b"\n\n" if item else b": ping\n\n"
+            yield item or self._dialect.ping
             item = await self._next()
         if item is None:
             self._record.status = 200
-            yield b"data: [DONE]\n\n"
+            yield self._dialect.end
         else:
             self._note(item)
-            yield b"data: " + msgspec.json.encode(item.body) + b"\n\n"
+            yield self._dialect.error_frame(item)
 
-    def _work(self, runner: Runner, objects: Iterator[Json]) -> None:
-        try:
-            for item in objects:
-                self.post(msgspec.json.encode(item))
-            self._serving.periods.add(runner, self._record)
-            self.post(None)
-        except Exception as error:
-            self.post(self._explain(error, runner))
-
-    def _explain(self, error: Exception, runner: Runner) -> ApiError:
-        """Work on a model that is being unloaded can fail in many ways."""
-        is_loaded = runner in self._serving.models.runners
-        return failures.as_api_error(error) if is_loaded else failures.interrupted()
+    def _work(self, body: Body) -> None:
+        serving, encode = (
+            self._serving,
+            self._dialect.frame if body.streams else msgspec.json.encode,
+        )
+        with contextlib.ExitStack() as leases:
+            separates = serving.options.separate_reasoning
+            call = Call(
+                body.model,
+                serving.switchboard,
+                self._record,
+                serving.log,
+                self._monitor,
+                separates,
+                leases,
+            )
+            try:
+                objects = self._route.answer(call, body)
+                self.post(_ACCEPTED)
+                for item in objects:
+                    self.post(encode(item))
+                if runner := call.leased:
+                    serving.periods.add(runner, self._record)
+                self.post(None)
+            except Exception as error:
+                # Work on a model that is being unloaded can fail in many ways.
+                is_gone = call.leased and call.leased not in serving.models.runners
+                self.post(failures.interrupted() if is_gone else failures.as_api_error(error))
 
     def _note(self, error: ApiError) -> None:
         self._record.status, self._record.error = error.status, error.message

@@ -1,4 +1,4 @@
-"""Errors in OpenAI's shape."""
+"""What can go wrong with a request, whichever protocol it speaks."""
 
 import logging
 from collections.abc import Mapping
@@ -16,8 +16,6 @@ from numadeck.errors import (
 )
 
 CLIENT_LEFT = 499
-_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
-_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
 
 
 class ApiError(Exception):
@@ -28,17 +26,6 @@ class ApiError(Exception):
         self.message = message.encode(errors="replace").decode()
         self.param = param
 
-    @property
-    def body(self) -> dict[str, object]:
-        usual = "server_error" if self.status >= 500 else "invalid_request_error"
-        kind = _TYPES.get(self.status, usual)
-        return {
-            "error": {"message": self.message, "type": kind, "param": self.param, "code": self.code}
-        }
-
-    def response(self) -> Response:
-        return json_response(self.body, self.status, _HEADERS.get(self.status))
-
 
 def json_response(
     body: object, status: int = 200, headers: Mapping[str, str] | None = None
@@ -48,6 +35,11 @@ def json_response(
 
 def invalid(message: str, param: str | None = None) -> ApiError:
     return ApiError(400, "invalid_value", message, param)
+
+
+def unsupported(param: str) -> ApiError:
+    message = f"numadeck does not support {param}, which could change the answer. Leave it out."
+    return ApiError(400, "unsupported_parameter", message, param)
 
 
 def no_model() -> ApiError:
@@ -71,7 +63,7 @@ def as_api_error(error: Exception) -> ApiError:
             message = f"This model's maximum context length is exceeded. {error}"
             return ApiError(400, "context_length_exceeded", message)
         case PromptError() | SettingsError():
-            return invalid(str(error))
+            return invalid(str(error), error.setting)
         case FitError() | MemoryError():
             return ApiError(503, "out_of_memory", str(error) or "The engine ran out of memory.")
         case NumadeckError():

@@ -10,7 +10,8 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from numadeck.http.request_log import RequestLog
 from numadeck.protocol.server_report import ServedRequest
 
-_REFUSALS = (401, 403, 404, 405)  # No route that uses the model answers with one of these.
+_REFUSALS = (401, 403, 404, 405)
+COUNTED = "numadeck.counted"  # In the scope of a request that a route counts itself.
 
 
 class CountRefusals:
@@ -23,7 +24,7 @@ class CountRefusals:
         arrived, started = time.time(), time.perf_counter()
 
         async def count(message: Message) -> None:
-            if (status := message.get("status")) in _REFUSALS:
+            if (status := message.get("status")) in _REFUSALS and COUNTED not in scope:
                 route = quote(scope["path"][:200], errors="replace")
                 record = ServedRequest(arrived, route, status, error=HTTPStatus(status).phrase)
                 # Clients choose the path, and each label would stay in the metrics for good.

@@ -1,48 +1,66 @@
 """Counts of what was served, for the window and for Prometheus."""
 
+import collections
 import threading
 import time
-from collections import Counter, deque
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 
 from msgspec.structs import replace
+from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, generate_latest
 
 from numadeck.protocol.server_report import ServedRequest
 
 _RECENT = 256
-_BUCKETS_S = (0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300, float("inf"))
+_BUCKETS_S = (0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300)
+_TOKENS = {
+    "prompt_tokens": "Tokens in prompts.",
+    "cached_tokens": "Prompt tokens that the prefix cache already held.",
+    "generated_tokens": "Tokens in replies.",
+}
 
 
 class RequestLog:
     def __init__(self) -> None:
-        self.prompt_tokens = 0
-        self.cached_tokens = 0
-        self.generated_tokens = 0
-        self._requests: Counter[tuple[str, int]] = Counter()
-        self._within = dict.fromkeys(_BUCKETS_S, 0)
-        self._seconds = 0.0
-        self._recent: deque[ServedRequest] = deque(maxlen=_RECENT)
+        self.tokens = collections.Counter[str]()
+        self._statuses = collections.Counter[int]()
+        self._recent = collections.deque[ServedRequest](maxlen=_RECENT)
         self._lock = threading.Lock()
+        self._registry = own = CollectorRegistry()
+        labels = "route", "status", "model"
+        self._requests = Counter("numadeck_requests", "Finished requests.", labels, registry=own)
+        self._counters = {
+            name: Counter(f"numadeck_{name}", meaning, ["model"], registry=own)
+            for name, meaning in _TOKENS.items()
+        }
+        self._seconds, self._first_token = (
+            Histogram(f"numadeck_{name}", meaning, ["model"], registry=own, buckets=_BUCKETS_S)
+            for name, meaning in (
+                ("request_seconds", "Time from a request's arrival to its last byte."),
+                (
+                    "time_to_first_token_seconds",
+                    "Time from a request's arrival to its first token.",
+                ),
+            )
+        )
 
     def add(self, record: ServedRequest, started: float, label: str = "") -> None:
         """`label` stands for the route in the metrics, if its own name should not."""
         record = replace(record, seconds=time.perf_counter() - started)
+        self._requests.labels(label or record.route, record.status, record.model).inc()
+        self._seconds.labels(record.model).observe(record.seconds)
         with self._lock:
             self._recent.append(record)
-            self._requests[label or record.route, record.status] += 1
-            self.prompt_tokens += record.prompt_tokens
-            self.cached_tokens += record.cached_tokens
-            self.generated_tokens += record.generated_tokens
-            self._seconds += record.seconds
-            for bound in _BUCKETS_S:
-                self._within[bound] += record.seconds <= bound
+            self._statuses[record.status] += 1
+            for name, counter in self._counters.items():
+                self.tokens[name] += (count := getattr(record, name))
+                counter.labels(record.model).inc(count)
 
-    def by_status(self) -> Counter[int]:
-        counts: Counter[int] = Counter()
+    def note_first_token(self, record: ServedRequest) -> None:
+        self._first_token.labels(record.model).observe(time.time() - record.time_s)
+
+    def by_status(self) -> collections.Counter[int]:
         with self._lock:
-            for (_, status), count in self._requests.items():
-                counts[status] += count
-        return counts
+            return self._statuses.copy()
 
     def take_recent(self) -> tuple[ServedRequest, ...]:
         with self._lock:
@@ -50,39 +68,14 @@ class RequestLog:
             self._recent.clear()
         return recent
 
-    def exposition(self, gauges: Mapping[str, tuple[str, float]]) -> str:
-        """Prometheus' text format. `gauges` are by name: a description and a value."""
-        with self._lock:
-            lines = [*self._counters(), *self._histogram()]
-        for name, (meaning, value) in gauges.items():
-            lines += _metric(name, "gauge", meaning, {"": value})
-        return "\n".join(lines) + "\n"
-
-    def _counters(self) -> Iterator[str]:
-        requests = {
-            f'{{route="{route}",status="{status}"}}': count
-            for (route, status), count in self._requests.items()
-        }
-        yield from _metric("requests_total", "counter", "Finished requests.", requests)
-        for name, meaning in (
-            ("prompt_tokens", "Tokens in prompts."),
-            ("cached_tokens", "Prompt tokens that the prefix cache already held."),
-            ("generated_tokens", "Tokens in replies."),
-        ):
-            yield from _metric(f"{name}_total", "counter", meaning, {"": getattr(self, name)})
-
-    def _histogram(self) -> Iterator[str]:
-        samples: dict[str, float] = {
-            f'_bucket{{le="{bound:g}"}}'.replace("inf", "+Inf"): count
-            for bound, count in self._within.items()
-        }
-        samples |= {"_sum": self._seconds, "_count": self._requests.total()}
-        meaning = "Time from a request's arrival to its last byte."
-        return _metric("request_seconds", "histogram", meaning, samples)
-
-
-def _metric(name: str, kind: str, meaning: str, samples: Mapping[str, float]) -> Iterator[str]:
-    yield f"# HELP numadeck_{name} {meaning}"
-    yield f"# TYPE numadeck_{name} {kind}"
-    for suffix, value in samples.items():
-        yield f"numadeck_{name}{suffix} {value}"
+    def exposition(self, gauges: Mapping[str, tuple[str, float | Mapping[str, float]]]) -> bytes:
+        """Prometheus' text format. `gauges` have a description, and one value or one by model."""
+        now = CollectorRegistry()
+        for name, (meaning, values) in gauges.items():
+            if isinstance(values, Mapping):
+                gauge = Gauge(f"numadeck_{name}", meaning, ["model"], registry=now)
+                for model, value in values.items():
+                    gauge.labels(model).set(value)
+            else:
+                Gauge(f"numadeck_{name}", meaning, registry=now).set(values)
+        return generate_latest(self._registry) + generate_latest(now)

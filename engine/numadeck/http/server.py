@@ -11,6 +11,7 @@ from numadeck.errors import SettingsError
 from numadeck.http.admission import Admission
 from numadeck.http.app import build_app
 from numadeck.http.exchange import Serving
+from numadeck.http.switchboard import Library, Switchboard
 from numadeck.protocol.server_report import ServedRequest, ServerOptions, ServerStatus
 from numadeck.runtime.models import Models
 
@@ -22,15 +23,18 @@ _KEEP_ALIVE_S = 75  # Longer than clients keep a connection, so that they are th
 class HttpServer:
     """Takes its port at once, so that a taken one is reported early. Answers after `start`."""
 
-    def __init__(self, options: ServerOptions, models: Models) -> None:
+    def __init__(
+        self, options: ServerOptions, models: Models, library: Library | None = None
+    ) -> None:
         _check(options)
         self._socket, is_loopback = _listen(options)
         address, port = self._socket.getsockname()[:2]
         self.url = f"http://{f'[{address}]' if ':' in address else address}:{port}/v1"
-        self._serving = Serving(models, Admission(options.queue))
+        self.switchboard = Switchboard(models, options, library)
+        self._serving = Serving(options, self.switchboard, Admission(options.queue))
         self.periods = self._serving.periods
         config = uvicorn.Config(
-            build_app(self._serving, options.api_key, is_loopback),
+            build_app(self._serving, is_loopback),
             loop="asyncio",
             ws="none",
             lifespan="off",
@@ -63,16 +67,17 @@ class HttpServer:
         running, waiting = serving.admission.count(serving.models.runners)
         return ServerStatus(
             url=self.url,
-            model=runner.preview.name if runner else None,
+            model=runner.name if runner else None,
             running=running,
             waiting=waiting,
             served=counts[200],
             failed=counts.total() - counts[200] - counts[429],
             rejected=counts[429],
-            prompt_tokens=serving.log.prompt_tokens,
-            generated_tokens=serving.log.generated_tokens,
+            prompt_tokens=serving.log.tokens["prompt_tokens"],
+            generated_tokens=serving.log.tokens["generated_tokens"],
             parallel=runner.parallel if runner else 0,
             cache=runner.cache_use if runner else None,
+            models=self.switchboard.loaded(),
         )
 
     def take_finished(self) -> tuple[ServedRequest, ...]:
@@ -89,6 +94,18 @@ def _check(options: ServerOptions) -> None:
         raise SettingsError(
             "The API key cannot travel in a header.", "Use ASCII letters, digits and signs only."
         )
+    for given in (*options.allowed_origins, *options.allowed_hosts):
+        if given.count("*") > 1 or not given.strip():
+            raise SettingsError(
+                f"{given!r:.80} cannot be allowed.", "Give a name with at most one *."
+            )
+        if (
+            given.rstrip("/") in ("*", "http*", "http://*", "https://*", "*://*", "null")
+            and not options.api_key
+        ):
+            raise SettingsError(
+                f"Allowing {given} would let any website in.", "Set an API key too."
+            )
 
 
 def _listen(options: ServerOptions) -> tuple[socket.socket, bool]:

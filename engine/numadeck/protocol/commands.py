@@ -249,6 +249,8 @@ class StartServer(Query, frozen=True):
     """`ServerDescribed`. The server outlives loads and unloads, and sends `ServerChanged`."""
 
     options: ServerOptions = msgspec.field(default_factory=ServerOptions)
+    settings: Settings = msgspec.field(default_factory=Settings)  # For the library's models.
+    folders: tuple[str, ...] = ()
 
 
 class StopServer(Query, frozen=True):

@@ -1,5 +1,6 @@
 """What a model answers. Plain data, safe to import in the window."""
 
+from collections.abc import Sequence
 from typing import Literal
 
 import msgspec
@@ -44,6 +45,18 @@ class Piece(msgspec.Struct, frozen=True):
     stats: ReplyStats | None = None
     reasoning: str = ""  # Unless a chat option is given, it stays in `text`, with its marks.
     tool_calls: tuple[ToolCall, ...] = ()  # Each comes whole, as soon as it is complete.
+
+
+def joined(pieces: Sequence[Piece]) -> Piece:
+    """A whole reply."""
+    return Piece(
+        "".join(piece.text for piece in pieces),
+        tuple(each for piece in pieces for each in piece.tokens),
+        tuple(each for piece in pieces for each in piece.logprobs),
+        pieces[-1].stats,
+        "".join(piece.reasoning for piece in pieces),
+        tuple(each for piece in pieces for each in piece.tool_calls),
+    )
 
 
 class TokenNote(msgspec.Struct, frozen=True, array_like=True):

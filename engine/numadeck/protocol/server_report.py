@@ -8,6 +8,11 @@ class ServerOptions(msgspec.Struct, frozen=True):
     port: int = 8000  # 0 takes any free port.
     api_key: str = ""  # Required on any address but loopback.
     queue: int = 32  # Requests that may wait behind the running ones.
+    library: bool = False  # Local models and profiles are loaded when a request names them.
+    strict_names: bool = False  # An unknown name is refused, instead of reaching the default.
+    separate_reasoning: bool = False  # Also for requests that use no chat option.
+    allowed_origins: tuple[str, ...] = ()  # Beyond this machine's. `*` stands for any text.
+    allowed_hosts: tuple[str, ...] = ()
 
 
 class CacheUse(msgspec.Struct, frozen=True):
@@ -18,6 +23,13 @@ class CacheUse(msgspec.Struct, frozen=True):
     kept_pages: int  # Kept for reuse, and given up when room is needed.
     prompt_tokens: int
     reused_tokens: int  # Of `prompt_tokens`.
+
+
+class ServedModel(msgspec.Struct, frozen=True):
+    name: str
+    quant: str
+    context: int
+    peak_bytes: int  # Planned, with a full cache, and without the process's own.
 
 
 class ServerStatus(msgspec.Struct, frozen=True):
@@ -32,6 +44,7 @@ class ServerStatus(msgspec.Struct, frozen=True):
     generated_tokens: int
     parallel: int = 0  # The most that can run at once; 0 without a model.
     cache: CacheUse | None = None
+    models: tuple[ServedModel, ...] = ()
 
 
 class ServedRequest(msgspec.Struct):
@@ -47,3 +60,4 @@ class ServedRequest(msgspec.Struct):
     first_token_s: float | None = None  # From the start of its turn.
     decode_tps: float = 0.0
     error: str = ""
+    model: str = ""

@@ -172,7 +172,7 @@ def _export(state: EngineState, job: Job, command: commands.Export) -> Result:
 
 def _control_server(state: EngineState, job: Job, command: commands.Query) -> Result:
     if isinstance(command, commands.StartServer):
-        state.hosting.start(command.options)
+        state.hosting.start(command, state.meter)
     elif isinstance(command, commands.StopServer):
         state.hosting.stop(job.emit)
     return events.ServerDescribed(state.hosting.status())

@@ -6,8 +6,10 @@ from typing import TYPE_CHECKING
 
 from numadeck.errors import SettingsError
 from numadeck.monitor import Monitor
+from numadeck.protocol.commands import StartServer
 from numadeck.protocol.events import Event, RunRecorded, ServerChanged
-from numadeck.protocol.server_report import ServerOptions, ServerStatus
+from numadeck.protocol.server_report import ServerStatus
+from numadeck.runtime.meter import Meter
 from numadeck.runtime.models import Models
 
 if TYPE_CHECKING:
@@ -21,13 +23,16 @@ class Hosting:
         self._reported: ServerStatus | None = None
         self._lock = threading.Lock()
 
-    def start(self, options: ServerOptions) -> None:
+    def start(self, command: StartServer, meter: Meter) -> None:
         from numadeck.http.server import HttpServer
+        from numadeck.http.switchboard import Library
 
         with self._lock:
             if self._server:
                 raise SettingsError(f"The server already runs at {self._server.url}.", "Stop it.")
-            self._server = HttpServer(options, self._models)
+            self._server = HttpServer(
+                command.options, self._models, Library(command.settings, command.folders, meter)
+            )
             self._server.start()
 
     def stop(self, send: Callable[[Event], None]) -> None:
@@ -36,6 +41,7 @@ class Hosting:
             if server:
                 server.stop()
                 _record(server, send, now=True)
+                server.switchboard.close()
 
     def status(self) -> ServerStatus | None:
         server = self._server

@@ -16,7 +16,7 @@ Message = Mapping[str, Any]
 
 _MEDIA = {"image": "an image", "video": "a video", "audio": "sound"}
 # Clients and templates have not agreed on one name.
-_REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
+REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
 
 
 def refuse_media(message: Message, subject: str) -> None:
@@ -49,14 +49,14 @@ def _plain(given: Message, number: int, names: dict[str, str]) -> dict[str, Any]
         refuse_media(given, f"Message {number}")
     message = dict(given) if isinstance(given, Mapping) else {}
     calls, content = message.pop("tool_calls", None), message.get("content")
-    reasoning = next(filter(None, map(message.get, _REASONING_KEYS)), None)
-    if isinstance(content, list) and all(map(is_text_part, content)):
+    reasoning = next(filter(None, map(message.get, REASONING_KEYS)), None)
+    if isinstance(content, list) and all(map(_is_text_part, content)):
         content = "\n".join(part["text"] for part in content)
     message["content"] = "" if content is None and (calls or reasoning) else content
     if not all(isinstance(message.get(key), str) for key in ("role", "content")):
         raise malformed('Give each a "role" and a "content" as text.')
     if isinstance(reasoning, str):
-        message |= dict.fromkeys(_REASONING_KEYS, reasoning)
+        message |= dict.fromkeys(REASONING_KEYS, reasoning)
     if calls:
         try:
             message["tool_calls"] = [
@@ -75,7 +75,7 @@ def _plain(given: Message, number: int, names: dict[str, str]) -> dict[str, Any]
     return message
 
 
-def is_text_part(part: object) -> bool:
+def _is_text_part(part: object) -> bool:
     return isinstance(part, dict) and part.get("type") == "text" and type(part.get("text")) is str
 
 

@@ -64,11 +64,13 @@ class Prompter:
         template, style = self._template, self.style
         if template is None:
             return ToolSupport()
-        found = ToolSupport.probe(
-            lambda said, tools: template.render(said, True, Monitor(), {"tools": tools})
+
+        def can_read(call: str) -> bool:
+            return bool(style.stated or (style.calls and (not call or style.calls.is_in(call))))
+
+        return ToolSupport.probe(
+            lambda said, tools: template.render(said, True, Monitor(), {"tools": tools}), can_read
         )
-        # Calls in a format that cannot be read would be of no use.
-        return found if style.calls or style.stated else ToolSupport(has_system=found.has_system)
 
     def efforts(self, monitor: Monitor) -> tuple[tuple[str, ...], str | None]:
         """The degrees of reasoning that the template tells apart, and its own choice."""
@@ -81,7 +83,7 @@ class Prompter:
             except PromptError:
                 prompt = ""
             if effort and prompt:
-                prompts[prompt] = "none" if prompts.get(prompt) == "none" else effort
+                prompts[prompt] = effort
         return (tuple(prompts.values()), prompts.get(prompt)) if len(prompts) > 1 else ((), None)
 
     def prompt(
@@ -111,7 +113,7 @@ class Prompter:
             else self._opening(said, variables, monitor)
         )
         if not options.divides_reply:
-            return prompt
+            return replace(prompt, lead="")
         shape = options.shape
         declaration = style.declaration(asked, strips=shape is None or shape.kind == "json_schema")
         return replace(
@@ -136,7 +138,9 @@ class Prompter:
         )
         if text.rstrip().endswith(marks.open):
             return ChatPrompt(text, "begun", lead=text[text.rindex(marks.open) :])
-        return ChatPrompt(text, "over" if text.rstrip().endswith(marks.close) else "free")
+        is_closed = text.rstrip().endswith(marks.close) and not marks.can_recur
+        is_off = variables.get("enable_thinking") is False
+        return ChatPrompt(text, "over" if is_closed or is_off else "free")
 
     def _continuation(self, said: list[Json], variables: Json, monitor: Monitor) -> ChatPrompt:
         *earlier, last = said

@@ -8,6 +8,7 @@ from typing import Any
 
 from numadeck.errors import PromptError
 from numadeck.settings.chat import Json
+from numadeck.text.messages import REASONING_KEYS
 from numadeck.text.replies.call_formats import CallFormat
 
 Render = Callable[[list[Json], list[Json] | None], str]
@@ -30,12 +31,16 @@ class ToolSupport:
     has_system: bool = True
 
     @classmethod
-    def probe(cls, render: Render) -> "ToolSupport":
-        def shows(wanted: str, *messages: Json) -> bool:
+    def probe(cls, render: Render, can_read: Callable[[str], bool]) -> "ToolSupport":
+        """`can_read` says whether a call as it is written is in a known format. It gets no
+        text if the template writes none.
+        """
+
+        def rendered(*messages: Json) -> str:
             try:
-                return wanted in render(list(messages), [_PROBED_TOOL])
+                return render(list(messages), [_PROBED_TOOL])
             except PromptError:
-                return False
+                return ""
 
         user, id = {"role": "user", "content": "Hi"}, "123456789"
         function = {"name": "probed_tool", "arguments": {"key": "probed_call"}}
@@ -47,11 +52,16 @@ class ToolSupport:
             "tool_call_id": id,
             "name": "probed_tool",
         }
+        system = {"role": "system", "content": "probed_system"}
+        has_system, whole = (
+            "probed_system" in rendered(system, user),
+            rendered(user, called, result),
+        )
+        writes_calls = "probed_call" in whole
+        if not can_read(whole.partition("probed_call")[0] if writes_calls else ""):
+            return cls(has_system=has_system)
         return cls(
-            shows("probed_tool", user),
-            shows("probed_call", user, called, result),
-            shows("probed_result", user, called, result),
-            shows("probed_system", {"role": "system", "content": "probed_system"}, user),
+            "probed_tool" in rendered(user), writes_calls, "probed_result" in whole, has_system
         )
 
     def adapt(self, messages: list[Json], tools: Sequence[Json], calls: CallFormat) -> list[Json]:
@@ -61,9 +71,8 @@ class ToolSupport:
                 message = _with_short_ids(message)
             if message.get("tool_calls") and not self.writes_calls:
                 message = _with_written_calls(message, calls)
-            elif calls.between is None and len(message.get("tool_calls", ())) > 1:
-                # Its template takes one call in each message.
-                adapted += [message | {"tool_calls": [each]} for each in message["tool_calls"]]
+            elif message.get("tool_calls") and calls.between is None:
+                adapted += _one_call_each(message)
                 continue
             if message["role"] == "tool" and not self.writes_results:
                 text = f"<tool_response>\n{message['content']}\n</tool_response>"
@@ -105,6 +114,15 @@ def _with_written_calls(message: Json, calls: CallFormat) -> Json:
     return {key: value for key, value in message.items() if key != "tool_calls"} | {
         "content": content
     }
+
+
+def _one_call_each(message: Json) -> list[Json]:
+    """Such a template has one place for words before a call, and refuses to be given two texts."""
+    words = "\n\n".join(filter(None, (message.get("reasoning_content"), message["content"])))
+    first, *rest = (
+        {"role": "assistant", "content": "", "tool_calls": [each]} for each in message["tool_calls"]
+    )
+    return [first | dict.fromkeys(REASONING_KEYS, words) if words else first, *rest]
 
 
 def _with_short_ids(message: Json) -> Json:

@@ -8,6 +8,7 @@ from numadeck_gui.model.markdown import PARSER, Part, as_continuation, parts_of
 
 # A longer block is cut at a line, an item or a row, and what came before is never parsed again.
 _MOST_OPEN_CHARACTERS = 2500
+_MOST_OPEN_CODE = 900  # Colouring it costs far more than parsing.
 
 
 class GrowingMarkdown:
@@ -32,11 +33,15 @@ class GrowingMarkdown:
             line = _first_line(tokens[starts[-1]])
             self._settle(tokens[: starts[-1]], self._open.split("\n", line)[-1])
             tokens = tokens[starts[-1] :]
-        elif len(self._open) > _MOST_OPEN_CHARACTERS:
+        elif len(self._open) > _MOST_OPEN_CHARACTERS or self._is_long_code(tokens):
             self._cut(tokens)
             tokens = PARSER.parse(self._open)
         self.parts += self._parts(tokens)
         return first
+
+    def _is_long_code(self, tokens: Sequence[Token]) -> bool:
+        code = tokens[0].content if tokens and tokens[0].type == "fence" else ""
+        return len(code) > _MOST_OPEN_CODE and code.count("\n") > 4
 
     def _parts(self, tokens: Sequence[Token]) -> list[Part]:
         parts = list(parts_of(tokens))

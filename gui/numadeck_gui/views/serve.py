@@ -1,6 +1,8 @@
-"""The OpenAI-compatible server: where it listens, what it has answered, and how to call it."""
+"""The HTTP server: where it listens, what it has answered, and how to call it."""
 
 import secrets
+from collections.abc import Iterator
+from functools import partial
 from typing import get_args
 
 from msgspec.structs import replace
@@ -12,15 +14,30 @@ from numadeck.protocol.commands import Command, StartServer, StopServer
 from numadeck.protocol.server_report import ServerOptions, ServerStatus
 from numadeck_gui.link.requests import was_cancelled
 from numadeck_gui.link.session import Session
-from numadeck_gui.model.snippets import Language, client_snippet, client_url
+from numadeck_gui.model.snippets import Language, Protocol, client_snippet, client_url
 from numadeck_gui.shell import theme
 from numadeck_gui.views.served_traffic import ServedTraffic
-from numadeck_gui.widgets.controls import Button, Entry, Field, Number, copy_button, set_available
+from numadeck_gui.widgets.controls import (
+    Button,
+    Choice,
+    Entry,
+    Field,
+    Number,
+    Option,
+    copy_button,
+    set_available,
+)
 from numadeck_gui.widgets.layout import STRETCH, column, frame, row
+from numadeck_gui.widgets.menu import Item, MenuButton
 from numadeck_gui.widgets.notice import Notice
 from numadeck_gui.widgets.text import Label, Line
 
 _LANGUAGES: tuple[Language, ...] = get_args(Language)
+_SWITCHES = {
+    "library": "Load the library's models and profiles on request",
+    "strict_names": "Refuse unknown model names",
+    "separate_reasoning": "Never leave reasoning in the text",
+}
 
 
 class ServeView(QWidget):
@@ -54,6 +71,11 @@ class ServeView(QWidget):
         self.language.setAccessibleName("Client language")
         for name in _LANGUAGES:
             self.language.addTab(name)
+        self.protocol = Choice(Option(name, name) for name in get_args(Protocol))
+        self.protocol.setAccessibleName("Protocol")
+        self.protocol.setMaximumWidth(110)
+        self.protocol.edited.connect(self.refresh)
+        self.more = MenuButton("Options", self._options)
         self.snippet = QPlainTextEdit(readOnly=True, tabChangesFocus=True, undoRedoEnabled=False)
         self.snippet.setAccessibleName("Client code")
         self.snippet.setFont(theme.font("code"))
@@ -75,6 +97,7 @@ class ServeView(QWidget):
         busy = "Waiting for the engine." if self._is_switching else ""
         for field in self._fields:
             set_available(field.control, fixed or busy, field.hint)
+        set_available(self.more, fixed or busy, "Other models, names and reasoning")
         set_available(self.new_key, fixed or busy, "Make a random key")
         set_available(self.copy_key, "" if self.key.text() else "There is no key.", "Copy the key")
         set_available(self.start, "The engine has stopped." if state.ended else "")
@@ -85,7 +108,7 @@ class ServeView(QWidget):
         hidden.hide()
         self.copy_url.setVisible(status is not None)
         if status is None:
-            text = "Starting…" if busy else "Stopped. Start serves the model to OpenAI clients."
+            text = "Starting…" if busy else "Stopped. Start serves the model to other programs."
         elif state.is_silent:
             text = "The engine is not answering"
         else:
@@ -100,11 +123,15 @@ class ServeView(QWidget):
             field.setFixedWidth(width)
         for button in (self.start, self.stop):
             button.setFixedWidth(84)
-        buttons = self.new_key, self.copy_key, 6, self.start, self.stop, 8
+        buttons = self.new_key, self.copy_key, self.more, self.start, self.stop, 8
         actions = frame(row(*buttons, self._light, (self.headline, 1), self.copy_url, spacing=6))
         controls = row(*self._fields, (actions, 1), spacing=6)
         controls.setAlignment(actions, Qt.AlignmentFlag.AlignBottom)
-        client = column(row(self.language, STRETCH, self.copy), (self.snippet, 1), spacing=6)
+        client = column(
+            row((self.protocol, 100), self.language, STRETCH, self.copy),
+            (self.snippet, 1),
+            spacing=6,
+        )
         body = row((self.traffic, 1), (frame(client), 1), spacing=12)
         self.setLayout(
             column(controls, self.notice, (body, 1), spacing=10, margins=(12, 9, 12, 12))
@@ -123,10 +150,22 @@ class ServeView(QWidget):
             state.remote,
             keyed=bool(self.key.text()),
             embeds=preview is not None and preview.summary.task == "embed",
+            protocol=self.protocol.value,
         )
         set_available(self.copy, "" if status else "Start the server first.", "Copy this code")
         if text != self.snippet.toPlainText():
             self.snippet.setPlainText(text)
+
+    def _options(self) -> Iterator[Item]:
+        for name, text in _SWITCHES.items():
+            is_on = getattr(self._session.preferences.server, name)
+            yield Item(text, partial(self._set, **{name: not is_on}), is_on)
+
+    def _set(self, **values: object) -> None:
+        preferences = self._session.preferences
+        preferences.server = replace(preferences.server, **values)
+        self._session.preferences_changed.emit()
+        self.refresh()
 
     def _make_key(self) -> None:
         self.key.set_value(secrets.token_urlsafe())
@@ -134,14 +173,14 @@ class ServeView(QWidget):
 
     def _edited(self) -> None:
         address = self.address.text().strip() or self.address.placeholderText()
-        preferences, port = self._session.preferences, int(self.port.number() or 0)
-        preferences.server = replace(preferences.server, address=address, port=port)
-        self._session.preferences_changed.emit()
-        self.refresh()
+        self._set(address=address, port=int(self.port.number() or 0))
 
     def _start(self) -> None:
-        options = replace(self._session.preferences.server, api_key=self.key.text().strip())
-        self._switch(StartServer(options))
+        preferences, state = self._session.preferences, self._session.state
+        options = replace(preferences.server, api_key=self.key.text().strip())
+        self._switch(
+            StartServer(options, state.settings, preferences.of(state.remote).model_folders)
+        )
 
     def _switch(self, command: Command) -> None:
         if not self._is_switching:
@@ -178,7 +217,9 @@ class ServeView(QWidget):
 
     def _show_nothing_running(self) -> None:
         if self.status:
-            self.traffic.show_status(replace(self.status, running=0, waiting=0, cache=None))
+            self.traffic.show_status(
+                replace(self.status, running=0, waiting=0, cache=None, models=())
+            )
 
     def _lose_server(self) -> None:
         if self.status:

@@ -6,9 +6,10 @@ from collections.abc import Iterable
 
 from PySide6.QtCore import Qt
 from PySide6.QtGui import QShowEvent
-from PySide6.QtWidgets import QStackedLayout, QWidget
+from PySide6.QtWidgets import QStackedLayout, QTabWidget, QWidget
 
-from numadeck.protocol.server_report import ServedRequest, ServerStatus
+from numadeck.protocol.server_report import ServedModel, ServedRequest, ServerStatus
+from numadeck.units import format_bytes
 from numadeck_gui.formatting import duration, joined, large_count
 from numadeck_gui.shell.theme import Tone
 from numadeck_gui.timers import single_shot
@@ -18,6 +19,7 @@ from numadeck_gui.widgets.table import Figure, Row, Table
 from numadeck_gui.widgets.text import Line
 
 _HEADERS = ("Request", "At", "Tokens", "Took")
+_MODEL_HEADERS = ("Model", "Format", "Memory")
 _MOST_REQUESTS = 200
 _REDRAW_MS = 500
 _CLIENT_LEFT = 499
@@ -59,7 +61,15 @@ class ServedTraffic(QWidget):
         self.cache = CacheGauge()
         counts = row(*((cell, 1) for cell in cells))
         figures = frame(column(counts, self.cache, spacing=3, margins=(12, 7, 12, 7)), "inset")
-        self.setLayout(column(figures, (self._pages, 1)))
+        self._models: tuple[ServedModel, ...] = ()
+        self.models = Table("Loaded models")
+        self.models.setTextElideMode(Qt.TextElideMode.ElideLeft)
+        self.lists = QTabWidget(documentMode=True)
+        self.lists.tabBar().setDrawBase(False)
+        self.lists.tabBar().setAccessibleName("Requests or models")
+        self.lists.addTab(frame(self._pages), "Requests")
+        self.lists.addTab(self.models, "Models")
+        self.setLayout(column(figures, (self.lists, 1), spacing=0))
 
     def show_status(self, status: ServerStatus) -> None:
         self.served.show_count(status.served)
@@ -69,6 +79,12 @@ class ServedTraffic(QWidget):
         self.waiting.show_count(status.waiting)
         self.tokens.show_count(status.generated_tokens)
         self.cache.show_use(status.cache)
+        if status.models != self._models:
+            self._models = status.models
+            self.lists.setTabText(
+                1, f"Models ({len(status.models)})" if status.models else "Models"
+            )
+            self.models.show_rows(_MODEL_HEADERS, [_model_row(each) for each in status.models])
 
     def add(self, finished: Iterable[ServedRequest]) -> None:
         self._requests.extendleft(finished)
@@ -90,6 +106,10 @@ class ServedTraffic(QWidget):
         self.table.show_rows(_HEADERS, [_row(request) for request in self._shown])
         if selected and selected in self._shown:
             self.table.select(self._shown.index(selected))
+
+
+def _model_row(model: ServedModel) -> Row:
+    return model.name, model.quant, Figure(model.peak_bytes, format_bytes(model.peak_bytes))
 
 
 def _row(request: ServedRequest) -> Row:

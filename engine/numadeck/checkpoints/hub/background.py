@@ -20,7 +20,7 @@ def in_background(
     request: Callable[[], Generator[T, None, None]], subject: str, monitor: Monitor
 ) -> Generator[T, None, None]:
     """Run `request` on a thread that touches no file, so that it is safe to abandon."""
-    require_online(subject)
+    require_online(subject, monitor)
     items: queue.Queue[tuple[T] | Exception | None] = queue.Queue(maxsize=64)
     abandoned = threading.Event()
 

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 import msgspec
 
 from numadeck.errors import CheckpointError
+from numadeck.monitor import Monitor
 
 if TYPE_CHECKING:
     from huggingface_hub.errors import HfHubHTTPError
@@ -31,7 +32,12 @@ def is_offline() -> bool:
     return os.environ.get("HF_HUB_OFFLINE", "").lower() in {"1", "on", "true", "yes"}
 
 
-def require_online(subject: str) -> None:
+def require_online(subject: str, monitor: Monitor) -> None:
+    if not monitor.may_download:
+        raise NetworkError(
+            f"{subject} is not on this machine, and a request never starts a download.",
+            "Load it once from the window or the command line.",
+        )
     if is_offline():
         raise _offline(subject, "HF_HUB_OFFLINE")
 

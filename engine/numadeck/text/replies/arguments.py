@@ -31,7 +31,7 @@ class Arguments:
     def __init__(self, lark: Lark, calls: CallFormat, function: Json, fault: Fault) -> None:
         self._lark, self._kind, self._fault = lark, calls.arguments, fault
         self._name, self._is_strict = function["name"], bool(function.get("strict"))
-        self._schema = {"type": "object"} | (function.get("parameters") or {"properties": {}})
+        self._schema: Json = {"type": "object"} | (function.get("parameters") or {"properties": {}})
         if "properties" in self._schema:
             self._schema = {"additionalProperties": False} | self._schema
         self._definitions = {key: self._schema[key] for key in _DEFINITIONS if key in self._schema}

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from numadeck.text.replies.declaration import FieldSpec
+from numadeck.text.replies.declaration import FieldSpec, mark
 
 
 @dataclass(frozen=True)
@@ -31,6 +31,12 @@ class CallFormat:
     between: str | None = "\n"  # None if a reply holds only one.
     after: str = ""
     skipped: str = ""  # A pattern of marks that say nothing.
+
+    def is_in(self, text: str) -> bool:
+        """Whether a call in this format begins somewhere. Clues can mislead."""
+        opening = mark(self.field.open, self.field.open_pattern)
+        rest = opening.after_last(text).lstrip() if opening else ""
+        return rest.startswith(("{", "[")) if self.field.content == "json" else bool(rest)
 
     def write(self, calls: Sequence[tuple[str, Mapping[str, Any]]]) -> str:
         written = (
@@ -148,7 +154,7 @@ HERMES = CallFormat(
 KNOWN = (
     CallFormat(
         "Harmony",
-        ("<|channel|>", "to=functions."),
+        ("<|channel|>", "functions."),
         _named_json(
             rf"(?:<\|channel\|>\w+)? to=functions\.{_NAME}"
             r"(?:[ <](?:(?!<\|message\|>).){0,80})?<\|message\|>",

@@ -105,7 +105,7 @@ def _python_calls(text: str, options: Options) -> list[dict[str, Any]]:
 
     def hide(found: regex.Match[str]) -> str:
         if found["name"] is None:
-            return found[0]
+            return found[0].replace("\n", "\\n")
         names.append(found["name"])
         return f"_{len(names) - 1}"
 
