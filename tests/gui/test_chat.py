@@ -5,7 +5,7 @@ import math
 import pytest
 from PySide6.QtCore import QEvent, QMimeData, QPoint, QPointF, Qt, QUrl
 from PySide6.QtGui import QDropEvent, QHelpEvent, QImage, QPainter, QPdfWriter
-from PySide6.QtWidgets import QApplication
+from PySide6.QtWidgets import QApplication, QFileDialog, QLineEdit
 
 import numadeck
 from numadeck.records.history import History
@@ -55,6 +55,9 @@ def test_turns_are_copied_regenerated_edited_and_continued(launch):
     assert (view.version.text(), app.reply().body.plain_text()) == ("2 / 2", "Alpha")
     app.click(view.earlier)
     assert [turn.prompt for turn in chat.turns] == ["First", "Second"]
+    app.click(chat.transcript.views[0].later)
+    assert len(chat.turns) == 1
+    app.click(chat.transcript.views[0].earlier)
 
     chat.composer.setPlainText("A draft")
     app.click(chat.transcript.views[1].edit)
@@ -159,7 +162,11 @@ def drop(app, *paths):
 def test_files_are_dropped_or_pasted_and_counted(launch, tmp_path):
     app, chat = loaded(launch, scripted_model("Read."))
     (source := tmp_path / "main.py").write_text("print('Grüße')\r\n", encoding="utf-16")
-    drop(app, source, write_pdf(tmp_path / "paper.pdf", "Lighthouse"))
+    app.click(chat.attach)
+    dialog = chat.findChild(QFileDialog)
+    dialog.findChild(QLineEdit, "fileNameEdit").setText(str(source))
+    dialog.accept()
+    drop(app, write_pdf(tmp_path / "paper.pdf", "Lighthouse"))
     assert [(file.name, file.text.strip(), file.tokens) for file in chat.tray.files] == [
         ("main.py", "print('Grüße')", 17),
         ("paper.pdf", "Lighthouse", 10),

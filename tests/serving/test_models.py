@@ -2,7 +2,10 @@
 
 import json
 import shutil
+import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import openai
 import pytest
@@ -15,6 +18,7 @@ from numadeck.monitor import Monitor
 from numadeck.planning.fit import Credit
 from numadeck.records.profiles import save_profile
 from numadeck.runtime.models import Models
+from numadeck.runtime.starting import load_runner
 from numadeck.settings import Settings
 from tests.serving.clients import HELLO, client_for, eventually, fetch, sent, serving
 from tests.support.scripted import scripted_model
@@ -132,6 +136,31 @@ def test_a_busy_model_is_not_unloaded_under_its_request(folder, taking):
         assert (json.load(waiting.getresponse())["model"], loaded(server)) == ("B", ["B"])
         busy.close()
         waiting.close()
+
+
+def test_a_request_waits_while_the_window_swaps_its_model(folder):
+    with serving() as server, ThreadPoolExecutor(1) as pool:
+        assert fetch(server.url, "/v1/completions", {"prompt": "a"})[0] == 503
+        with server.switchboard.models.changing(Monitor(), loads=True):
+            waiting = pool.submit(ask, server, "any")
+            eventually(lambda: server.status().waiting)
+            runner = load_runner(Settings(str(folder / "B"), device="cpu", threads=1), Monitor())
+            server.switchboard.models.add(runner)
+        assert waiting.result() == ("B", "I am B.")
+    runner.close()
+
+
+def test_the_command_serves_several_models_and_a_library(folder):
+    flags = "--library", "--folder", folder, "--strict-names", "--port", "0", "--json"
+    command = [sys.executable, "-m", "numadeck", "serve", folder / "A", folder / "B", *flags]
+    with subprocess.Popen([*command, "--context", "256"], stdout=subprocess.PIPE) as process:
+        try:
+            server = SimpleNamespace(**json.loads(process.stdout.readline()))
+            assert (server.model, server.models) == ("A", ["A", "B"])
+            assert [ask(server, name)[1] for name in "BC"] == ["I am B.", "I am C."]
+            assert fetch(server.url, "/api/show", {"model": "D"})[0] == 404
+        finally:
+            process.kill()
 
 
 def test_rerank_orders_documents_as_python_does():

@@ -98,6 +98,7 @@ class Prose(TextBox):
     def _write_table(self, cursor: QTextCursor, part: Table) -> None:
         shape = QTextTableFormat()
         shape.setBorder(1)
+        shape.setBorderStyle(QTextTableFormat.BorderStyle.BorderStyle_Solid)
         shape.setBorderCollapse(True)
         shape.setBorderBrush(theme.blend(theme.current().tone("muted"), 0.3))
         shape.setCellPadding(5)

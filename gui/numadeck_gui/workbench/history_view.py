@@ -83,7 +83,14 @@ class HistoryView(QWidget):
                 picture.save(buffer, "PNG")  # type: ignore[call-overload]
                 write_atomically(path, bytes(buffer.data().data()))
 
-        self._disk.run(write, lambda _: self._session.log(f"Exported {path}"), self._report_error)
+        def tell(_: None) -> None:
+            self._session.log(f"Exported {path}")
+            if suffix == ".html" and len(runs) > MOST_RUNS:
+                self._session.warn(
+                    f"The report has only the first {MOST_RUNS} of {len(runs)} runs."
+                )
+
+        self._disk.run(write, tell, self._report_error)
 
     def _build_controls(self) -> QWidget:
         self.search = QLineEdit(placeholderText="Filter by model")
