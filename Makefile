@@ -4,14 +4,22 @@ BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip install --constraint constraints.txt
 NATIVE := $(shell find native -type f)
 CPP := $(filter %.cpp %.h,$(NATIVE))
+WINDOW_TESTS := tests/gui tests/service tests/serving tests/cli
 
-.PHONY: run test test-slow test-numa test-install fuzz lint format setup clean
+.PHONY: run test test-window test-engine test-slow test-numa test-install fuzz lint format setup clean
 
 run: setup
 	$(BIN)/numadeck gui
 
+# Tests of the window mostly wait for its engine, so the others run beside them.
 test: setup
-	$(BIN)/pytest
+	$(MAKE) --jobs 2 --output-sync --keep-going test-window test-engine
+
+test-window:
+	$(BIN)/pytest $(WINDOW_TESTS)
+
+test-engine:
+	$(BIN)/pytest $(addprefix --ignore ,$(WINDOW_TESTS))
 
 test-slow: setup
 	tools/system-packages --required checks
