@@ -96,7 +96,7 @@ NUMADECK_INLINE void add_factored(const Source (&weights)[kPanels],
                                   const ActivationBlock* const (&inputs)[kTokens],
                                   Floats (&sums)[kTokens][kPanels]) {
   constexpr int kAtOnce = R::Dot::kWordsAtOnce;
-  Ints dots[kTokens][kPanels] = {}, pending[kTokens][kPanels];
+  Ints dots[kTokens][kPanels] = {}, pending[kTokens][kPanels] = {};
   NUMADECK_UNROLL
   for (int k = 0; k < 8; ++k) {
     Words words[kPanels];
