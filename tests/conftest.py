@@ -4,7 +4,11 @@ import signal
 
 import pytest
 
+from numadeck.hardware.probe import Probe
+
 os.environ.setdefault("QT_QPA_PLATFORM", "offscreen")
+if Probe().rule_out("cuda"):
+    os.environ.setdefault("TRITON_INTERPRET", "1")  # Triton reads it once, as it is imported.
 # A shell ignores SIGINT in a background job, and nohup SIGHUP. The commands under test would
 # inherit that, whereas a handled signal returns to its default in them.
 if signal.getsignal(signal.SIGINT) == signal.SIG_IGN:

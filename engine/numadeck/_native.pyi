@@ -124,6 +124,7 @@ class Weights:
     def read_blocks(
         self, matrix: Matrix, item: int, start: int = 0, stop: int | None = None
     ) -> Bytes: ...
+    def read_stack(self, matrix: Matrix, first_item: int, rows: Bytes) -> None: ...
 
 class Decoder:
     def __init__(
@@ -156,6 +157,9 @@ class Decoder:
         choices: NDArray[np.int32] | None = None,  # To fill: each routing's [tokens, top_k].
         is_timed: bool = False,
         delay: tuple[int, int, int] = (-1, -1, 0),
+        leg: int | None = None,  # Of `Program.legs`, with rows for each buffer that crosses.
+        arrivals: Sequence[Floats] = (),
+        departures: Sequence[Floats] = (),
     ) -> bool:
         """False if it gave up because another thread made `stop[0]` non-zero."""
 

@@ -32,3 +32,9 @@ def shard_names(shards: Sequence[Shard]) -> list[str]:
     if len({shard.memory_node for shard in shards}) == len(shards):
         return [f"Node {shard.memory_node}" for shard in shards]
     return [f"Shard {at} on node {shard.memory_node}" for at, shard in enumerate(shards)]
+
+
+def device_colour(name: str) -> QColor:
+    """The first GPU has the accent. Further ones take the nodes' colours from the last."""
+    index = int(name.partition(":")[2] or 0)
+    return theme.current().node(-index if index else None)

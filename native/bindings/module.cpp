@@ -210,6 +210,13 @@ void bind_weights(nb::module_& module) {
           "matrix"_a, "item"_a, "encoding"_a, "first_row"_a, "rows"_a, "importance"_a.none())
       .def("use_pool", &Weights::use_pool)
       .def(
+          "read_stack",
+          [](Weights& self, Matrix& matrix, int first_item, const Array<uint8_t>& rows) {
+            nb::gil_scoped_release unlocked;
+            save_stack(self, matrix, first_item, span_of(rows));
+          },
+          "matrix"_a, "first_item"_a, "rows"_a.noconvert())
+      .def(
           "read_blocks",
           [](Weights& self, Matrix& matrix, int item, int start, std::optional<int> stop) {
             const int64_t count = int64_t{stop.value_or(matrix.rows)} - start;
@@ -272,7 +279,9 @@ void bind_decoder(nb::module_& module) {
              const Array<const int32_t>& logit_rows, const Array<float>& logits,
              const std::optional<Array<float>>& hidden_outputs, const Array<const int32_t>& stop,
              const std::optional<nb::callable>& check, const std::optional<Array<int32_t>>& choices,
-             bool is_timed, std::tuple<int, int, int64_t> delay) {
+             bool is_timed, std::tuple<int, int, int64_t> delay, std::optional<size_t> leg,
+             const std::vector<Array<float>>& arrivals,
+             const std::vector<Array<float>>& departures) {
             require(stop.size() == 1, "the stop flag needs one cell");
             StepRequest request{{},
                                 span_of(token_ids),
@@ -289,6 +298,9 @@ void bind_decoder(nb::module_& module) {
               request.spans.push_back({tokens, position, std::move(pages), read, write});
             }
             for (const auto& angles : rope_angles) request.rope_angles.push_back(span_of(angles));
+            request.leg = leg;
+            for (const auto& rows : arrivals) request.arrivals.push_back(span_of(rows));
+            for (const auto& rows : departures) request.departures.push_back(span_of(rows));
             if (check) {
               return interruptible(*check, [&](StopPoll poll) { return self.step(request, poll); });
             }
@@ -298,7 +310,8 @@ void bind_decoder(nb::module_& module) {
           "spans"_a, "token_ids"_a.none(), "hidden_inputs"_a.none(), "rope_angles"_a,
           "logit_rows"_a, "logits"_a.noconvert(), "hidden_outputs"_a.noconvert().none(),
           "stop"_a.noconvert(), "check"_a.none(), "choices"_a.noconvert().none() = nb::none(),
-          "is_timed"_a = false, "delay"_a = std::tuple(-1, -1, 0))
+          "is_timed"_a = false, "delay"_a = std::tuple(-1, -1, 0), "leg"_a = nb::none(),
+          "arrivals"_a.noconvert() = nb::list(), "departures"_a.noconvert() = nb::list())
       .def("marks", &marks_of)
       .def(
           "multiply",

@@ -60,6 +60,13 @@ class Translator {
     }
     for (nb::handle name : source.attr("given")) program.inputs.push_back(named_buffer(name));
     for (nb::handle name : source.attr("outputs")) program.outputs.push_back(named_buffer(name));
+    for (nb::handle each : source.attr("legs")) {
+      Leg& leg = program.legs.emplace_back();
+      leg.start = field<size_t>(each, "start");
+      leg.stop = field<size_t>(each, "stop");
+      for (nb::handle name : each.attr("arrivals")) leg.arrivals.push_back(named_buffer(name));
+      for (nb::handle name : each.attr("departures")) leg.departures.push_back(named_buffer(name));
+    }
     caches_ = nb::list(nb::handle(source.attr("caches").attr("keys")()));
     for (nb::handle op : source.attr("operations")) program.operations.push_back(operation(op));
     if (const nb::object head = source.attr("head"); !head.is_none()) {

@@ -25,6 +25,14 @@ size_t total_width(std::span<const Buffer* const> buffers) {
   return width;
 }
 
+size_t choices_in(std::span<const Operation> operations) {
+  size_t count = 0;
+  for (const Operation& operation : operations) {
+    if (const auto* routed = std::get_if<RouteExperts>(&operation)) count += routed->routing.top_k;
+  }
+  return count;
+}
+
 }  // namespace
 
 const Buffer* Program::add_buffer(int width) {
@@ -50,13 +58,12 @@ Decoder::Decoder(Weights& weights, Program program, int batch, CachePlan cache)
     if (is_stateful(operation) || std::holds_alternative<Embed>(operation)) {
       past_state_ = &operation - program_.operations.data() + 1;
     }
-    if (const auto* routed = std::get_if<RouteExperts>(&operation))
-      choices_ += routed->routing.top_k;
     if (const Embed* embed = std::get_if<Embed>(&operation)) {
       require(vocabulary_ == 0, "a program has at most one embedding");
       vocabulary_ = embed->table->rows;
     }
   }
+  choices_ = choices_in(program_.operations);
   if (const auto& head = program_.head) {
     check_linear(*head, 1, program_.buffers[0].width, head->weight->rows);
     needs.stage(batch, 1, *head->weight, true);
@@ -132,12 +139,27 @@ Batch Decoder::checked_batch(const StepRequest& request) const {
   return batch;
 }
 
+Leg Decoder::checked_leg(const StepRequest& request, int tokens) const {
+  if (!request.leg) return {0, program_.operations.size(), {}, {}};
+  require(*request.leg < program_.legs.size(), "no such leg");
+  const Leg& leg = program_.legs[*request.leg];
+  const auto holds = [&](const Buffer* buffer, std::span<float> rows) {
+    return rows.size() >= static_cast<size_t>(tokens) * buffer->width;
+  };
+  require(leg.start <= leg.stop && leg.stop <= program_.operations.size() &&
+              request.logit_rows.empty() &&
+              std::ranges::equal(leg.arrivals, request.arrivals, holds) &&
+              std::ranges::equal(leg.departures, request.departures, holds),
+          "the crossing rows do not match the leg");
+  return leg;
+}
+
 // After the last stateful operation, tokens no longer affect each other, so those without an output
 // can go.
 bool Decoder::can_drop_tokens(const Batch& batch, const StepRequest& request) const {
   const std::span<const int32_t> kept = request.logit_rows;
   return std::ssize(kept) < batch.tokens && request.hidden_outputs.empty() &&
-         request.choices.empty() &&
+         request.choices.empty() && !request.leg &&
          std::ranges::adjacent_find(kept, std::greater_equal()) == kept.end() &&
          std::ranges::all_of(
              weights_.matrices(), [](const Matrix& matrix) { return matrix.observed.empty(); });
@@ -167,7 +189,8 @@ bool Decoder::step(const StepRequest& request, StopPoll poll) {
   const size_t given = total_width(program_.inputs);
   const std::span<const Operation> all = program_.operations;
   const bool drops_tokens = can_drop_tokens(batch, request);
-  const size_t batched = drops_tokens ? past_state_ : all.size();
+  const Leg leg = checked_leg(request, batch.tokens);
+  const size_t batched = drops_tokens ? past_state_ : leg.stop;
   StepStop stop(request.stop, std::move(poll));
   const auto run = [&](Step& step, std::span<const Operation> operations) {
     for (const Operation& operation : operations) {
@@ -194,19 +217,34 @@ bool Decoder::step(const StepRequest& request, StopPoll poll) {
 
   pool_->run([&](Worker& worker) {
     Step step{worker, weights_.kernels(), *scratch_, batch, stop};
-    if (!request.choices.empty()) step.choices = request.choices.data();
+    if (!request.choices.empty()) {
+      step.choices = request.choices.data() + batch.tokens * choices_in(all.first(leg.start));
+    }
     if (request.is_timed) (step.stopwatch = &stopwatches_[worker.id])->wake();
-    if (!request.hidden_inputs.empty()) {
+    if (!request.hidden_inputs.empty() || !leg.arrivals.empty()) {
       worker.for_each(batch.tokens, [&](int token) {
-        const float* values = &request.hidden_inputs[token * given];
+        const float* values = request.hidden_inputs.data() + token * given;
         for (const Buffer* each : program_.inputs) {
           std::copy_n(values, each->width, each->row(worker.shard, token));
           values += each->width;
         }
+        for (size_t at = 0; at < leg.arrivals.size(); ++at) {
+          const size_t width = leg.arrivals[at]->width;
+          std::copy_n(&request.arrivals[at][token * width], width,
+                      leg.arrivals[at]->row(worker.shard, token));
+        }
       });
       step.barrier(Reach::all);
     }
-    if (!run(step, all.first(batched))) return;
+    if (!run(step, all.first(batched).subspan(leg.start))) return;
+    // Worker 0 is the caller, which reads them next.
+    for (size_t at = 0; worker.id == 0 && at < leg.departures.size(); ++at) {
+      const size_t width = leg.departures[at]->width;
+      for (int token = 0; token < batch.tokens; ++token) {
+        std::copy_n(leg.departures[at]->row(0, token), width,
+                    &request.departures[at][token * width]);
+      }
+    }
     if (worker.id == 0 && !request.hidden_outputs.empty()) {
       float* out = request.hidden_outputs.data();
       for (int token = 0; token < batch.tokens; ++token) {

@@ -9,11 +9,18 @@
 
 namespace numadeck {
 
+// Operations that run by themselves, between those of other executors.
+struct Leg {
+  size_t start = 0, stop = 0;
+  std::vector<const Buffer*> arrivals, departures;
+};
+
 struct Program {
   std::deque<Buffer> buffers;  // The first is the hidden state.
   std::vector<Operation> operations;
   // Side by side in each row: what a step is given, and the hidden states that it gives.
   std::vector<const Buffer*> inputs, outputs;
+  std::vector<Leg> legs;
   std::optional<Linear> head;
   float head_scale = 1;
   int rope_tables = 0;
@@ -33,6 +40,9 @@ struct StepRequest {
   std::span<int32_t> choices;  // Empty if not wanted. For each routing in turn, [token][top_k].
   bool is_timed = false;
   Delay delay = {};
+  // If set, only this leg runs. Each of its crossing buffers has rows of its own, at least a batch.
+  std::optional<size_t> leg = {};
+  std::vector<std::span<float>> arrivals = {}, departures = {};
 };
 
 class Decoder {
@@ -55,6 +65,7 @@ class Decoder {
 
  private:
   Batch checked_batch(const StepRequest& request) const;
+  Leg checked_leg(const StepRequest& request, int tokens) const;
   bool can_drop_tokens(const Batch& batch, const StepRequest& request) const;
   // Moves these tokens' activations to the first rows.
   void keep_only(Step& step, std::span<const int32_t> tokens) const;

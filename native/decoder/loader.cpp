@@ -183,4 +183,26 @@ void save_rows(const Weights& weights, const Matrix& matrix, int item, int first
   }
 }
 
+void save_stack(Weights& weights, const Matrix& matrix, int first_item, std::span<uint8_t> rows) {
+  require(weights.holds(&matrix), "no such matrix");
+  const size_t stride = row_bytes(matrix.format, matrix.columns), size = matrix.rows * stride;
+  require(first_item >= 0 && rows.size() % size == 0 &&
+              first_item + rows.size() / size <= static_cast<size_t>(matrix.count),
+          "the rows must be whole matrices of the stack");
+  const int items = static_cast<int>(rows.size() / size);
+  std::vector<uint8_t> last_tiles(items * kRowTile * stride * (matrix.rows % kRowTile > 0));
+  weights.pool()->run([&](Worker& worker) {
+    const int first = matrix.row_bounds[worker.shard], stop = matrix.row_bounds[worker.shard + 1];
+    const int tiles = (stop - first + kRowTile - 1) / kRowTile;
+    worker.for_each(items * tiles, [&](int task) {
+      const int item = task / tiles, row = first + task % tiles * kRowTile;
+      uint8_t* const target = &rows[item * size + row * stride];
+      const bool is_whole = row + kRowTile <= matrix.rows;
+      uint8_t* const tile = is_whole ? target : &last_tiles[item * kRowTile * stride];
+      deinterleave(matrix.panels(worker.shard, first_item + item, row), tile, weights.kernels());
+      if (!is_whole) std::memcpy(target, tile, (matrix.rows - row) * stride);
+    });
+  });
+}
+
 }  // namespace numadeck

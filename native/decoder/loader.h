@@ -32,6 +32,8 @@ LoadResult load_rows(Weights& weights, Matrix& matrix, int item, int first_row,
 // Fills `rows` with one matrix's rows from `first_row` on, in GGUF's layout.
 void save_rows(const Weights& weights, const Matrix& matrix, int item, int first_row,
                std::span<uint8_t> rows);
+// The same for whole matrices of a stack, on all threads. Each shard reads its own rows.
+void save_stack(Weights& weights, const Matrix& matrix, int first_item, std::span<uint8_t> rows);
 
 // Encodes single rows of plain values, padding them to whole blocks.
 class RowEncoder {

@@ -20,7 +20,8 @@ class OneDevice(TorchFunctionMode):
         kwargs = kwargs or {}
         given = (*args, *kwargs.values())
         flat = [x for item in given for x in (item if isinstance(item, list | tuple) else (item,))]
-        assert len({x.device for x in flat if isinstance(x, torch.Tensor)}) <= 1, function
+        devices = {x.device for x in flat if isinstance(x, torch.Tensor)}
+        assert len(devices) <= 1, function
         return function(*args, **kwargs)
 
 
@@ -36,8 +37,9 @@ class OneDevice(TorchFunctionMode):
 )
 def test_no_operation_mixes_devices(case, changes, choices, monkeypatch):
     monkeypatch.setattr(loading, "checked_fast_paths", lambda names, *_: tuple(names))
+    monkeypatch.setattr(loading, "_require_sound", lambda *_: None)
     request = request_for(tiny_model(case, **changes), cache_tokens=256, **choices)
-    segments = (replace(request.plan.segment, device="meta"),)
+    segments = (replace(request.plan.segments[0], device="meta"),)
     request = dataclasses.replace(request, plan=replace(request.plan, segments=segments))
     ropes, pools = request.program.ropes, request.plan.cache.pools
     with OneDevice():
@@ -47,6 +49,6 @@ def test_no_operation_mixes_devices(case, changes, choices, monkeypatch):
             tokens = np.zeros(stop - start, np.int32)
             spans = [Span(tokens, start, [[page]] * len(pools), [], stop, 5) for page in (0, 1)]
             angles = [np.tile(rope.angles(start, stop, stop, 5), (2, 1)) for rope in ropes]
-            batch = Batch(spans, np.tile(tokens, 2), angles, None, None, None, StopFlag())
+            batch = Batch(spans, np.tile(tokens, 2), angles, tokens[:0], None, None, StopFlag())
             hidden = model.run(model.prepare(batch, graph_length), Strict().check)
             assert model.head(hidden)[0].is_meta

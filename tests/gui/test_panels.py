@@ -201,7 +201,7 @@ def test_a_machine_with_gpus_gets_cards_peers_and_curves(launch, tiny):
         app.state.telemetry.add(Sample(used, gib, {0: gib}, 64 * gib, device))
     app.window.dashboard.refresh()
     chart = app.window.dashboard.memory_chart
-    assert chart.device_curve.yData[-1] == 8
+    assert chart.device_curves["cuda:0"].yData[-1] == 8
     assert chart.utilization_curve.isVisible()
     assert app.window.dashboard.memory.figure == "8 GiB"
 

@@ -127,10 +127,11 @@ def test_a_torch_plan_is_held_against_device_memory():
     host = nodes_with(2, 2)
     roomy = MODEL.review(host, gpu(22))
     assert (roomy.fit.fits, roomy.fit.limited_by) == (True, "device")
-    tight = MODEL.review(host, gpu(12))
+    assert MODEL.review(host, gpu(12)).plan.parts
+    tight = MODEL.review(host, gpu(12), device_layers="all")
     assert "12 GiB is free on CUDA 0" in tight.fit.problems[0]
     assert tight.would_fit == ("quant q8_0",)
-    assert MODEL.review(host, gpu(12), credit_for(roomy.plan, {})).fit.fits
+    assert MODEL.review(host, gpu(12), credit_for(roomy.plan, {})).plan == roomy.plan
 
 
 def test_a_device_gets_back_the_whole_kv_cache_but_never_more_than_its_cap():
@@ -142,7 +143,7 @@ def test_a_device_gets_back_the_whole_kv_cache_but_never_more_than_its_cap():
     credit = credit_for(loaded.plan, {})
     full = replace(gpu(), free_bytes=40 * GIB - loaded.fit.weight_bytes - loaded.fit.cache_bytes)
     assert MODEL.review(host, full, credit).fit.headroom_bytes == 40 * GIB
-    capped = MODEL.review(host, gpu(memory_fraction=0.25), credit).fit
+    capped = MODEL.review(host, gpu(memory_fraction=0.25), credit, device_layers="all").fit
     assert (capped.fits, capped.headroom_bytes) == (False, 10 * GIB)
 
 

@@ -1,8 +1,9 @@
 """A model as the backends see it: operations and weights, with no family names."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, fields, is_dataclass, replace
-from functools import cached_property
+from functools import cache, cached_property
+from operator import attrgetter
 from typing import Protocol, TypeVar
 
 from numadeck.architectures import operations as ops
@@ -42,6 +43,16 @@ class Head:
     softcap: float | None = None
 
 
+@dataclass(frozen=True, slots=True)
+class Leg:
+    """Operations [start, stop) of a divided model's part, which run without a crossing."""
+
+    start: int
+    stop: int
+    arrivals: tuple[str, ...] = ()  # Buffers that it takes from elsewhere.
+    departures: tuple[str, ...] = ()
+
+
 @dataclass(frozen=True)
 class Program:
     """`prologue` turns tokens into the hidden buffer; `epilogue` leaves the final state in it."""
@@ -63,6 +74,7 @@ class Program:
     # Side by side: what a step starts from if it has no embedding, and its hidden states.
     inputs: tuple[str, ...] = (HIDDEN,)
     outputs: tuple[str, ...] = (HIDDEN,)
+    legs: tuple[Leg, ...] = ()  # Only a part of a divided model has any.
 
     @cached_property
     def operations(self) -> tuple[Operation, ...]:
@@ -87,6 +99,11 @@ class Program:
     @cached_property
     def routings(self) -> tuple[ops.RouteExperts, ...]:
         return tuple(op for op in self.operations if isinstance(op, ops.RouteExperts))
+
+    @cached_property
+    def stacks(self) -> frozenset[Weight]:
+        """Of experts."""
+        return frozenset(stack for op in self.routings for stack in op.stacks)
 
     @cached_property
     def is_causal(self) -> bool:
@@ -128,6 +145,16 @@ class Program:
         """Every weight once, in order of first use."""
         return tuple(dict.fromkeys(weights_in((self.operations, self.head, self.loose_weights))))
 
+    @cached_property
+    def multiplied(self) -> tuple[tuple[Weight, ...], ...]:
+        """By operation, and then for the head, the matrices whose rows are all computed."""
+        return tuple(
+            tuple(
+                each for each in weights_in(part) if not (each.is_vector or isinstance(part, Embed))
+            )
+            for part in (*self.operations, self.head)
+        )
+
     def section(self, start: int, stop: int, *, is_bare: bool = False) -> "Program":
         """Layers [start, stop) alone, so that a large model can run piece by piece.
 
@@ -143,7 +170,7 @@ class Program:
             inputs=self.inputs if begins else self.carried,
             outputs=self.outputs if ends else self.carried,
         )
-        named = set(_parts_in(section.operations, str))
+        named = set(parts_in(section.operations, str))
         used = (each for each in self.lookups if not named.isdisjoint(each.targets))
         return replace(section, lookups=tuple(used))
 
@@ -169,15 +196,22 @@ class Program:
 
 def weights_in(part: object) -> Iterator[Weight]:
     """The weights anywhere inside an operation, or a tuple of them."""
-    return _parts_in(part, Weight)
+    return parts_in(part, Weight)
 
 
-def _parts_in(part: object, kind: type[T]) -> Iterator[T]:
-    if isinstance(part, kind):
-        yield part
-    elif isinstance(part, tuple):
-        for item in part:
-            yield from _parts_in(item, kind)
-    elif is_dataclass(part) and not isinstance(part, Weight):
-        for field in fields(part):
-            yield from _parts_in(getattr(part, field.name), kind)
+def parts_in(part: object, kind: type[T]) -> Iterator[T]:
+    """Depth first, in order. Planning walks every operation many times, so it does not recurse."""
+    waiting = [part]
+    while waiting:
+        if isinstance(part := waiting.pop(), kind):
+            yield part
+        elif isinstance(part, tuple):
+            waiting += part[::-1]
+        elif read := _field_reader(type(part)):
+            waiting.append(read(part))
+
+
+@cache
+def _field_reader(kind: type) -> Callable[[object], object] | None:
+    has_parts = is_dataclass(kind) and kind is not Weight
+    return attrgetter(*(field.name for field in fields(kind))) if has_parts else None

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from numadeck.architectures.program import Program, RopeTable
 from numadeck.arrays import Floats
-from numadeck.backends.batch import Batch, Output, Span, StopFlag
+from numadeck.backends.batch import Batch, Output, Shortlist, Span, StopFlag
 from numadeck.backends.observing import Delay, Observation, Observer
 from numadeck.backends.tables import Table
 from numadeck.checkpoints.checkpoint import Checkpoint
@@ -46,6 +46,7 @@ class Backend(ABC):
     pinning_problem: str | None = None  # Why threads are not pinned to the plan's CPUs.
     compile_mode: CompileMode = "off"  # What really runs, after any fallback.
     compile_seconds = 0.0  # So far; no part of the load time or of any throughput.
+    shortlists = False  # Whether it heeds `Span.shortlist`.
 
     def __init__(self, request: LoadRequest) -> None:
         self.program = request.program
@@ -119,7 +120,8 @@ class Backend(ABC):
         for span in spans:
             end, logit_end = row + len(span.inputs), logit_row + len(span.logit_rows)
             states = hidden[row:end] if hidden is not None and span.wants_hidden else None
-            outputs.append(Output(logits[logit_row:logit_end], states))
+            tokens = batch.shortlist.tokens[logit_row:logit_end] if batch.shortlist else None
+            outputs.append(Output(logits[logit_row:logit_end], states, tokens))
             row, logit_row = end, logit_end
         return outputs
 
@@ -140,7 +142,8 @@ class Backend(ABC):
         inputs = _joined([np.ascontiguousarray(span.inputs, kind) for span in spans])
         angles = [_joined([_angles(rope, span) for span in spans]) for rope in program.ropes]
         width = program.head.linear.weight.rows if program.head else 0
-        logits = np.empty((len(rows), width), np.float32)
+        shortlist = _shortlist(spans, len(rows), width) if self.shortlists else None
+        logits = np.empty((len(rows), shortlist.count if shortlist else width), np.float32)
         hidden = None
         if any(span.wants_hidden for span in spans):
             hidden = np.empty((count, program.width(program.outputs)), np.float32)
@@ -149,7 +152,9 @@ class Backend(ABC):
         given = np.hstack(parts) if parts else None
         wanted = np.array(rows, np.int32)
         observation = self._observe(spans, count, observers) if observers else None
-        return Batch(spans, inputs, angles, wanted, logits, hidden, stop, given, observation)
+        return Batch(
+            spans, inputs, angles, wanted, logits, hidden, stop, given, observation, shortlist
+        )
 
     def _observe(
         self, spans: Sequence[Span], tokens: int, observers: Sequence[Observer]
@@ -163,6 +168,17 @@ class Backend(ABC):
             next((each.delay for each in observers if each.delay.nanoseconds), Delay()),
             time.perf_counter_ns(),
         )
+
+
+def _shortlist(spans: Sequence[Span], rows: int, width: int) -> Shortlist | None:
+    """If one serves every span that has logits."""
+    asked = {span.shortlist or (width, 0) for span in spans if len(span.logit_rows)}
+    if len({vocabulary for _, vocabulary in asked}) != 1:
+        return None
+    count, vocabulary = max(asked)
+    if count >= min(vocabulary, width):
+        return None
+    return Shortlist(count, vocabulary, np.empty((rows, count), np.int32))
 
 
 def _angles(rope: RopeTable, span: Span) -> Floats:

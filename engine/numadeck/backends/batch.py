@@ -13,6 +13,10 @@ NO_PAGE = -1
 NO_SLOT = -1
 
 
+class SpanError(ValueError):
+    """A span does not have the pages or slots that it needs."""
+
+
 class StopFlag:
     """Any thread may set it. A running step sees it within milliseconds, without the GIL."""
 
@@ -48,6 +52,17 @@ class Span:
     # For lookups: the ids up to the span's end, from as far back as `Program.reach`.
     tokens: Sequence[int] | TokenIds = ()
     second_text: int | None = None  # The position where the second text of a pair begins.
+    # If the best few logits of each row will do: how many, and among how many first tokens.
+    shortlist: tuple[int, int] | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Shortlist:
+    """An accelerator picks the best logits itself, so that the rest need not come to the host."""
+
+    count: int
+    vocabulary: int
+    tokens: TokenIds  # To fill: [logit rows, count], ascending. `Batch.logits` has their logits.
 
 
 @dataclass(frozen=True, slots=True)
@@ -63,9 +78,11 @@ class Batch:
     stop: StopFlag
     given: Floats | None = None  # `Program.given`, side by side.
     observation: Observation | None = None  # To fill: its choices, and its marks if it is timed.
+    shortlist: Shortlist | None = None
 
 
 @dataclass(frozen=True, slots=True)
 class Output:
     logits: Floats  # [logit rows, head outputs]
     hidden: Floats | None  # `Program.outputs`, after the program's last operation.
+    tokens: TokenIds | None = None  # Whose logits those are, if only a shortlist's.

@@ -6,6 +6,10 @@ from numadeck.monitor import Monitor
 
 def create_backend(request: LoadRequest, monitor: Monitor) -> Backend:
     monitor.check()
+    if request.plan.parts:
+        from numadeck.backends.divided.backend import DividedBackend
+
+        return DividedBackend(request, monitor)
     if request.plan.backend == "native":
         from numadeck.backends.native.backend import NativeBackend
 

@@ -4,9 +4,10 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from numadeck.architectures.program import Program
 from numadeck.arrays import Floats, TokenIds
 from numadeck.backends.backend import Backend
-from numadeck.backends.batch import NO_PAGE, NO_SLOT, Output, Span
+from numadeck.backends.batch import NO_PAGE, NO_SLOT, Batch, Output, Span, StopFlag
 from numadeck.errors import ContextError, PromptError
 from numadeck.monitor import Monitor
 from numadeck.planning.plan import PAGE, LoadPlan, PoolPlan
@@ -113,6 +114,18 @@ class SoloSequence:
         if not is_ids or values.min() < 0 or values.max() >= vocabulary:
             raise unknown_tokens(vocabulary)
         return values.astype(np.int32)
+
+
+def trial_batch(program: Program, plan: LoadPlan, position: int, count: int, slot: int) -> Batch:
+    """Made-up tokens for checking or timing single operations. It writes `slot`, 0 or 1."""
+    end = position + count
+    tokens = np.arange(position, end, dtype=np.int32) % (program.vocabulary or 1)
+    pages = [_ring(pool, position, end) for pool in plan.cache.pools]
+    slots = (1 - slot if position else NO_SLOT, slot) if plan.cache.slots else (NO_SLOT, NO_SLOT)
+    span = Span(tokens, position, pages, (), end, end, False, *slots)
+    angles = [rope.angles(position, end, end, end) for rope in program.ropes]
+    nothing = np.empty(0, np.int32), np.empty((0, 0), np.float32)
+    return Batch([span], tokens, angles, *nothing, None, StopFlag())
 
 
 def _ring(pool: PoolPlan, position: int, end: int) -> list[int]:

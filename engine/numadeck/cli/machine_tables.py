@@ -31,10 +31,12 @@ def print_machine(machine: MachineReport, device: ResolvedDevice) -> None:
 
 
 def device_choices(device: ResolvedDevice) -> dict[str, str]:
+    kernels = f"{'on' if device.has_kernels else 'off'}: {device.kernels_reason}"
     return {
-        "device": f"{device.label}: {device.device_reason}",
+        "device": "; ".join(f"{each.label}: {each.device_reason}" for each in device.each),
         "backend": f"{device.backend}: {device.backend_reason}",
         "dtype": f"{device.dtype}: {device.dtype_reason}",
+        **({} if device.kind == "cpu" else {"kernels": kernels}),
     }
 
 

@@ -73,7 +73,6 @@ def _show_plan(
     as_json: bool,
 ) -> None:
     from numadeck.cli.plan_tables import print_preview, print_proof
-    from numadeck.hardware.topology import read_topology
     from numadeck.loading.inspection import inspect_settings, preview_load
     from numadeck.planning.ceiling import decode_ceiling
     from numadeck.planning.estimate import estimate_speed, read_limit
@@ -99,13 +98,11 @@ def _show_plan(
         limit = read_limit(review.plan, review.traffic, speeds)
         estimate = estimate_speed(review.plan, inspection.mapped.program, speeds, limit, depth)
     if bandwidth:
-        from numadeck.backends.native.bandwidth import probe_bandwidth
+        from numadeck.backends.bandwidth import measure_bandwidth
 
-        measured = probe_bandwidth(read_topology(), monitor)
+        measured = measure_bandwidth(preview.device.names, monitor)
         if (ceiling := decode_ceiling(review.plan, review.traffic, measured)) is None:
-            monitor.warn(
-                f"The host's memory sets no ceiling for this plan on {review.plan.device}."
-            )
+            monitor.warn(f"No ceiling could be derived for this plan on {review.plan.label}.")
     if not as_json:
         print_preview(preview, ceiling, folded=not tensors)
         if estimate:

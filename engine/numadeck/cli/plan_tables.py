@@ -36,8 +36,9 @@ def print_preview(preview: Preview, ceiling: Ceiling | None, *, folded: bool) ->
             for each in review.conversions
         ),
     )
-    if review.plan.abilities.places_memory:
-        _print_shards(review.plan)
+    _print_parts(review.plan)
+    if placed := review.plan.placed_part:
+        _print_shards(placed)
     _print_holdings(review)
     _print_traffic(review, ceiling)
     _print_fit(review)
@@ -122,6 +123,26 @@ def _print_tensors(preview: Preview, folded: bool) -> None:
     print_table("Tensors", columns, ((*row, count) for row, count in rows.items()))
 
 
+def _print_parts(plan: LoadPlan) -> None:
+    rows = []
+    for part in plan.parts:
+        matrices = [each for each in part.weights if each.role not in ("norm", "bias")]
+        roles: dict[int, set[str]] = defaultdict(set)
+        for each in matrices:
+            if each.layer is not None:
+                roles[each.layer].add(each.role)
+        whole = [layer for layer, own in roles.items() if not own <= {"gate", "up", "down"}]
+        experts = roles.keys() - set(whole) if part.placed_part else set()
+        held = (
+            f"layers {format_ids(whole)}" if whole else "",
+            f"experts of layers {format_ids(experts)}" if experts else "",
+            *(each.role for each in matrices if each.layer is None),
+        )
+        sizes = shard_weight_bytes(part), part.cache.shard_bytes, part.scratch_bytes
+        rows.append((part.label, _join(filter(None, held)), *(format_bytes(sum(n)) for n in sizes)))
+    print_table("Division", ("Where", "Holds", ">Weights", ">KV cache", ">Scratch"), rows)
+
+
 def _print_shards(plan: LoadPlan) -> None:
     sizes = zip(shard_weight_bytes(plan), plan.cache.shard_bytes, plan.scratch_bytes, strict=True)
     print_table(
@@ -162,6 +183,8 @@ def _print_traffic(review: PlanReview, ceiling: Ceiling | None) -> None:
         facts["exchanged between nodes"] = format_bytes(traffic.exchanged_bytes)
         facts["read again by other threads"] = format_bytes(traffic.redundant_bytes)
         facts["barriers"] = f"{traffic.barriers}, and {traffic.shard_barriers} within each shard"
+    if traffic.crossings:
+        facts["crossings"] = f"{traffic.crossings}, with {format_bytes(traffic.crossing_bytes)}"
     if ceiling:
         facts["ceiling"] = f"{ceiling.tokens_per_second:,.1f} tok/s, set by {ceiling.bottleneck}"
     print_facts("Each decoded token", facts)

@@ -33,7 +33,8 @@ def sweep(
     as_json: AsJson = False,
 ) -> None:
     """Benchmark every combination of the values of one or two things."""
-    from numadeck.backends.native.bandwidth import bandwidth_if_possible
+    from numadeck.backends.bandwidth import bandwidth_if_possible
+    from numadeck.hardware.devices import resolve_device
     from numadeck.tuning import sweep as sweeping
     from numadeck.tuning.recording import Recorder
 
@@ -43,7 +44,7 @@ def sweep(
         sweeping.itinerary(settings, request)
     except SettingsError as error:
         raise UsageError(error.cause, error.remedy) from None
-    bandwidth = bandwidth_if_possible(monitor)
+    bandwidth = bandwidth_if_possible(resolve_device(settings).names, monitor)
     report = sweeping.sweep(settings, request, bandwidth, Recorder(monitor), monitor)
     if as_json:
         points = [_flatten(report, point) for point in report.points]

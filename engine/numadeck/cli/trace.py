@@ -37,7 +37,8 @@ def trace(
     as_json: AsJson = False,
 ) -> None:
     """Show where a decoded token's time goes, and what would help."""
-    from numadeck.backends.native.bandwidth import bandwidth_if_possible
+    from numadeck.backends.bandwidth import bandwidth_if_possible
+    from numadeck.hardware.devices import resolve_device
     from numadeck.records.trace_export import export_trace
     from numadeck.runtime.starting import load_runner
     from numadeck.tuning.recording import Recorder
@@ -50,7 +51,7 @@ def trace(
         raise UsageError(error.cause, error.remedy) from None
     if settings.draft:
         monitor.warn("The trace times the model alone, so draft is ignored.")
-    bandwidth = bandwidth_if_possible(monitor)
+    bandwidth = bandwidth_if_possible(resolve_device(settings).names, monitor)
     with closing(load_runner(own, monitor)) as runner:
         report = run_trace(runner, depth, tokens, bandwidth, monitor)
         Recorder(monitor).trace(runner, report)
@@ -90,9 +91,8 @@ def print_trace(report: "TraceReport") -> None:
 def _print_activity(activity: "Activity") -> None:
     rows = [(w.node, w.cpu, f"{w.working:.0%}", f"{w.waiting:.0%}") for w in activity.workers]
     print_table("Workers", (">Node", ">CPU", ">Working", ">Waiting"), rows)
-    print_facts(
-        "Reads", {f"node {at}": f"{own:.3g} GB/s" for at, own in activity.read_gbps.items()}
-    )
+    reads = {f"node {at}": own for at, own in activity.read_gbps.items()} | activity.device_gbps
+    print_facts("Reads", {place: f"{own:.3g} GB/s" for place, own in reads.items()})
     if activity.experts:
         _print_experts(activity.experts)
 
@@ -110,4 +110,5 @@ def _print_json(report: "TraceReport", activity: "Activity") -> None:
     experts = activity.experts
     counts = dict(zip(experts.layers, experts.counts.tolist(), strict=True)) if experts else {}
     more = {"workers": activity.workers, "read_gbps": activity.read_gbps, "expert_counts": counts}
+    more["device_gbps"] = activity.device_gbps
     print_json({key: getattr(report, key) for key in keys} | more)

@@ -41,9 +41,16 @@ NATIVE = Abilities(
 )
 TORCH = Abilities(
     name="torch",
-    own_settings=("dtype", "compile", "layout", "memory_fraction"),
+    own_settings=(
+        *("dtype", "compile", "layout", "memory_fraction"),
+        *("cpu_experts", "device_layers", "kernels"),
+    ),
     accelerates=True,
     imports_torch=True,
+)
+# A model that is divided between the two.
+TOGETHER = msgspec.structs.replace(
+    TORCH, own_settings=NATIVE.own_settings + TORCH.own_settings, places_memory=True
 )
 ABILITIES = {each.name: each for each in (NATIVE, TORCH)}
 

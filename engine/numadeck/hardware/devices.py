@@ -1,16 +1,21 @@
 """Choosing the device, dtype and backend, with the reason for each choice."""
 
+import importlib.util
 import os
 import re
+from contextlib import suppress
 from typing import cast
 
 import msgspec
+from msgspec.structs import replace
 
 from numadeck.errors import DeviceError, SettingsError
 from numadeck.formats import FORMATS, PLAIN_FORMATS, Dtype
 from numadeck.hardware.abilities import ABILITIES, Abilities
 from numadeck.hardware.probe import ACCELERATOR_KINDS, DeviceFacts, DeviceKind, Probe
 from numadeck.settings import BackendName, Settings
+from numadeck.settings.parser import parse_settings
+from numadeck.settings.readers import SWITCH_WORDS, is_unset, word
 
 _DTYPES: dict[str, Dtype] = {
     spelling: name for name in PLAIN_FORMATS for spelling in (name, *FORMATS[name].aliases)
@@ -34,10 +39,25 @@ class ResolvedDevice(msgspec.Struct, frozen=True):
     total_bytes: int | None = None
     free_bytes: int | None = None  # Now, and within `cap_bytes`.
     cap_bytes: int | None = None  # The share that `Settings.memory_fraction` allows.
+    is_unified: bool = False  # Its memory is the host's.
+    has_kernels: bool = False  # Whether the Triton kernels are to run.
+    kernels_reason: str = ""
+    others: tuple["ResolvedDevice", ...] = ()  # Further GPUs, which take the later layers.
+
+    @property
+    def each(self) -> tuple["ResolvedDevice", ...]:
+        return (self, *self.others)
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        return tuple(each.name for each in self.each)
 
     @property
     def abilities(self) -> Abilities:
         return ABILITIES[self.backend]
+
+
+HOST = ResolvedDevice()  # The native backend, beside a GPU.
 
 
 class DeviceChoice(msgspec.Struct, frozen=True):
@@ -91,17 +111,13 @@ def explicit_or_environment(explicit: str, variable: str) -> tuple[str, str]:
 def choose_device(
     asked: str = "auto", probe: Probe | None = None, *, native: bool = False
 ) -> DeviceChoice:
-    """The explicit device, else `NUMADECK_DEVICE`, else the best one present."""
+    """The explicit device, else `NUMADECK_DEVICE`, else the best one present.
+
+    Of a list, the first.
+    """
     probe = probe or Probe()
-    text, origin = explicit_or_environment(asked, "NUMADECK_DEVICE")
-    try:
-        parsed = parse_device(text)
-    except SettingsError as error:
-        raise SettingsError(
-            f"{error.cause[:-1]} ({origin}).", error.remedy, setting="device"
-        ) from None
-    if parsed:
-        return _require(*parsed, origin, probe)
+    if named := _named_devices(asked, probe):
+        return named[0]
     if native:
         return DeviceChoice("cpu", 0, probe.survey("cpu").devices[0], "the native backend needs it")
     unusable = []
@@ -118,9 +134,50 @@ def choose_device(
 def resolve_device(settings: Settings, probe: Probe | None = None) -> ResolvedDevice:
     """Settle `device`, `dtype` and `backend`. An absent device is a `DeviceError`."""
     probe = probe or Probe()
-    choice = choose_device(settings.device, probe, native=_needs_cpu(settings))
+    choices = _named_devices(settings.device, probe)
+    choices = choices or [choose_device(settings.device, probe, native=_needs_cpu(settings))]
+    found = [_resolve(choice, settings, probe) for choice in choices]
+    # Their layers pass values to each other, so all do as the least able.
+    least = min(found, key=lambda each: (each.has_kernels, each.dtype == "bf16"))
+    shared = ("dtype", "dtype_reason", "has_kernels", "kernels_reason")
+    first, *others = (replace(e, **{key: getattr(least, key) for key in shared}) for e in found)
+    return replace(first, others=tuple(others))
+
+
+def with_other_gpus(
+    device: ResolvedDevice, settings: Settings, probe: Probe | None = None
+) -> ResolvedDevice:
+    """Auto's device with the like of it. Apart, because asking for their memory starts them."""
+    probe, others = probe or Probe(), []
+    if device.kind not in ("cuda", "npu") or _named_devices(settings.device, probe):
+        return device
+    for index in (each for each in probe.survey(device.kind).usable if each != device.index):
+        with suppress(DeviceError):
+            choice = _require(device.kind, index, "the first one is too small", probe)
+            others.append(_resolve(choice, settings, probe))
+    own = device.dtype, device.has_kernels, False
+    alike = (each for each in others if (each.dtype, each.has_kernels, each.is_unified) == own)
+    return replace(device, others=tuple(alike))
+
+
+def _named_devices(asked: str, probe: Probe) -> list[DeviceChoice]:
+    """Empty for auto."""
+    text, origin = explicit_or_environment(asked, "NUMADECK_DEVICE")
+    try:
+        named = [parse_device(each) for each in text.split(",")]
+        if len(named) > 1:
+            parse_settings({"device": text})
+    except SettingsError as error:
+        raise SettingsError(
+            f"{error.cause[:-1]} ({origin}).", error.remedy, setting="device"
+        ) from None
+    return [_require(*each, origin, probe) for each in named if each]
+
+
+def _resolve(choice: DeviceChoice, settings: Settings, probe: Probe) -> ResolvedDevice:
     backend, backend_reason = _choose_backend(settings, choice)
     dtype, dtype_reason = _choose_dtype(settings.dtype, choice)
+    obstacle = _obstacle_to_kernels(settings, choice)
     if not ABILITIES[backend].takes("dtype") and dtype != "fp32":
         dtype_reason += "; only torch uses it, the native backend computes in fp32"
     total = free = cap = None
@@ -141,7 +198,29 @@ def resolve_device(settings: Settings, probe: Probe | None = None) -> ResolvedDe
         total_bytes=total,
         free_bytes=free,
         cap_bytes=cap,
+        is_unified=choice.kind == "mps" or _shares_host_memory(choice, probe),
+        has_kernels=not obstacle,
+        kernels_reason=obstacle or "Triton is installed",
     )
+
+
+def _shares_host_memory(choice: DeviceChoice, probe: Probe) -> bool:
+    facts = choice.facts
+    if not facts.is_integrated:
+        return False
+    return not facts.is_rocm or facts.total_bytes <= probe.survey("cpu").devices[0].total_bytes
+
+
+def _obstacle_to_kernels(settings: Settings, choice: DeviceChoice) -> str:
+    if not settings.kernels:
+        return "turned off"
+    if choice.kind != "cuda" or choice.facts.is_rocm or (choice.facts.capability or ()) < (8, 0):
+        return "they need an NVIDIA GPU from Ampere on"
+    if importlib.util.find_spec("triton") is None:
+        return "Triton is not installed"
+    text, _ = explicit_or_environment(settings.compile, "NUMADECK_COMPILE")
+    is_compiled = not is_unset(text) and SWITCH_WORDS.get(word(text)) != "off"
+    return "compile takes their place" if is_compiled else ""
 
 
 def default_dtype(choice: DeviceChoice) -> tuple[Dtype, str]:

@@ -90,7 +90,7 @@ def _kind_and_index(device: DeviceLike, probe: Probe) -> tuple[DeviceKind, int |
         return _selected_kind, None
     from_environment, _ = explicit_or_environment("auto", "NUMADECK_DEVICE")
     kind = choose_device("auto", probe).kind
-    return parse_device(from_environment) or (kind, None)
+    return parse_device(from_environment.partition(",")[0]) or (kind, None)
 
 
 def _distributed_rank() -> int:

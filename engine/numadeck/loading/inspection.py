@@ -11,7 +11,7 @@ from numadeck.checkpoints.adapters.adapter import Adapter
 from numadeck.checkpoints.checkpoint import Checkpoint
 from numadeck.checkpoints.opening import open_adapter, open_checkpoint, open_model
 from numadeck.errors import CheckpointError, SettingsError
-from numadeck.hardware.devices import resolve_device
+from numadeck.hardware.devices import ResolvedDevice, resolve_device, with_other_gpus
 from numadeck.hardware.topology import read_topology
 from numadeck.loading.draft import Draft, open_draft, own_draft
 from numadeck.loading.embedding import choose_recipe, require_usable
@@ -19,7 +19,7 @@ from numadeck.loading.random_weights import open_random
 from numadeck.monitor import Monitor, WarningCollector
 from numadeck.planning.fit import Credit
 from numadeck.planning.mixing import choose_raised
-from numadeck.planning.review import review_plan
+from numadeck.planning.review import PlanReview, review_plan
 from numadeck.protocol.preview import Preview
 from numadeck.protocol.shapes import random_source
 from numadeck.records.speeds import stored_speeds
@@ -110,13 +110,19 @@ def preview_load(
         require_usable(recipe)
     device = resolve_device(settings)
     topology = read_topology()
-    formats = choose_raised(checkpoint, mapped.program, settings, topology, device, sensitivity)
     draft = inspection.draft_for(settings, Monitor())
     beside = (draft.checkpoint, draft.program) if draft else None
-    speeds = stored_speeds(topology, device, settings.isa)
-    review = review_plan(
-        checkpoint, mapped.program, settings, topology, device, credit, formats, beside, speeds
-    )
+
+    def review_on(device: ResolvedDevice) -> PlanReview:
+        planned = checkpoint, mapped.program, settings, topology, device
+        formats = choose_raised(*planned, sensitivity)
+        speeds = stored_speeds(topology, device, settings.isa)
+        return review_plan(*planned, credit, formats, beside, speeds)
+
+    review = review_on(device)
+    is_short = review.plan.parts or not review.fit.fits
+    if is_short and (wider := with_other_gpus(device, settings)) != device:
+        device, review = wider, review_on(wider)
     return Preview(
         settings=settings,
         name=checkpoint.name,

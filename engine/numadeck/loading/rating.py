@@ -7,12 +7,12 @@ from msgspec.structs import replace
 from numadeck.checkpoints.choices import ChoiceNeededError
 from numadeck.errors import CancelledError, NumadeckError, UnsupportedModelError
 from numadeck.formats import FORMATS
-from numadeck.hardware.devices import resolve_device
+from numadeck.hardware.devices import resolve_device, with_other_gpus
 from numadeck.hardware.topology import read_topology
 from numadeck.loading.inspection import inspect_model
 from numadeck.monitor import Monitor, Quiet
 from numadeck.planning.estimate import estimate_speed, read_limit
-from numadeck.planning.fit import Credit, check_fit
+from numadeck.planning.fit import Credit, check_fit, spare_bytes
 from numadeck.planning.planner import build_plan
 from numadeck.planning.traffic import count_traffic
 from numadeck.protocol.rating import Rating, Way
@@ -22,7 +22,10 @@ from numadeck.settings.parser import parse_settings
 
 _SMALLER: tuple[Quant, ...] = ("q5_k", "q4_k", "q4_0")
 # These were chosen for one model.
-_OWN = "task", "pooling", "draft", "adapter", "head_quant", "weight_budget", "role_placement"
+_OWN = (
+    "task", "pooling", "draft", "adapter", "head_quant", "weight_budget", "role_placement",
+    "cpu_experts", "device_layers",
+)  # fmt: skip
 
 
 class _Unheard(Quiet):
@@ -54,15 +57,18 @@ def rate_models(
 def _rate(settings: Settings, monitor: Monitor, credit: Credit | None) -> Rating:
     inspection = inspect_model(settings.model, "auto", monitor)
     program, generates = inspection.mapped.program, inspection.mapped.task == "generate"
-    topology, device = read_topology(), resolve_device(settings)
-    speeds = stored_speeds(topology, device, settings.isa) if generates else None
+    topology, first = read_topology(), resolve_device(settings)
     ways: list[Way] = []
     quants: list[Quant | Auto] = [settings.quant]
     limit = None
     for quant in quants:
         monitor.check()
         own = replace(settings, quant=quant)
-        plan = build_plan(inspection.checkpoint, program, own, topology, device)
+        planned, spare = (inspection.checkpoint, program, own, topology), spare_bytes(credit)
+        plan = build_plan(*planned, device := first, spare=spare)
+        if plan.parts and (device := with_other_gpus(first, own)).others:
+            plan = build_plan(*planned, device, spare=spare)
+        speeds = stored_speeds(topology, device, settings.isa) if generates else None
         layers = [w for w in plan.weights if w.role in ("up", "down", "query", "output")]
         if not ways:
             limit = read_limit(plan, count_traffic(plan, program), speeds)

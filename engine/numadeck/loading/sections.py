@@ -75,12 +75,17 @@ class SectionLoader:
     formats: Mapping[str, Format] = field(default_factory=dict)
     importance: Mapping[str, Floats] = field(default_factory=dict)
     rounded: Mapping[str, Path] = field(default_factory=dict)
+    native: frozenset[str] = frozenset()  # The weights that a divided plan leaves to the host.
 
     @classmethod
     def following(cls, checkpoint: Checkpoint, settings: Settings, plan: LoadPlan) -> Self:
         """Computes what the whole `plan` would."""
         own = structs.replace(settings, kv=plan.cache.format, compile="off")
-        return cls(checkpoint, own, {each.name: each.format for each in plan.weights})
+        formats = {each.name: each.format for each in plan.weights}
+        if not plan.parts:
+            return cls(checkpoint, own, formats)
+        native = frozenset(each.name for each in plan.parts[0].weights if plan.placed_part)
+        return cls(checkpoint, structs.replace(own, device=plan.device), formats, native=native)
 
     @classmethod
     def on_cpu(cls, checkpoint: Checkpoint, settings: Settings, quant: Quant) -> Self:
@@ -105,6 +110,12 @@ class SectionLoader:
         settings = structs.replace(self.settings, context=longest, cache_tokens=None, parallel=1)
         names = {weight.name for weight in section.weights if not weight.is_vector}
         formats = {name: self.formats[name] for name in names & self.formats.keys()}
+        away = self.native.intersection(names)
+        settings = structs.replace(
+            settings,
+            cpu_experts="all" if away and section.routings else 0,
+            device_layers=0 if away == names else "all",
+        )
         device = resolve_device(settings)
         plan = build_plan(self.checkpoint, section, settings, read_topology(), device, formats)
         request = LoadRequest(

@@ -31,7 +31,8 @@ def find_alternatives(
     quants: list[_Change] = [{"quant": quant} for quant in ("bf16", "q8_0", "q5_k", "q4_0", "q3_k")]
     lengths = _shorter(settings, plan.cache)
     replies: list[_Change] = [{"parallel": count} for count in _powers_below(plan.cache.parallel)]
-    kinds = ([split], nodes, quants, replies, lengths, [{"kv": "q8_0"}])
+    divisions: list[_Change] = [{"cpu_experts": None, "device_layers": None}]
+    kinds = (divisions, [split], nodes, quants, replies, lengths, [{"kv": "q8_0"}])
     found = [change for kind in kinds if (change := first_fitting(kind, {}))]
     if not found:
         layouts = ({}, split, *(split | change for change in nodes))
@@ -66,8 +67,9 @@ def _shorter(settings: Settings, cache: CachePlan) -> list[_Change]:
 
 def _other_nodes(plan: LoadPlan, fit: Fit, topology: Topology) -> Iterator[_Change]:
     """Every node, else the nodes that are not short of memory, else the roomiest alone."""
-    if not plan.abilities.places_memory:
+    if (placed := plan.placed_part) is None:
         return
+    plan = placed
     short = {pool.node for pool in fit.pools if not pool.fits}
     choices = (
         topology.cpu_nodes,
@@ -81,6 +83,8 @@ def _other_nodes(plan: LoadPlan, fit: Fit, topology: Topology) -> Iterator[_Chan
 
 def _describe(change: _Change, settings: Settings) -> str:
     def phrase(key: str, value: object) -> str:
+        if key in ("cpu_experts", "device_layers"):
+            return f"{key} auto"
         if not value:
             return f"no {key}"
         return f"{key} {','.join(map(str, value)) if isinstance(value, tuple) else value}"

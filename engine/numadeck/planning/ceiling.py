@@ -4,8 +4,9 @@ from collections import defaultdict
 
 import msgspec
 
+from numadeck.planning.parts import shard_parts
 from numadeck.planning.plan import LoadPlan
-from numadeck.planning.traffic import Traffic
+from numadeck.planning.traffic import Flow, Traffic
 
 
 class Link(msgspec.Struct, frozen=True):
@@ -21,6 +22,7 @@ class Bandwidth(msgspec.Struct, frozen=True):
     links: tuple[Link, ...]
     total_bytes_per_second: float  # Every node at once, each from its nearest memory.
     problem: str | None = None  # Set when memory could not be bound, which blurs the links.
+    devices: dict[str, float] = {}  # How fast each accelerator reads its own memory.
 
 
 class Ceiling(msgspec.Struct, frozen=True):
@@ -34,17 +36,48 @@ class Ceiling(msgspec.Struct, frozen=True):
 
 
 def decode_ceiling(plan: LoadPlan, traffic: Traffic, bandwidth: Bandwidth) -> Ceiling | None:
-    """None when the plan runs on an accelerator, or on nodes that were not measured.
+    """None when the plan runs on a device, or on nodes, that were not measured.
 
-    A token takes as long as the busiest of three resources: a node's CPUs, which read their links
-    one after another; a node's memory, at the best rate that any reader got from it; the machine.
+    The host and the accelerators take turns, so their times add up.
     """
+    devices, ceilings = [part.device for part in shard_parts(plan)], []
+    for device in dict.fromkeys(devices):
+        flows = [flow for flow in traffic.flows if devices[flow.shard] == device]
+        size = sum(flow.weight_bytes + flow.cache_bytes for flow in flows)
+        if not size:
+            continue
+        if device == "cpu":
+            ceiling = _host_ceiling(plan, flows, bandwidth)
+        else:
+            rate = bandwidth.devices.get(device)
+            ceiling = Ceiling(rate / size, size, f"the memory of {device}") if rate else None
+        if ceiling is None:
+            return None
+        ceilings.append(ceiling)
+    if len(ceilings) < 2:
+        return next(iter(ceilings), None)
+    seconds = sum(1 / each.tokens_per_second for each in ceilings)
+    slowest = min(ceilings, key=lambda each: each.tokens_per_second)
+    bottleneck = f"{slowest.bottleneck}, for {1 / slowest.tokens_per_second / seconds:.0%} of it"
+    return Ceiling(1 / seconds, sum(each.bytes_per_token for each in ceilings), bottleneck)
+
+
+def host_ceiling(plan: LoadPlan, traffic: Traffic, bandwidth: Bandwidth) -> Ceiling | None:
+    """Of what the plan reads from the host's memory alone."""
+    parts = shard_parts(plan)
+    flows = [flow for flow in traffic.flows if parts[flow.shard].device == "cpu"]
+    return _host_ceiling(plan, flows, bandwidth)
+
+
+def _host_ceiling(plan: LoadPlan, flows: list[Flow], bandwidth: Bandwidth) -> Ceiling | None:
+    """A token takes as long as the busiest of three resources: a node's CPUs, which read their
+    links one after another; a node's memory, at the best rate that any reader got; the machine."""
     rates = {(link.cpu_node, link.memory_node): link.bytes_per_second for link in bandwidth.links}
     routes: dict[tuple[int, int], int] = defaultdict(int)
-    for flow in traffic.flows:
+    for flow in flows:
         route = plan.shards[flow.shard].node, flow.memory_node
         routes[route] += flow.weight_bytes + flow.cache_bytes
-    if plan.device != "cpu" or not routes or not routes.keys() <= rates.keys():
+    if not routes or not routes.keys() <= rates.keys():
         return None
     total = sum(routes.values())
     whole = total / bandwidth.total_bytes_per_second, "the memory bandwidth of the machine"

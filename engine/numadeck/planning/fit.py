@@ -7,7 +7,7 @@ from typing import Literal
 import msgspec
 
 from numadeck.architectures.program import Program
-from numadeck.hardware.devices import ResolvedDevice
+from numadeck.hardware.devices import HOST, ResolvedDevice
 from numadeck.hardware.machine import Topology
 from numadeck.planning.executors import executor_named
 from numadeck.planning.plan import LoadPlan
@@ -16,6 +16,7 @@ from numadeck.units import format_bytes
 # What the tokenizer, logits and sampler add for each token of the vocabulary. benchmarks/numa.py
 # holds this against a measured peak.
 _BYTES_PER_TOKEN = 520
+_CROSSING_BYTES = 16  # For each value of a batch's hidden states: the rows that wait on the host.
 
 _Needs = tuple[Counter[int], Counter[int], Counter[int]]  # Weights, KV cache and scratch, by node.
 
@@ -37,6 +38,7 @@ class Pool(msgspec.Struct, frozen=True):
     scratch_bytes: int
     headroom_bytes: int  # Includes the credit.
     total_bytes: int
+    device: str = ""  # An accelerator's name.
 
     @property
     def needed_bytes(self) -> int:
@@ -48,7 +50,10 @@ class Pool(msgspec.Struct, frozen=True):
 
 
 class Fit(msgspec.Struct, frozen=True):
-    """What a plan and its draft need with their caches full, against the memory they run in."""
+    """What a plan and its draft need with their caches full, against the memory they run in.
+
+    A divided plan's figures are sums over its memories, each of which must fit.
+    """
 
     fits: bool
     peak_bytes: int  # The sum of the next four.
@@ -70,14 +75,23 @@ def credit_for(
     On the host, KV cache that was never used holds no pages, so the plan alone would promise too
     much. An accelerator allocates all of it at once.
     """
-    weights, cache, scratch = _node_needs(plan, draft)
-    planned = weights + cache + scratch
-    if plan.device != "cpu":
-        return Credit(device_bytes={plan.device: weights.total() + cache.total()})
-    if not plan.abilities.places_memory:
+    groups = _by_memory(plan, draft)
+    on_host = groups.pop("cpu", [])
+    devices = {name: sum(e.total() for e in _node_needs(own)[:2]) for name, own in groups.items()}
+    planned = sum(_node_needs(on_host), Counter[int]())
+    if on_host and not any(part.placed_part for part in on_host):
         share = min(1.0, planned.total() / max(1, sum(resident.values())))
-        return Credit({node: int(share * size) for node, size in resident.items()})
-    return Credit({node: min(size, resident.get(node, 0)) for node, size in planned.items()})
+        return Credit({node: int(share * size) for node, size in resident.items()}, devices)
+    nodes = {node: min(size, resident.get(node, 0)) for node, size in planned.items()}
+    return Credit(nodes, devices)
+
+
+def spare_bytes(credit: Credit | None, draft: LoadPlan | None = None) -> Counter[str]:
+    """By accelerator, what a plan may count on beyond the memory that is free now."""
+    spare = Counter(credit.device_bytes if credit else {})
+    for name, own in _by_memory(draft).items():
+        spare[name] -= sum(each.total() for each in _node_needs(own))
+    return spare
 
 
 def check_fit(
@@ -88,26 +102,59 @@ def check_fit(
     credit: Credit | None = None,
     draft: LoadPlan | None = None,
 ) -> Fit:
-    credit = credit or Credit()
-    weights, cache, scratch = parts = _node_needs(plan, draft)
+    credit, groups = credit or Credit(), _by_memory(plan, draft)
+    devices = {"cpu": HOST} | {each.name: each for each in device.each}
+    base = max(executor_named(each.backend).process_bytes for each in plan.segments)
+    base += _BYTES_PER_TOKEN * (program.vocabulary or 0)
+    if plan.parts:
+        base += _CROSSING_BYTES * plan.batch * program.hidden_size
+    fits = [_fit_on(devices[name], own, base, topology, credit) for name, own in groups.items()]
+    if len(fits) == 1:
+        return fits[0]
+
+    def total(name: str) -> int:
+        return sum(getattr(each, name) for each in fits)
+
+    sums = [total(f"{name}_bytes") for name in ("peak", "weight", "cache", "scratch", "base")]
+    problems, headroom = [text for each in fits for text in each.problems], total("headroom_bytes")
+    if device.is_unified:
+        headroom = topology.headroom_bytes + sum(credit.node_bytes.values())
+        headroom += sum(credit.device_bytes.values())
+        if sums[0] > headroom:
+            problems.append(
+                f"The GPU shares the host's memory: together they need {format_bytes(sums[0])}, "
+                f"but {format_bytes(headroom)} is free."
+            )
+    tightest = max(fits, key=lambda each: each.peak_bytes / max(1, each.headroom_bytes))
+    pools = tuple(pool for each in fits for pool in each.pools)
+    peak, weights, cache, scratch, base = sums
+    return Fit(
+        not problems, peak, weights, cache, scratch, base,
+        headroom, tightest.limited_by, pools, tuple(problems),
+    )  # fmt: skip
+
+
+def _fit_on(
+    device: ResolvedDevice, plans: list[LoadPlan], base: int, topology: Topology, credit: Credit
+) -> Fit:
+    weights, cache, scratch = parts = _node_needs(plans)
     needs = weights.total(), cache.total(), scratch.total()
     limited_by: Literal["host", "cgroup", "device"]
     if device.free_bytes is not None:
         limited_by, base, where = "device", 0, f"on {device.label}"
         headroom = device.free_bytes + credit.device_bytes.get(device.name, 0)
         headroom = min(headroom, device.cap_bytes or headroom)
-        whole = Pool(device.label, None, *needs, headroom, device.total_bytes or headroom)
+        total = device.total_bytes or headroom
+        whole = Pool(device.label, None, *needs, headroom, total, device.name)
     else:
         is_host = topology.headroom_bytes == topology.available_bytes
         limited_by = "host" if is_host else "cgroup"
         where = "on this machine" if is_host else "under the cgroup memory limit"
-        base = max(executor_named(each.backend).process_bytes for each in plan.segments)
-        base += _BYTES_PER_TOKEN * (program.vocabulary or 0)
         headroom = topology.headroom_bytes + sum(credit.node_bytes.values())
         whole = Pool("Memory", None, *needs, headroom, topology.memory_bytes)
 
-    peak = sum(needs) + base
-    pools = _node_pools(parts, topology, credit) if plan.abilities.places_memory else (whole,)
+    peak, is_placed = sum(needs) + base, any(plan.placed_part for plan in plans)
+    pools = _node_pools(parts, topology, credit) if is_placed else (whole,)
     problems = []
     if peak > headroom:
         problems.append(
@@ -135,9 +182,16 @@ def by_memory_node(plan: LoadPlan, shard_bytes: Iterable[int]) -> Counter[int]:
     return totals
 
 
-def _node_needs(plan: LoadPlan, draft: LoadPlan | None) -> _Needs:
+def _by_memory(*plans: LoadPlan | None) -> dict[str, list[LoadPlan]]:
+    groups: dict[str, list[LoadPlan]] = {}
+    for part in (part for plan in plans if plan for part in plan.each_part):
+        groups.setdefault(part.device, []).append(part)
+    return groups
+
+
+def _node_needs(plans: Iterable[LoadPlan]) -> _Needs:
     weights, cache, scratch = needs = Counter[int](), Counter[int](), Counter[int]()
-    for each in filter(None, (plan, draft)):
+    for each in plans:
         weights.update(by_memory_node(each, shard_weight_bytes(each)))
         cache.update(by_memory_node(each, each.cache.shard_bytes))
         scratch.update(by_memory_node(each, each.scratch_bytes))

@@ -1,10 +1,13 @@
 """What each planned page pool holds, for the fit display."""
 
 import msgspec
+from msgspec.structs import replace
 
 from numadeck.architectures.recurrent import Recurrent
+from numadeck.hardware.devices import HOST
 from numadeck.planning.cache import head_page_bytes, pages_for, window_pages
 from numadeck.planning.executors.executor import Assignment
+from numadeck.planning.parts import with_programs
 from numadeck.planning.plan import PAGE, LoadPlan
 
 
@@ -19,10 +22,12 @@ class Holding(msgspec.Struct, frozen=True):
     reason: str  # A phrase that says why it is this large.
     is_draft: bool = False
     slots: int = 0  # Copies of a recurrent state, which does not grow with the tokens.
+    place: str = ""  # Which part of a divided plan has it.
 
     @property
     def label(self) -> str:
         layers = f"{self.layers} {'draft ' * self.is_draft}layer{'s' * (self.layers > 1)}"
+        layers += self.place and f" on {self.place}"
         if self.slots:
             return f"{layers}, recurrent"
         return f"{layers}, window of {self.window:,}" if self.window else layers
@@ -31,6 +36,15 @@ class Holding(msgspec.Struct, frozen=True):
 def list_holdings(
     work: Assignment, plan: LoadPlan, *, is_draft: bool = False
 ) -> tuple[Holding, ...]:
+    devices, found = {each.name: each for each in work.device.each}, list[Holding]()
+    for own, part in with_programs(plan, work.program):
+        device = HOST if own.placed_part else devices[own.device]
+        held = _held(Assignment(part.program, work.settings, device), own, is_draft)
+        found += (replace(each, place=own.label if plan.parts else "") for each in held)
+    return tuple(found)
+
+
+def _held(work: Assignment, plan: LoadPlan, is_draft: bool) -> tuple[Holding, ...]:
     cache, found = plan.cache, []
     for pool, (kind, layers) in zip(cache.pools, work.program.caches.items(), strict=True):
         replies = pool.pages // pages_for(cache.context)

@@ -3,7 +3,7 @@
 import msgspec
 
 from numadeck.formats import Dtype, Format, KvFormat
-from numadeck.hardware.abilities import ABILITIES, Abilities
+from numadeck.hardware.abilities import ABILITIES, TOGETHER, Abilities
 from numadeck.settings import BackendName, Role, Store
 
 PAGE = 128  # Positions. Attention works in tiles of this size, so paging changes no result.
@@ -38,6 +38,7 @@ class PoolPlan(msgspec.Struct, frozen=True):
     pages: int
     window: int | None
     # The shard that keeps KV head h of page p, in every layer, is owners[p * kv_heads + h].
+    # A divided plan leaves this to its parts.
     owners: tuple[int, ...]
 
     def first_seen(self, position: int) -> int:
@@ -77,7 +78,10 @@ class Segment(msgspec.Struct, frozen=True):
 
 
 class LoadPlan(msgspec.Struct, frozen=True):
-    """Every size is by shard, so a segment's memory is that of its shards."""
+    """Every size is by shard, so a segment's memory is that of its shards.
+
+    A divided plan is the sum of its `parts`: their shards end to end, and their bytes.
+    """
 
     segments: tuple[Segment, ...]  # In order, covering the whole program.
     batch: int  # The most tokens in one step.
@@ -85,25 +89,43 @@ class LoadPlan(msgspec.Struct, frozen=True):
     weights: tuple[WeightPlan, ...]  # In the order of `Program.weights`.
     cache: CachePlan
     scratch_bytes: tuple[int, ...]
+    # The plan of each executor and device. Any native one is first, and the last has the head.
+    parts: tuple["LoadPlan", ...] = ()
+    has_kernels: bool = False  # Whether its weights are stored for the Triton kernels.
+    stream_bytes: int = 0  # Of its scratch, the room for experts that visit during long prompts.
 
     @property
-    def segment(self) -> Segment:
-        """The only one. Whatever reads this, or the properties below, assumes a single device."""
-        [only] = self.segments
-        return only
+    def each_part(self) -> tuple["LoadPlan", ...]:
+        return self.parts or (self,)
+
+    @property
+    def placed_part(self) -> "LoadPlan | None":
+        """The one whose shards are bound to nodes. They have the same places in the whole."""
+        first = self.each_part[0]
+        return first if first.abilities.places_memory else None
 
     @property
     def backend(self) -> BackendName:
-        return self.segment.backend
+        """Like the next two, of the part that has the head."""
+        return self.segments[-1].backend
 
     @property
     def device(self) -> str:
-        return self.segment.device
+        return self.segments[-1].device
 
     @property
     def dtype(self) -> Dtype:
-        return self.segment.dtype
+        return self.segments[-1].dtype
+
+    @property
+    def label(self) -> str:
+        """Where it runs, such as "CPU + cuda:0"."""
+        if self.parts:
+            return " + ".join(part.label for part in self.parts)
+        if self.device != "cpu":
+            return self.device
+        return "CPU" if self.abilities.places_memory else self.backend
 
     @property
     def abilities(self) -> Abilities:
-        return self.segment.abilities
+        return TOGETHER if self.parts and self.placed_part else self.segments[-1].abilities

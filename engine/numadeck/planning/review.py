@@ -19,23 +19,31 @@ from numadeck.hardware.machine import Topology
 from numadeck.planning.alternatives import find_alternatives
 from numadeck.planning.cache import pages_for
 from numadeck.planning.conversions import Conversion, list_conversions
-from numadeck.planning.estimate import MachineSpeeds, SpeedEstimate, estimate_speed, read_limit
+from numadeck.planning.division_review import DivisionReview, review_division
+from numadeck.planning.estimate import (
+    Estimator,
+    MachineSpeeds,
+    SpeedEstimate,
+    estimate_speed,
+    read_limit,
+)
 from numadeck.planning.executors.executor import Assignment
-from numadeck.planning.fit import Credit, Fit, check_fit, shard_weight_bytes
+from numadeck.planning.fit import Credit, Fit, check_fit, shard_weight_bytes, spare_bytes
 from numadeck.planning.format_rules import FormatRules
 from numadeck.planning.holdings import Holding, list_holdings
 from numadeck.planning.mixing import calibratable, choose_raised, raisable
 from numadeck.planning.plan import PAGE, LoadPlan
-from numadeck.planning.planner import build_plan
+from numadeck.planning.planner import Planner, build_plan, context_of
 from numadeck.planning.shards import choose_shards, describe_shards
-from numadeck.planning.traffic import Traffic, count_traffic, weight_reads
+from numadeck.planning.traffic import Traffic, count_traffic, token_bytes
 from numadeck.settings import Auto, Settings
 from numadeck.units import format_bytes
 
 _FILLED = 0.9
 Chosen = Literal[
-    "nodes", "threads", "quant", "head_quant", "kv", "context", "cache_tokens", "parallel"
-]
+    "nodes", "threads", "quant", "head_quant", "kv", "context", "cache_tokens", "parallel",
+    "device_layers", "cpu_experts",
+]  # fmt: skip
 
 
 class Choice(msgspec.Struct, frozen=True):
@@ -74,6 +82,7 @@ class PlanReview(msgspec.Struct, frozen=True):
     advice: tuple[Advice, ...]
     warnings: tuple[str, ...]
     on_disk: tuple[DiskTable, ...] = ()
+    division: DivisionReview | None = None  # Where the model could be divided.
 
     @property
     def largest_budget(self) -> int:
@@ -121,11 +130,27 @@ def review_plan(
                 return choose_raised(checkpoint, program, changed, topology, device, None)
         return None
 
+    def planner_for(changed: Settings) -> tuple[Planner, LoadPlan | None]:
+        def leaving_room(beside: LoadPlan | None) -> Planner:
+            spare = spare_bytes(credit, beside)
+            return Planner(checkpoint, program, changed, topology, device, own, spare)
+
+        own = formats_for(changed)
+        if draft is None:
+            return leaving_room(None), None
+        # A draft lies beside the head. Its experts leave the GPU if the model's own must.
+        last = replace(device.each[-1], others=())
+        for experts in (0, "all"):
+            settings = replace(_for_draft(changed, program, draft[1]), cpu_experts=experts)
+            beside = build_plan(*draft, settings, topology, last)
+            planner = leaving_room(beside)
+            if not (draft[1].routings and planner.offload and planner.plan().placed_part):
+                break
+        return planner, beside
+
     def try_out(changed: Settings) -> tuple[LoadPlan, LoadPlan | None, Fit]:
-        plan = build_plan(checkpoint, program, changed, topology, device, formats_for(changed))
-        beside = None
-        if draft:
-            beside = build_plan(*draft, _for_draft(changed, plan, draft[1]), topology, device)
+        planner, beside = planner_for(changed)
+        plan = planner.plan()
         return plan, beside, check_fit(plan, program, topology, device, credit, beside)
 
     def fit_of(changed: Settings) -> Fit:
@@ -133,11 +158,13 @@ def review_plan(
 
     def option(quant: Quant | Auto) -> FormatOption:
         plan, _, fit = try_out(replace(settings, quant=quant))
-        size, read = sum(shard_weight_bytes(plan)), weight_reads(plan, program).total()
+        size, read = sum(shard_weight_bytes(plan)), token_bytes(plan, program)
         estimate = estimate_speed(plan, program, speeds, limit) if speeds else None
         return FormatOption(quant, size, fit.peak_bytes, fit.fits, read, estimate)
 
-    plan, draft_plan, fit = try_out(settings)
+    planner, draft_plan = planner_for(settings)
+    plan = planner.plan()
+    fit = check_fit(plan, program, topology, device, credit, draft_plan)
     traffic = count_traffic(plan, program)
     limit = read_limit(plan, traffic, speeds)
     rules = FormatRules(checkpoint, program, settings, device)
@@ -146,12 +173,19 @@ def review_plan(
     holdings = list_holdings(Assignment(program, settings, device), plan)
     if draft and draft_plan:
         holdings += list_holdings(Assignment(draft[1], settings, device), draft_plan, is_draft=True)
+    division = None
+    if offload := planner.offload:
+        threads = sum(len(shard.cpus) for shard in plan.each_part[0].shards)
+        estimator = Estimator(plan, program, speeds, limit, threads) if speeds else None
+        room = topology.headroom_bytes + sum(credit.node_bytes.values() if credit else ())
+        division = review_division(plan, program, settings, device, offload, room, estimator)
     return PlanReview(
         plan=plan,
         draft=draft_plan,
         fit=fit,
         would_fit=() if fit.fits else find_alternatives(settings, plan, fit, topology, fit_of),
-        choices=_choices(plan, program, settings, topology, rules),
+        choices=_choices(plan, program, settings, topology, rules)
+        | (_division_choices(division) if division and plan.parts else {}),
         holdings=holdings,
         formats=(option("auto"), *(option(each) for each in QUANTS if each in usable)),
         conversions=list_conversions(checkpoint, program, plan),
@@ -159,6 +193,7 @@ def review_plan(
         advice=advise(topology, cpus),
         warnings=_warnings(plan, program, settings, fit, bool(formats)),
         on_disk=_disk_tables(checkpoint, program),
+        division=division,
     )
 
 
@@ -182,14 +217,24 @@ def _disk_tables(checkpoint: Checkpoint, program: Program) -> tuple[DiskTable, .
     return tuple(DiskTable(name, size) for name, size in sizes.items() if size)
 
 
-def _for_draft(settings: Settings, target: LoadPlan, draft: Program) -> Settings:
+def _for_draft(settings: Settings, target: Program, draft: Program) -> Settings:
     """A draft follows every reply as far as its own context reaches, and needs no more pages."""
-    context, tokens = min(target.cache.context, draft.max_context), settings.cache_tokens
-    if tokens and context < target.cache.context:
-        tokens = min(tokens, target.cache.parallel * pages_for(context) * PAGE)
-    return replace(
-        settings, context=context, cache_tokens=tokens, role_placement={}, weight_budget=None
-    )
+    longest = context_of(target, settings)
+    context, tokens = min(longest, draft.max_context), settings.cache_tokens
+    if tokens and context < longest:
+        parallel = min(settings.parallel, settings.batch, longest)
+        tokens = min(tokens, parallel * pages_for(context) * PAGE)
+    own = replace(settings, role_placement={}, weight_budget=None, device_layers="all")
+    return replace(own, context=context, cache_tokens=tokens)
+
+
+def _division_choices(division: DivisionReview) -> dict[Chosen, Choice]:
+    choices: dict[Chosen, Choice] = {
+        "device_layers": Choice(str(division.device_layers), division.layers_reason)
+    }
+    if division.expert_layers:
+        choices["cpu_experts"] = Choice(str(division.cpu_experts), division.experts_reason)
+    return choices
 
 
 def _choices(
@@ -221,8 +266,10 @@ def _choices(
     else:
         parallel_reason = "chosen explicitly"
     return {
-        "nodes": Choice(describe_shards(plan.shards), shards.nodes_reason),
-        "threads": Choice(str(sum(len(each.cpus) for each in plan.shards)), shards.threads_reason),
+        "nodes": Choice(describe_shards(plan.each_part[0].shards), shards.nodes_reason),
+        "threads": Choice(
+            str(sum(len(each.cpus) for each in shards.shards)), shards.threads_reason
+        ),
         "quant": Choice(formats_of(ends=False), rules.quant_reason),
         "head_quant": Choice(formats_of(ends=True), rules.head_reason),
         "kv": Choice(*rules.kv),
@@ -249,8 +296,8 @@ def _warnings(
         and (settings.calibration_text or settings.calibration != "auto")
     ):
         found.append("The calibration's method and text have no effect while calibrate is off.")
-    if settings.threads and settings.threads < len(plan.shards):
-        found.append(f"Running {len(plan.shards)} threads, because each shard needs one.")
+    if settings.threads and settings.threads < (shards := len(plan.each_part[0].shards)):
+        found.append(f"Running {shards} threads, because each shard needs one.")
     if settings.calibrate and not calibratable(plan):
         found.append(
             "calibrate has no effect, because nothing is being rounded to 6 bits or fewer."
@@ -258,11 +305,13 @@ def _warnings(
     if settings.weight_budget and not is_mixed and not raisable(plan):
         found.append("weight_budget has no effect, because no layer is rounded to 6 bits or fewer.")
     abilities = plan.abilities
+    if settings.cpu_experts and not program.routings:
+        found.append("cpu_experts has no effect, because this model has no experts.")
     if not abilities.places_memory and (settings.nodes or settings.cpus):
         found.append(
             f"The {plan.backend} backend binds neither memory nor threads to the chosen nodes."
         )
-    for name in ("isa", "compile", "layout", "memory_fraction"):
+    for name in ("isa", "compile", "layout", "memory_fraction", "cpu_experts", "device_layers"):
         is_set = getattr(settings, name) not in (getattr(Settings(), name), "off")
         if is_set and not abilities.takes(name):
             found.append(f"The setting {name} has no effect on the {plan.backend} backend.")

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from numadeck.architectures.operations import Attend, Embed, PagedCache, ProjectHeads
+from numadeck.architectures.operations import Attend, Embed, PagedCache, ProjectHeads, RouteExperts
 from numadeck.architectures.program import Program
 from numadeck.architectures.recurrent import Average, Convolve, Recurrent
 from numadeck.architectures.weights import Weight
@@ -21,6 +21,8 @@ MOST_SCORES = 1 << 24  # That attention to chosen entries works out at a time.
 _PAD = 32
 _PACKED_FORMATS = ("q8_0", "q8align", "q4_0", "q4_1", "q4_k")
 _SUPER_BLOCK_BYTES = {"q4_k": 148}  # Its 6-bit scales are held as whole bytes.
+# By format, the bytes of a block in the planes of the Triton kernels, where they differ.
+_PLANE_BYTES = {"q4_k": 148, "q5_k": 180, "iq4_xs": 138, "mxfp4": 18}
 
 Kernel = Literal["int4", "int8"]
 
@@ -35,6 +37,7 @@ class Storage:
     transposed: bool = False
     pad_stride: bool = False
     kernel: Kernel | None = None  # The packed matmul that serves it, if that passes its check.
+    is_planar: bool = False  # Laid out for the Triton kernels.
 
 
 def packed_kernels(kind: str, dtype: Dtype) -> tuple[Kernel, ...]:
@@ -55,11 +58,19 @@ def unpack_limit(kind: str) -> int:
 
 
 def storage_of(
-    weight: Weight, format: Format, program: Program, settings: Settings, kind: str, dtype: Dtype
+    weight: Weight,
+    format: Format,
+    program: Program,
+    settings: Settings,
+    kind: str,
+    dtype: Dtype,
+    has_kernels: bool = False,
 ) -> Storage:
     """Apply the weight layout: the user's choices, else the family's."""
     is_plain = FORMATS[format].is_plain
     rows, columns = weight.rows, round_up(weight.columns, FORMATS[format].block_values)
+    if has_kernels and (not is_plain or weight in program.stacks or weight.role == "router"):
+        return Storage(format, rows, columns, is_planar=True)
     is_head = weight.role == "head" or bool(program.head and program.head.linear.weight is weight)
     is_table = any(
         isinstance(op, Embed) and weight in (op.table, op.positions) for op in program.prologue
@@ -96,13 +107,17 @@ def weight_bytes(
     """Exact, except that matrices which the backend joins share one `pad_gemm` margin."""
     if weight.is_vector:
         return 4 * weight.columns
-    stored = storage_of(weight, format, program, settings, device.kind, device.dtype)
+    stored = storage_of(
+        weight, format, program, settings, device.kind, device.dtype, device.has_kernels
+    )
     rows, columns = stored.rows, stored.columns
     if stored.pad_stride and stored.transposed:
         rows = padded_stride(rows)
     elif stored.pad_stride:
         columns = padded_stride(columns)
-    if stored.kernel == "int4":
+    if stored.is_planar:
+        row = planar_row_bytes(format, columns)
+    elif stored.kernel == "int4":
         row = columns // 32 * (16 + 2 * FORMATS[device.dtype].block_bytes)
     elif stored.kernel == "int8":
         row = row_bytes("q8_0", columns)
@@ -111,6 +126,11 @@ def weight_bytes(
     else:
         row = row_bytes(format, columns)
     return weight.count * rows * row
+
+
+def planar_row_bytes(format: Format, columns: int) -> int:
+    info = FORMATS[format]
+    return -(-columns // info.block_values) * _PLANE_BYTES.get(format, info.block_bytes)
 
 
 def cache_tile_bytes(kv: KvFormat, cache: PagedCache, dtype: Dtype) -> int:
@@ -135,6 +155,7 @@ def scratch_bytes(program: Program, batch: int, context: int, device: ResolvedDe
     matrices = [weight for weight in program.weights if not weight.is_vector]
     inner = max((weight.rows for weight in matrices if weight.role == "up"), default=0)
     values = batch * (2 * sum(program.buffers.values()) + 4 * inner)
+    values += batch * max(map(_routed_values, program.routings), default=0)
     values += max((_attention_values(op, batch, context) for op in program.attentions), default=0)
     for cache in (each for each in program.caches if each.stride):
         entries = context // (cache.stride or 1) * cache.kv_heads
@@ -143,6 +164,10 @@ def scratch_bytes(program: Program, batch: int, context: int, device: ResolvedDe
     largest = max((weight.rows * weight.columns for weight in matrices), default=0)
     unpacked = 3 * 4 * min(2 * largest, unpack_limit(device.kind))
     return values * FORMATS[device.dtype].block_bytes + unpacked
+
+
+def _routed_values(op: RouteExperts) -> int:
+    return op.routing.top_k * (2 * op.up.weight.rows + 3 * op.down.weight.rows)
 
 
 def _attention_values(attend: Attend, batch: int, context: int) -> int:

@@ -2,10 +2,11 @@
 
 from collections import Counter
 from collections.abc import Iterator
-from itertools import pairwise
+from itertools import accumulate, pairwise
 from typing import NamedTuple
 
 import msgspec
+from msgspec.structs import replace
 
 from numadeck.architectures.operations import Attend, Embed, PagedCache, RouteExperts
 from numadeck.architectures.program import Program, weights_in
@@ -13,6 +14,7 @@ from numadeck.architectures.sparse import AttendSparse, Choose, Remember
 from numadeck.architectures.weights import Weight
 from numadeck.formats import row_bytes
 from numadeck.planning import footprint
+from numadeck.planning.parts import with_programs
 from numadeck.planning.phases import Phases, seen_positions
 from numadeck.planning.plan import PAGE, LoadPlan, WeightPlan
 
@@ -44,11 +46,43 @@ class Traffic(msgspec.Struct, frozen=True):
     shard_barriers: int  # Of one shard's threads.
     redundant_bytes: int  # Read only to repeat what another thread computes too.
     tasks_per_thread: dict[str, float]  # By phase, where they are fewest. Below 1, threads idle.
+    crossings: int = 0  # Between the parts of a divided plan.
+    crossing_bytes: int = 0
 
 
 def count_traffic(plan: LoadPlan, program: Program, depth: int = 0) -> Traffic:
+    if not plan.parts:
+        return _count_part(plan, program, depth)
+    parts = list(with_programs(plan, program))
+    found = [_count_part(own, part.program, depth) for own, part in parts]
+    firsts = accumulate((len(own.shards) for own, _ in parts), initial=0)
+    legs = [(part.program, leg) for _, part in parts for leg in part.program.legs]
+    return replace(
+        found[0],  # Only the native part has barriers and tasks.
+        weight_bytes=sum(each.weight_bytes for each in found),
+        cache_bytes=sum(each.cache_bytes for each in found),
+        flows=tuple(
+            replace(flow, shard=first + flow.shard)
+            for each, first in zip(found, firsts, strict=False)
+            for flow in each.flows
+        ),
+        crossings=len(plan.segments) - 1,
+        crossing_bytes=sum(4 * own.width(leg.departures) for own, leg in legs),
+    )
+
+
+def token_bytes(plan: LoadPlan, program: Program) -> int:
+    """Of weights, that decoding one token reads."""
+    if not plan.parts:
+        return _weight_reads(plan, program).total()
+    formats = {each.name: each.format for each in plan.weights}
+    active = _active_weights(program)
+    return sum(n * each.rows * row_bytes(formats[each.name], each.columns) for each, n in active)
+
+
+def _count_part(plan: LoadPlan, program: Program, depth: int) -> Traffic:
     length = min(depth + 1, plan.cache.context)
-    weights, cache = weight_reads(plan, program), _cache_reads(plan, program, length)
+    weights, cache = _weight_reads(plan, program), _cache_reads(plan, program, length)
     flows = tuple(Flow(*route, weights[route], cache[route]) for route in sorted(weights + cache))
     phases = list(Phases(plan, program, length))
     tasks: dict[str, float] = {}
@@ -73,7 +107,7 @@ def count_traffic(plan: LoadPlan, program: Program, depth: int = 0) -> Traffic:
     )
 
 
-def weight_reads(plan: LoadPlan, program: Program) -> Counter[tuple[int, int]]:
+def _weight_reads(plan: LoadPlan, program: Program) -> Counter[tuple[int, int]]:
     """By the shard that reads and the node that is read."""
     planned = {weight.name: weight for weight in plan.weights}
     reads: Counter[tuple[int, int]] = Counter()

@@ -36,3 +36,4 @@ class Activity(msgspec.Struct, frozen=True):
     workers: tuple[WorkerLoad, ...]  # Empty where the executor hides its threads.
     read_gbps: dict[int, float]  # By the node that was read, while steps ran.
     experts: ExpertUse | None
+    device_gbps: dict[str, float] = {}  # The same for the torch parts of a divided model.

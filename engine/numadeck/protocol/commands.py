@@ -224,6 +224,8 @@ class ProvePlacement(OnModel, frozen=True):
 class ProbeBandwidth(Command, frozen=True):
     """`BandwidthProbed`, from which `decode_ceiling` derives any plan's ceiling."""
 
+    devices: tuple[str, ...] = ()  # Besides the host.
+
 
 class DeviceAction(Command, frozen=True):
     """`Done`. `memory_cap` takes `fraction`; `snapshot` takes a `path` on the engine's machine."""

@@ -55,6 +55,11 @@ class Sample(Event, frozen=True):
     replies: float = 1.0  # How many shared `decode_tps`, on average.
     reply_tps: dict[int, float] = {}  # What each reply got of `decode_tps`, by its number.
     activity: Activity | None = None  # Only after `Watch`.
+    further_devices: tuple[DeviceSample, ...] = ()
+
+    @property
+    def devices(self) -> tuple[DeviceSample, ...]:
+        return (self.device, *self.further_devices) if self.device else ()
 
 
 class EngineEnded(Event, frozen=True):

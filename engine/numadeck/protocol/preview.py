@@ -35,7 +35,7 @@ class Preview(msgspec.Struct, frozen=True):
         if self.settings.calibrate and calibratable(self.review.plan):
             setup["quant"] += " calibrated"
         return {
-            "device": self.device.name,
+            "device": ",".join(self.device.names),
             "backend": self.device.backend,
             **setup,
             "placement": self.settings.placement,

@@ -3,12 +3,13 @@
 from numadeck.architectures.summary import ModelSummary
 from numadeck.checkpoints.choices import ModelChoice
 from numadeck.checkpoints.library_entry import LibraryEntry
-from numadeck.hardware.abilities import ABILITIES
+from numadeck.hardware.abilities import ABILITIES, Abilities
 from numadeck.hardware.advice import Advice
 from numadeck.hardware.device_report import DeviceCard, DeviceReport
 from numadeck.hardware.devices import ResolvedDevice
 from numadeck.hardware.machine import Node, Topology
 from numadeck.planning.ceiling import Bandwidth, Ceiling, Link, decode_ceiling
+from numadeck.planning.division_review import DivisionOption, DivisionReview
 from numadeck.planning.fit import Pool, by_memory_node, shard_weight_bytes
 from numadeck.planning.placement import Placement, Residency
 from numadeck.planning.plan import CachePlan, LoadPlan, Shard, WeightPlan
@@ -18,6 +19,7 @@ from numadeck.planning.shards import MAX_THREADS, describe_shards
 __all__ = [
     "ABILITIES",
     "MAX_THREADS",
+    "Abilities",
     "Advice",
     "Bandwidth",
     "CachePlan",
@@ -25,6 +27,8 @@ __all__ = [
     "Choice",
     "DeviceCard",
     "DeviceReport",
+    "DivisionOption",
+    "DivisionReview",
     "FormatOption",
     "LibraryEntry",
     "Link",

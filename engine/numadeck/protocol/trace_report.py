@@ -26,6 +26,7 @@ class TimedOperation(msgspec.Struct, frozen=True):
     part: PartName
     seconds: float  # From the barrier before it to its last; the median over tokens.
     read_bytes: int
+    place: str = ""  # Which part of a divided model runs it.
 
 
 class Finding(msgspec.Struct, frozen=True):
@@ -48,6 +49,7 @@ class Lane(msgspec.Struct, frozen=True):
     node: int
     name: str
     marks: tuple[tuple[int, int, int], ...]  # Operation, and when it reached and left a barrier.
+    is_device: bool = False  # A torch part of a divided model, which belongs to no node.
 
 
 class TraceReport(msgspec.Struct, frozen=True):

@@ -106,8 +106,9 @@ def adapt_profile(
     """
     settings, cpus = profile.settings, topology.limits.cpus
     misfits: dict[str, str] = {}
-    if settings.device not in ("auto", "cpu", *devices, *(name.split(":")[0] for name in devices)):
-        misfits["device"] = f"there is no {settings.device}"
+    known = {"auto", "cpu", *devices, *(name.split(":")[0] for name in devices)}
+    if missing := [name for name in settings.device.split(",") if name not in known]:
+        misfits["device"] = f"there is no {' or '.join(missing)}"
         if settings.memory_fraction:
             misfits["memory_fraction"] = f"it was meant for {settings.device}"
     if settings.isa not in ("auto", *isas):

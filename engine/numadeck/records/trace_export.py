@@ -8,14 +8,15 @@ import msgspec
 from numadeck.protocol.trace_report import Stretch, TraceReport
 from numadeck.storage import write_atomically
 
+_DEVICES = 1 << 16  # A process beyond those of any node.
+
 
 def export_trace(report: TraceReport, path: Path) -> None:
     """Each node is a process, and each worker a thread."""
     events = list(_thread(1, "Host", 1, "scheduler", report.host))
     for at, lane in enumerate(report.lanes):
-        events += _thread(
-            2 + lane.node, f"Node {lane.node}", 2 + at, lane.name, report.stretches(lane)
-        )
+        process = (_DEVICES, "Devices") if lane.is_device else (2 + lane.node, f"Node {lane.node}")
+        events += _thread(*process, 2 + at, lane.name, report.stretches(lane))
     about = {"model": report.model, "depth": report.depth}
     write_atomically(path, msgspec.json.encode({"traceEvents": events, "otherData": about}))
 

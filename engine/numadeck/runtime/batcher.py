@@ -158,7 +158,7 @@ class Batcher:
             hidden = request.wants_hidden or (drafts_from_hidden and len(rows) > 0)
             hidden |= self._follower(request) is not None
             spans.append(self.seating.cache.span(sequence, part.inputs, rows, hidden))
-            spans[-1].second_text = request.second_text
+            spans[-1].second_text, spans[-1].shortlist = request.second_text, request.shortlist
         return self.backend.run(spans, stop)
 
     def _absorb(self, part: _Part, output: Output) -> bool:

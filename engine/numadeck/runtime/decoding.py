@@ -58,6 +58,8 @@ class Decoding(Request[Piece]):
         self._vocabulary = vocabulary
         self._stop_tokens = stop_tokens
         self._sampler = Sampler(sampling, prompt, sorted(suppressed))
+        if constraint is None and (count := self._sampler.shortlist):
+            self.shortlist = count, vocabulary
         self._chosen: list[tuple[int, Floats]] = []
         self._first_token_s = 0.0
         self.hidden: Floats | None = None  # The state that predicted the last token.
@@ -91,10 +93,13 @@ class Decoding(Request[Piece]):
             return len(inputs)
         # Rows beyond the tokenizer's vocabulary are padding, with no text.
         rows = output.logits[:, : self._vocabulary]
-        for row, guess in zip(rows, [*inputs[known:], None], strict=True):
+        for at, (row, guess) in enumerate(zip(rows, [*inputs[known:], None], strict=True)):
             mask = self._constraint(self.tokens[self.prompt_length :]) if self._constraint else None
             started = time.perf_counter_ns()
-            token = self._sampler.sample(row, mask)
+            if output.tokens is None:
+                token = self._sampler.sample(row, mask)
+            else:
+                token = self._sampler.sample_among(output.tokens[at], row)
             self.sampled_ns = started, time.perf_counter_ns()
             self.tokens.append(token)
             self._chosen.append((token, row))

@@ -73,7 +73,7 @@ class Models:
                 freed = credit_for(review.plan, left, review.draft)
                 nodes.update(freed.node_bytes)
                 devices.update(freed.device_bytes)
-            elif review.plan.device == "cpu":
+            else:
                 nodes.subtract(_untouched_bytes(runner))
         return Credit(dict(nodes), dict(devices))
 
@@ -81,7 +81,7 @@ class Models:
 def _untouched_bytes(runner: Runner) -> Counter[int]:
     review, sizes = runner.preview.review, Counter[int]()
     for plan, share in ((review.plan, runner.untouched_share), (review.draft, 1.0)):
-        if plan:
-            sizes.update(by_memory_node(plan, (int(share * n) for n in plan.cache.shard_bytes)))
-            sizes.update(by_memory_node(plan, plan.scratch_bytes))
+        for part in (each for each in (plan.each_part if plan else ()) if each.device == "cpu"):
+            sizes.update(by_memory_node(part, (int(share * n) for n in part.cache.shard_bytes)))
+            sizes.update(by_memory_node(part, part.scratch_bytes))
     return sizes

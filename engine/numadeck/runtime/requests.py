@@ -44,6 +44,7 @@ class Request(ABC, Generic[Item]):
     wants_hidden = False
     branch_at = 0  # Where a later prompt is expected to part from this one.
     second_text: int | None = None  # Where the second text of a pair begins.
+    shortlist: tuple[int, int] | None = None  # As a span's.
 
     def __init__(self, tokens: Sequence[int]) -> None:
         self.tokens = list(tokens)

@@ -3,12 +3,13 @@
 import random
 from collections import Counter
 from collections.abc import Sequence
+from functools import partial
 
 import numpy as np
 from numpy.typing import NDArray
 
 from numadeck import _native
-from numadeck.arrays import Floats
+from numadeck.arrays import Floats, TokenIds
 from numadeck.errors import NumericError, PromptError
 from numadeck.settings.sampling import Sampling
 
@@ -18,6 +19,8 @@ TokenMask = NDArray[np.int32]
 
 _GREEDY_BELOW = 1e-6
 _LARGEST_COUNT = (1 << 31) - 1
+_TIES = 16  # Tokens that may tie with the last of the top k, which then count too.
+_MOST_LISTED = 512
 _FASTEST_ISA = _native.supported_isas()[0]
 
 
@@ -35,21 +38,30 @@ class Sampler:
         *,
         isa: str = _FASTEST_ISA,
     ) -> None:
-        self._native = _native.Sampler(
-            0.0 if sampling.temperature < _GREEDY_BELOW else float(sampling.temperature),
+        is_greedy = sampling.temperature < _GREEDY_BELOW
+        rules = partial(
+            _native.Sampler,
+            0.0 if is_greedy else float(sampling.temperature),
             min(int(sampling.top_k), _LARGEST_COUNT),
             float(sampling.top_p),
             float(sampling.min_p),
             float(sampling.repetition_penalty),
             [] if sampling.repetition_penalty == 1 else _possible(prompt),
-            _possible(suppressed),
-            isa,
         )
+        self._suppressed = _possible(suppressed)
+        self._native = rules(self._suppressed, isa)
         self._sampling, self._counts = sampling, Counter[int]()
         self._adjusts = any(
             (sampling.logit_bias, sampling.presence_penalty, sampling.frequency_penalty)
         )
         self._offsets: Floats | None = None
+        # How many of the best logits decide a token, or 0 if all are needed.
+        best = 1 if is_greedy else sampling.top_k
+        is_plain = not self._adjusts and sampling.repetition_penalty == 1
+        count = best + len(self._suppressed) + _TIES
+        is_short = is_plain and sampling.logprobs is None and best > 0 and count <= _MOST_LISTED
+        self.shortlist = count if is_short else 0
+        self._among = rules([], isa) if is_short else self._native
         seed = None if sampling.seed is None else int(sampling.seed) % (1 << 64)
         self._draw = random.Random(seed).random  # Unlike NumPy's, the same in every version.
         # A token takes up to two draws. Those that it leaves are the next token's.
@@ -59,20 +71,31 @@ class Sampler:
         """The next token, which from now on counts as seen."""
         if mask is not None:
             _check_mask(mask)
-        first, second = self._draws
-        try:
-            choice = self._native.sample(self._adjusted(logits), mask, first, second)
-        except OverflowError:
-            raise _not_finite() from None
-        if choice is None:
-            raise _no_token(logits, mask)
-        token, used = choice
+        token = self._choose(self._native, self._adjusted(logits), mask)
         if self._offsets is not None:
             self._counts[token] += 1
             is_new = self._counts[token] == 1
             self._offsets[token] -= (
                 self._sampling.frequency_penalty + is_new * self._sampling.presence_penalty
             )
+        return token
+
+    def sample_among(self, tokens: TokenIds, logits: Floats) -> int:
+        """The same token, from the logits of a `shortlist` of ascending tokens."""
+        if self._suppressed:
+            is_allowed = ~np.isin(tokens, self._suppressed)
+            tokens, logits = tokens[is_allowed], logits[is_allowed]
+        return int(tokens[self._choose(self._among, logits, None)])
+
+    def _choose(self, rules: _native.Sampler, logits: Floats, mask: TokenMask | None) -> int:
+        first, second = self._draws
+        try:
+            choice = rules.sample(logits, mask, first, second)
+        except OverflowError:
+            raise _not_finite() from None
+        if choice is None:
+            raise _no_token(logits, mask)
+        token, used = choice
         if used:
             self._draws = second if used == 1 else self._draw(), self._draw()
         return token

@@ -11,7 +11,6 @@ from numadeck.checkpoints.library import scan_library
 from numadeck.checkpoints.stored.sentence_modules import sigmoid
 from numadeck.errors import FitError
 from numadeck.hardware import compiling, device_report
-from numadeck.hardware.topology import read_topology
 from numadeck.loading.choosing import fit_choices
 from numadeck.loading.library import with_support
 from numadeck.loading.rating import rate_models
@@ -135,9 +134,9 @@ def _prove_placement(state: EngineState, job: Job, command: commands.ProvePlacem
 
 
 def _probe_bandwidth(state: EngineState, job: Job, command: commands.ProbeBandwidth) -> Result:
-    from numadeck.backends.native.bandwidth import probe_bandwidth
+    from numadeck.backends.bandwidth import measure_bandwidth
 
-    return events.BandwidthProbed(probe_bandwidth(read_topology(), job))
+    return events.BandwidthProbed(measure_bandwidth(command.devices, job))
 
 
 def _device_action(state: EngineState, job: Job, command: commands.DeviceAction) -> Result:

@@ -1,7 +1,7 @@
 """Measured samples for the live charts."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 from numadeck.errors import DeviceError
 from numadeck.hardware.device_report import DeviceSample, sample_device
@@ -26,7 +26,7 @@ class Telemetry:
         self._send = send
         self._totals = state.meter.totals
         self._replies: dict[int, Totals] = {}
-        self._device: str | None = None
+        self._devices: dict[str, None] = {}
         self._silent_devices: set[str] = set()
         topology = state.topology
         limit = topology.limits.memory_limit_bytes
@@ -52,12 +52,14 @@ class Telemetry:
         totals = self._state.meter.totals
         work, self._totals = totals.since(self._totals), totals
         node_bytes = self._state.memory.sample()
+        devices = tuple(self._sample_devices())
         return Sample(
             time_s=time.time(),
             resident_bytes=sum(node_bytes.values()),
             node_bytes=node_bytes,
             limit_bytes=self._limit_bytes,
-            device=self._sample_device(),
+            device=devices[0] if devices else None,
+            further_devices=devices[1:],
             prefill_tps=work.prefill_tps,
             decode_tps=work.decode_tps,
             acceptance=work.acceptance,
@@ -75,15 +77,13 @@ class Telemetry:
             if (rate := totals.since(before.get(number, Totals())).decode_tps)
         }
 
-    def _sample_device(self) -> DeviceSample | None:
-        """The accelerator last used, so that the chart also shows it being emptied."""
-        if (review := self._state.review) and review.plan.device != "cpu":
-            self._device = review.plan.device
-        if self._device is None or self._device in self._silent_devices:
-            return None
-        try:
-            return sample_device(self._device)
-        except (DeviceError, RuntimeError) as error:
-            self._silent_devices.add(self._device)
-            self._send(Log(f"{self._device} can no longer be measured: {error}"))
-            return None
+    def _sample_devices(self) -> Iterator[DeviceSample]:
+        """Every accelerator used so far, so that the chart also shows one being emptied."""
+        for part in review.plan.each_part if (review := self._state.review) else ():
+            self._devices[part.device] = None
+        for name in sorted(self._devices.keys() - self._silent_devices - {"cpu"}):
+            try:
+                yield from filter(None, [sample_device(name)])
+            except (DeviceError, RuntimeError) as error:
+                self._silent_devices.add(name)
+                self._send(Log(f"{name} can no longer be measured: {error}"))

@@ -1,6 +1,6 @@
 """The commands that measure: quality, the search, sweeps, traces and the machine itself."""
 
-from numadeck.backends.native.bandwidth import bandwidth_if_possible
+from numadeck.backends.bandwidth import bandwidth_if_possible
 from numadeck.loading.heap import release_free_memory
 from numadeck.protocol import commands, events
 from numadeck.protocol.events import Result
@@ -49,9 +49,9 @@ def run_sweep(state: EngineState, job: Job, command: commands.Sweep) -> Result:
         job.emit(events.SweepUpdated(report))
 
     # Wrong values must not cost the loaded model.
-    state.preview(sweep.itinerary(command.settings, command.request)[0].settings, job)
+    first = state.preview(sweep.itinerary(command.settings, command.request)[0].settings, job)
     state.unload(job)
-    bandwidth, recorder = bandwidth_if_possible(job), recorder_for(job)
+    bandwidth, recorder = bandwidth_if_possible(first.device.names, job), recorder_for(job)
     settings, request = command.settings, command.request
     report = sweep.sweep(settings, request, bandwidth, recorder, job, publish, state.meter)
     release_free_memory()
@@ -61,7 +61,7 @@ def run_sweep(state: EngineState, job: Job, command: commands.Sweep) -> Result:
 def trace(state: EngineState, job: Job, command: commands.Trace) -> Result:
     runner = state.models.require(command.model)
     with shared_scheduler().held(job):
-        bandwidth = command.bandwidth or bandwidth_if_possible(job)
+        bandwidth = command.bandwidth or bandwidth_if_possible(runner.preview.device.names, job)
     report = run_trace(runner, command.depth, command.tokens, bandwidth, job)
     recorder_for(job).trace(runner, report)
     return events.Traced(report)

@@ -12,6 +12,7 @@ from numadeck.settings.kinds import (
     BackendName,
     CalibrationMethod,
     CompileMode,
+    Layers,
     Pooling,
     Role,
     Store,
@@ -27,7 +28,7 @@ from numadeck.settings.names import (
     OptionalPath,
 )
 from numadeck.settings.pairs import LayoutSwitches, RoleStores
-from numadeck.settings.readers import SWITCH_WORDS, Count, OneOf, Share, Switch
+from numadeck.settings.readers import SWITCH_WORDS, Count, LayerCount, OneOf, Share, Switch
 from numadeck.settings.setting import Group, Setting, annotations_of
 from numadeck.settings.sizes import Size
 
@@ -70,7 +71,8 @@ class Settings(msgspec.Struct, frozen=True, forbid_unknown_fields=True, omit_def
     )] = None
 
     device: Annotated[str, Setting(
-        "Device", "Device", "Where the model runs: auto, cpu, cuda, cuda:N, npu, npu:N or mps.",
+        "Device", "Device", "Where the model runs: auto, cpu, cuda, cuda:N, npu, npu:N or mps. "
+        "Several GPUs, as cuda:0,cuda:1, take consecutive layers.",
         DeviceName(), "DEVICE",
     )] = "auto"
     backend: Annotated[BackendName | Auto, Setting(
@@ -179,6 +181,22 @@ class Settings(msgspec.Struct, frozen=True, forbid_unknown_fields=True, omit_def
         "of running out of memory.",
         Switch(),
     )] = False
+
+    cpu_experts: Annotated[Layers | None, Setting(
+        "Device", "Experts on the CPU", "How many layers, from the first, keep their experts on "
+        "the NUMA nodes, or all. By default the fewest that let the rest fit the GPU.",
+        LayerCount(), "LAYERS",
+    )] = None
+    device_layers: Annotated[Layers | None, Setting(
+        "Device", "Layers on the GPU", "How many layers, from the last, run on torch. The rest run "
+        "on the NUMA nodes. By default all that fit.",
+        LayerCount(), "LAYERS",
+    )] = None
+    kernels: Annotated[bool, Setting(
+        "Device", "GPU kernels", "Uses numadeck's Triton kernels and CUDA graphs where they can "
+        "run. Off leaves everything to torch's own operations.",
+        Switch(),
+    )] = True
 # fmt: on
 
 

@@ -5,6 +5,7 @@ from typing import Literal
 import msgspec
 
 Auto = Literal["auto"]
+Layers = int | Literal["all"]
 Store = Literal["split", "mirror", "first"]
 Task = Literal["generate", "embed", "classify", "reward"]
 CalibrationMethod = Literal["feedback", "quick"]

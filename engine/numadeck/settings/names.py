@@ -34,9 +34,18 @@ class DraftSource(OptionalAddress):
 
 
 class DeviceName(Reader):
-    wanted = "auto, cpu, cuda, cuda:N, npu, npu:N or mps"
+    wanted = "auto, cpu, cuda, cuda:N, npu, npu:N, mps, or several GPUs as cuda:0,cuda:1"
 
     def read(self, value: object) -> str:
+        items = value if isinstance(value, list | tuple) else str(value).split(",")
+        names = [self._one(item) for item in items]
+        kinds = {name.partition(":")[0] for name in names}
+        is_list = all(":" in name for name in names) and len(set(names)) == len(names)
+        if len(names) != 1 and not (is_list and len(kinds) == 1):
+            raise Unreadable
+        return ",".join(names)
+
+    def _one(self, value: object) -> str:
         text = "".join(word(value).split())
         if (match := re.fullmatch(r"cpu|mps|(cuda|npu)(?::([0-9]{1,4}))?", text)) is None:
             raise Unreadable

@@ -68,6 +68,13 @@ class Count(Reader):
         return whole(value, 1, self.highest)
 
 
+class LayerCount(Reader):
+    wanted = "all, or a number of layers from 0"
+
+    def read(self, value: object) -> int | str:
+        return "all" if word(value) == "all" else whole(value, 0, 1 << 16)
+
+
 class Switch(Reader):
     wanted = "on or off"
 

@@ -23,7 +23,8 @@ class ActivityCounter:
         self._program = program
         self.reads = StepReads(plan, program)
         self._workers = [(shard.node, cpu) for shard in plan.shards for cpu in shard.cpus]
-        self._shows_workers = plan.abilities.places_memory
+        # In a divided step, a device's times stand in for theirs.
+        self._shows_workers = plan.abilities.places_memory and not plan.parts
         self._counts = count_choices(program, ()).sum(0)
 
     def count(self, steps: Sequence[Observation]) -> Activity:
@@ -36,8 +37,11 @@ class ActivityCounter:
             layers = tuple(op.up.weight.layer or 0 for op in routings)
             tables = self._counts.astype("<u4"), choices[-1] > 0
             experts = ExpertUse(layers, *(table.tobytes() for table in tables))
-        rates = dict(zip(self.reads.nodes, (read / step_ns).tolist(), strict=True))
-        return Activity(self._loads(steps), rates, experts)
+        rates, nodes = (read / step_ns).tolist(), self.reads.nodes
+        on_devices = dict(zip(self.reads.devices, rates[len(nodes) :], strict=True))
+        return Activity(
+            self._loads(steps), dict(zip(nodes, rates, strict=False)), experts, on_devices
+        )
 
     def _loads(self, steps: Sequence[Observation]) -> tuple[WorkerLoad, ...]:
         totals, whole = np.zeros((2, len(self._workers))), 0
@@ -59,7 +63,8 @@ class LiveObserver:
     def __init__(self, plan: LoadPlan, program: Program) -> None:
         self._counter = ActivityCounter(plan, program)
         self._steps: deque[Observation] = deque(maxlen=_MOST_UNREAD)
-        self._due = 0.0 if plan.abilities.places_memory else float("inf")
+        # Timing would keep a device from replaying its graphs.
+        self._due = 0.0 if plan.abilities.places_memory and not plan.parts else float("inf")
 
     def wants_times(self) -> bool:
         if (now := time.monotonic()) < self._due:

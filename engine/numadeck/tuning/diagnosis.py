@@ -36,6 +36,7 @@ def diagnose(
         straggler,
         None if straggler else _waiting(report, preview),
         _host(report),
+        _division(report, preview),
         _deep_cache(report, names, preview, traffic),
         _weights(report, preview, traffic, topology),
     )
@@ -75,7 +76,7 @@ def _odd_operation(report: TraceReport, names: Sequence[OperationName]) -> Findi
 
 def _straggler(report: TraceReport, timings: Timings) -> Finding | None:
     """The one for whom the others wait: a worker, or all those of a node."""
-    if len(lanes := report.lanes) < 2:
+    if len(lanes := [lane for lane in report.lanes if not lane.is_device]) < 2:
         return None
     waits = (timings.waits() - timings.lateness()).mean(0)
     worker = int(waits.argmin())
@@ -102,11 +103,34 @@ def _straggler(report: TraceReport, timings: Timings) -> Finding | None:
 def _waiting(report: TraceReport, preview: Preview) -> Finding | None:
     if (share := _share(report, "waiting")) < _LARGE:
         return None
+    if preview.review.plan.parts:
+        return Finding(
+            f"{share:.0%} of each token is spent waiting, at barriers and at "
+            f"{preview.review.traffic.crossings} crossings between devices.",
+            "Fewer cpu_experts make fewer crossings; so does dividing by device_layers instead.",
+        )
     fewer = "fewer threads or nodes" if len(preview.review.plan.shards) > 1 else "fewer threads"
     return Finding(
         f"Workers wait at barriers for {share:.0%} of each token: its operations are too small "
         f"for {len(report.lanes)} threads, or the cores are shared.",
         f"Try {fewer}; a sweep of threads finds the knee.",
+    )
+
+
+def _division(report: TraceReport, preview: Preview) -> Finding | None:
+    if not (plan := preview.review.plan).parts:
+        return None
+    seconds = dict.fromkeys((part.label for part in plan.parts), 0.0)
+    for op in report.operations:
+        seconds[op.place] += op.seconds
+    whole = sum(seconds.values())
+    shares = ", ".join(f"{place} {own / whole:.0%}" for place, own in seconds.items())
+    is_host = plan.placed_part and max(seconds, key=seconds.__getitem__) == plan.placed_part.label
+    return Finding(
+        f"The parts take turns, with these shares of the time: {shares}.",
+        "A smaller context, or kv q8_0, would leave the GPU room for more of the model."
+        if is_host
+        else "Most of the time is the device's, so a smaller quant helps most.",
     )
 
 
@@ -157,7 +181,9 @@ def _weights(
     threads = sum(len(shard.cpus) for shard in plan.shards)
     usable = set(topology.limits.cpus)
     cores = sum(not usable.isdisjoint(c.cpus) for node in topology.nodes for c in node.cores)
-    if not plan.abilities.places_memory:
+    if plan.device != "cpu":
+        remedy = _sentence(smaller + _SHARING)
+    elif not plan.abilities.places_memory:
         remedy = "The backend native is several times faster on a CPU."
     elif threads < min(cores, topology.limits.cpu_quota or cores):
         remedy = f"Raise threads: {threads} of {cores} cores are in use."

@@ -16,7 +16,7 @@ from numadeck.backends.creation import create_backend
 from numadeck.backends.native.bandwidth import probe_bandwidth
 from numadeck.errors import FitError, StorageError
 from numadeck.formats import FORMATS, Format
-from numadeck.hardware.devices import ResolvedDevice, resolve_device
+from numadeck.hardware.devices import HOST, ResolvedDevice, resolve_device, with_other_gpus
 from numadeck.hardware.machine import Topology
 from numadeck.hardware.topology import read_topology
 from numadeck.loading.heap import release_free_memory
@@ -28,6 +28,7 @@ from numadeck.planning.estimate import (
     MachineSpeeds,
     position_bytes,
     score_products,
+    speeds_key,
 )
 from numadeck.planning.fit import check_fit
 from numadeck.planning.plan import PAGE, LoadPlan
@@ -48,15 +49,36 @@ _PATIENCE_S = 4.0  # After which no further round begins.
 
 
 def machine_speeds(settings: Settings, monitor: Monitor, *, again: bool = False) -> MachineSpeeds:
-    """Of the device and backend that the settings choose. The first call measures them."""
-    topology, device = read_topology(), resolve_device(settings)
-    if not again and (speeds := stored_speeds(topology, device, settings.isa)):
-        return speeds
-    own = Settings(device=device.name, backend=device.backend, dtype=settings.dtype)
+    """Of the device and backend that the settings choose. The first call measures them.
+
+    Where a model may be divided, that includes the host and any further GPUs.
+    """
+    topology, device = read_topology(), with_other_gpus(resolve_device(settings), settings)
+    divides = settings.cpu_experts is not None or settings.device_layers is not None
+    has_host = device.abilities.accelerates and (device.kind != "cpu" or divides)
+    found = {}
+    for each in (*device.each, *[HOST] * has_host):
+        alone = replace(each, others=())
+        speeds = None if again else stored_speeds(topology, alone, settings.isa)
+        speeds = speeds or _measure_and_store(settings, topology, alone, monitor)
+        found[speeds_key(each.backend, each.name)] = replace(speeds, beside={})
+    own = next(iter(found.values()))
+    return replace(own, beside=found) if device.abilities.accelerates else own
+
+
+def _measure_and_store(
+    settings: Settings, topology: Topology, device: ResolvedDevice, monitor: Monitor
+) -> MachineSpeeds:
+    own = Settings(isa=settings.isa, compile="off", cpu_experts=0, device_layers="all")
     try:
-        speeds = _measure(replace(own, isa=settings.isa, compile="off"), topology, device, monitor)
+        speeds = _measure(own, topology, device, monitor)
     finally:
         release_free_memory()
+    if device.kind != "cpu":
+        from numadeck.backends.torch.bandwidth import link_costs
+
+        crossing_s, link_byte_s = link_costs(device.name)
+        speeds = replace(speeds, crossing_s=crossing_s, link_byte_s=link_byte_s)
     try:
         store_speeds(speeds, topology, device, settings.isa)
     except StorageError as error:

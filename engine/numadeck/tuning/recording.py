@@ -127,7 +127,7 @@ class Recorder:
 
 
 def _with_proof(run: Run, runner: Runner) -> Run:
-    if not runner.preview.device.abilities.places_memory:
+    if not runner.preview.review.plan.placed_part:
         return run
     found = runner.prove_placement()
     proof = Proof(found.proven, found.summary, found.weights.planned, found.weights.resident)

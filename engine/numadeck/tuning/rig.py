@@ -12,6 +12,7 @@ from numadeck.loading.inspection import Inspection
 from numadeck.loading.sections import cut_windows
 from numadeck.monitor import Monitor
 from numadeck.planning.fit import Credit, credit_for
+from numadeck.planning.parts import operation_owners
 from numadeck.protocol.bench_report import BenchReport, Workload
 from numadeck.protocol.preview import Preview
 from numadeck.runtime.meter import Meter
@@ -80,7 +81,14 @@ class Rig:
         """On the start of the bundled text. Threads, nodes and batch do not change it."""
         plan = self.runner.preview.review.plan
         formats = tuple(weight.format for weight in plan.weights)
-        key = plan.backend, plan.dtype, plan.cache.format, formats, self._is_calibrated
+        key = (
+            plan.backend,
+            tuple(operation_owners(plan)),
+            plan.dtype,
+            plan.cache.format,
+            formats,
+            self._is_calibrated,
+        )
         if key not in self._divergences:
             self._divergences[key] = self._measure_divergence(tokens)
         return self._divergences[key]

@@ -38,7 +38,7 @@ class Space:
         """Those that usually matter most come first."""
         layout = self.placement, self.nodes, self.threads
         rarer = self.rarer_blocks, self.kv, self.batch, self.floats, self.backend
-        return self.parallel, self.blocks, *layout, self.draft, *rarer
+        return self.parallel, self.blocks, self.division, *layout, self.draft, *rarer
 
     def blocks(self, settings: Settings, plan: LoadPlan) -> list[Change]:
         four, *others = map(self._rounded, ("q4_0", "q8_0", "q5_k", "q4_k"))
@@ -52,6 +52,13 @@ class Space:
         """All the users at once, or ever fewer while the others wait."""
         counts = (self._users >> halvings for halvings in range(self._users.bit_length()))
         return [{"parallel": count} for count in counts] if self._users > 1 else []
+
+    def division(self, settings: Settings, plan: LoadPlan) -> list[Change]:
+        """Auto's, all experts on the host, and whole layers there, which cross only once."""
+        if not plan.parts:
+            return []
+        ways = (None, None), ("all", None), (0, None)
+        return [{"cpu_experts": experts, "device_layers": layers} for experts, layers in ways]
 
     def draft(self, settings: Settings, plan: LoadPlan) -> list[Change]:
         return [{"draft": source} for source in (None, *self._drafts)] if self._drafts else []
@@ -69,10 +76,11 @@ class Space:
 
     def batch(self, settings: Settings, plan: LoadPlan) -> list[Change]:
         """A batch beyond the measured prompt would only repeat a measurement."""
-        return [{"batch": size} for size in (64, 128, 256, 512) if size <= max(64, self._prefill)]
+        sizes = 64, 128, 256, 512, *((1024, 2048) if plan.device != "cpu" else ())
+        return [{"batch": size} for size in sizes if size <= max(64, self._prefill)]
 
     def threads(self, settings: Settings, plan: LoadPlan) -> list[Change]:
-        if plan.device != "cpu":
+        if (plan := plan.each_part[0]).device != "cpu":
             return []
         limits = self._topology.limits
         nodes = set(settings.nodes or self._topology.cpu_nodes)
@@ -90,7 +98,7 @@ class Space:
 
     def nodes(self, settings: Settings, plan: LoadPlan) -> list[Change]:
         """All of them, then ever fewer of those nearest to the roomiest."""
-        topology = self._topology
+        topology, plan = self._topology, plan.each_part[0]
         if not plan.abilities.places_memory or len(topology.cpu_nodes) == len(plan.shards) == 1:
             return []
         home = max(topology.cpu_nodes, key=lambda node: topology.node(node).memory_bytes)
@@ -102,7 +110,7 @@ class Space:
         ]
 
     def placement(self, settings: Settings, plan: LoadPlan) -> list[Change]:
-        stores = ("split", "mirror", "first") if len(plan.shards) > 1 else ()
+        stores = ("split", "mirror", "first") if len(plan.each_part[0].shards) > 1 else ()
         return [{"placement": store} for store in stores]
 
     def backend(self, settings: Settings, plan: LoadPlan) -> list[Change]:

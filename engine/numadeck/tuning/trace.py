@@ -14,6 +14,7 @@ from numadeck.errors import SettingsError
 from numadeck.hardware.topology import read_topology
 from numadeck.monitor import Monitor
 from numadeck.planning.ceiling import Bandwidth, decode_ceiling
+from numadeck.planning.parts import operation_owners
 from numadeck.planning.plan import LoadPlan
 from numadeck.planning.traffic import count_traffic
 from numadeck.protocol.trace_report import (
@@ -65,6 +66,8 @@ def run_trace(
         )
     if runner.facts.compile_mode != "off":
         monitor.warn("Compiling fuses operations, so the trace runs them uncompiled.")
+    if "CUDA graphs" in runner.facts.fast_paths:
+        monitor.warn("The trace launches operations one by one, so short ones seem slower.")
     with runner.exclusive(monitor) as backend, backend.adopt_thread():
         reply = _Reply(runner, backend, depth, monitor)
         for _ in range(_WARM_UP_STEPS):
@@ -137,6 +140,7 @@ def _report(
     for stretch in (stretch for host in hosts for stretch in host):
         seconds[stretch.part] += (stretch.end_ns - stretch.start_ns) / 1e9 / tokens
 
+    places = [plan.parts[at].label if plan.parts else "" for at in operation_owners(plan)]
     middle = int(np.argsort(np.diff(starts))[tokens // 2])
     last = firsts[middle + 1] - 1
     traffic = count_traffic(plan, program, depth + tokens // 2)
@@ -154,8 +158,8 @@ def _report(
         limit_gbps=ceiling.bytes_per_second / 1e9 if ceiling else None,
         findings=(),
         operations=tuple(
-            TimedOperation(str(name), name.part, span, int(size))
-            for name, span, size in zip(names, spans.tolist(), reads, strict=True)
+            TimedOperation(str(name), name.part, span, int(size), place)
+            for name, span, size, place in zip(names, spans.tolist(), reads, places, strict=True)
         ),
         lanes=_lanes(plan, timings.marks[last], steps[last].started_ns - starts[middle]),
         host=tuple(hosts[middle]),
@@ -186,11 +190,20 @@ def _host_stretches(
 
 
 def _lanes(plan: LoadPlan, marks: Counts, offset_ns: int) -> tuple[Lane, ...]:
-    places = [(shard.node, f"CPU {cpu}") for shard in plan.shards for cpu in shard.cpus]
-    if not plan.abilities.places_memory:
-        places = [(plan.shards[0].node, f"{plan.backend} on {plan.device}")]
-    shifted = (marks + np.array((0, offset_ns, offset_ns))).tolist()
-    return tuple(
-        Lane(node, name, tuple(map(tuple, own)))
-        for (node, name), own in zip(places, shifted, strict=True)
-    )
+    """While one part of a divided model works, the others wait."""
+    lanes, owners = [], np.array(operation_owners(plan))
+    for at, part in enumerate(plan.each_part):
+        places = [(shard.node, f"CPU {cpu}") for shard in part.shards for cpu in shard.cpus]
+        if not part.placed_part:
+            name = part.label if plan.parts else f"{plan.backend} on {plan.device}"
+            places = [(part.shards[0].node, name)]
+        shifted = marks[: len(places)] + np.array((0, offset_ns, offset_ns))
+        is_elsewhere = owners[shifted[..., 0]] != at
+        shifted[..., 1][is_elsewhere] = np.roll(shifted[..., 2], 1, axis=1)[is_elsewhere]
+        shifted[:, 0, 1] = offset_ns + marks[: len(places), 0, 1]
+        is_device = bool(plan.parts) and not part.placed_part
+        lanes += [
+            Lane(node, name, tuple(map(tuple, own)), is_device)
+            for (node, name), own in zip(places, shifted.tolist(), strict=True)
+        ]
+    return tuple(lanes)

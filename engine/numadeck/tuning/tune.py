@@ -296,8 +296,9 @@ class _Search:
         weight = 2 if self._request.goal == "prefill" else 0.5
         self._quality_tokens = tokens(probe.prefill_tps, _QUALITY_SHARE, 64, 256)
         users = self._request.concurrent
+        longest = 512 if self._rig.runner.preview.review.plan.device == "cpu" else 2048
         prefill = tokens(
-            probe.prefill_tps / users, _REPEAT_SHARE * weight, 16, 512 if users == 1 else 64
+            probe.prefill_tps / users, _REPEAT_SHARE * weight, 16, longest if users == 1 else 64
         )
         return Workload(
             users=users,

@@ -67,9 +67,14 @@ class Dashboard(QWidget):
     def _memory(self) -> tuple[str, str]:
         if (sample := self._state.telemetry.latest) is None:
             return "", ""
-        if (device := sample.device) and device.allocated_bytes:
+        used = [each for each in sample.devices if each.allocated_bytes]
+        plan = self._state.model.preview.review.plan if self._state.model else None
+        if used and plan and plan.parts:
+            host = f"+ {format_bytes(sample.resident_bytes)} host"
+            return format_bytes(sum(each.allocated_bytes for each in used)), host
+        if device := next(iter(used), None):
             peak = f"peak {format_bytes(device.peak_bytes)}" if device.peak_bytes else device.name
             return format_bytes(device.allocated_bytes), peak
         share = sample.resident_bytes / sample.limit_bytes
-        used = "<1%" if share < 0.01 else f"{share:.0%}"
-        return format_bytes(sample.resident_bytes), f"{used} of the limit"
+        part = "<1%" if share < 0.01 else f"{share:.0%}"
+        return format_bytes(sample.resident_bytes), f"{part} of the limit"

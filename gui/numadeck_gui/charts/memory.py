@@ -12,7 +12,7 @@ from numadeck.protocol.figures import round_limit
 from numadeck_gui.charts.chart import Chart, Key, pen, quarters, time_axis
 from numadeck_gui.model.state import State
 from numadeck_gui.model.telemetry import Mark
-from numadeck_gui.node_colours import node_colour
+from numadeck_gui.node_colours import device_colour, node_colour
 from numadeck_gui.shell import theme
 from numadeck_gui.widgets.text import text_width
 
@@ -22,7 +22,7 @@ class MemoryChart(Chart):
         super().__init__("Memory", "Load a model to watch each node fill.", "Since the first load")
         self._state = state
         self.areas: dict[int, Any] = {}
-        self.device_curve = self.add(pg.PlotCurveItem(connect="finite", antialias=True), 2)
+        self.device_curves: dict[str, Any] = {}
         self.utilization_curve = self.add(pg.PlotCurveItem(connect="finite", antialias=True), 1)
         self.mark_lines = self.add(pg.PlotCurveItem(connect="pairs"), 3)
         self._mark_labels: list[Any] = []
@@ -35,12 +35,17 @@ class MemoryChart(Chart):
         times = np.array([point.time_s for point in points])
         sizes = [[point.node_bytes.get(node, 0) for point in points] for node in nodes]
         stacked = np.cumsum(np.array(sizes, float), axis=0)
-        on_device = np.array([point.device_bytes for point in points], float)
+        devices = sorted({name for point in points for name in point.device_bytes})
+        on_devices = np.array(
+            [[p.device_bytes.get(name) for name in devices] for p in points], float
+        )
         utilization = np.array([point.utilization for point in points], float)
 
         left, right, ticks = time_axis(times[-1], shortest=12, longest=600)
         shown = slice(max(int(times.searchsorted(left)) - 1, 0), None)
-        peak = max(stacked[:, shown].max(initial=1), np.nan_to_num(on_device[shown]).max())
+        peak = max(
+            stacked[:, shown].max(initial=1), np.nan_to_num(on_devices[shown]).max(initial=0)
+        )
         unit, size = ("GiB", 2**30) if peak > 800 * 2**20 else ("MiB", 2**20)
         top = round_limit(1.2 * peak / size)
         self.unit.setText(unit)
@@ -61,12 +66,16 @@ class MemoryChart(Chart):
         for node, area in self.areas.items():
             area.setVisible(node in nodes)
 
-        has_device, has_load = (np.isfinite(each[shown]).any() for each in (on_device, utilization))
-        self.device_curve.setVisible(bool(has_device))
-        self.utilization_curve.setVisible(bool(has_load))
-        if has_device:
-            self.device_curve.setData(times, on_device / size, pen=pen(colours.accent, 2))
-            keys.append(Key("GPU memory", colours.tone("accent"), "line"))
+        for name, own in zip(devices, on_devices.T, strict=True):
+            if name not in self.device_curves:
+                curve = pg.PlotCurveItem(connect="finite", antialias=True)
+                self.device_curves[name] = self.add(curve, 2)
+            self.device_curves[name].setData(times, own / size, pen=pen(device_colour(name), 2))
+            keys.append(Key(name if devices[1:] else "GPU memory", device_colour(name), "line"))
+        for name, curve in self.device_curves.items():
+            curve.setVisible(name in devices)
+        has_load = bool(np.isfinite(utilization[shown]).any())
+        self.utilization_curve.setVisible(has_load)
         if has_load:
             self.utilization_curve.setData(times, utilization * top / 100, pen=pen(colours.text))
             keys.append(Key("GPU busy", colours.tone("text"), "line"))

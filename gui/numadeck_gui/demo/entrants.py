@@ -21,7 +21,7 @@ def groups(state: State, profiles: Sequence[Profile]) -> dict[str, Group]:
     """The first three of a group are its line-up. One of fewer than two cannot race alone."""
     own, preview = state.settings, state.preview
     plain = replace(own, head_quant="auto", weight_budget=None)
-    shards = preview.review.plan.shards if preview else ()
+    shards = preview.review.plan.each_part[0].shards if preview else ()
     placements = {f"{each} placement": replace(own, placement=each) for each in _STORES}
     drafts = [own.draft, "mtp" if preview and preview.summary.has_mtp else None, "lookup"]
     usual = Settings(model=own.model, adapter=own.adapter, device=own.device, context=own.context)

@@ -221,7 +221,11 @@ class Session(QObject):
         self.send(commands.Unload(), lambda _: self.replan(), title="Unloading")
 
     def measure_bandwidth(self) -> None:
-        self.send(commands.ProbeBandwidth(), self._probed, title="Measuring memory bandwidth")
+        preview = self.state.model.preview if self.state.model else self.state.preview
+        devices = preview.device.names if preview else ()
+        self.send(
+            commands.ProbeBandwidth(devices), self._probed, title="Measuring memory bandwidth"
+        )
 
     def measure_machine(self, *, again: bool = True) -> None:
         """For the estimates of the present device and backend."""
@@ -234,7 +238,7 @@ class Session(QObject):
 
     def prove_placement(self) -> None:
         model = self.state.model
-        if model and model.preview.device.abilities.places_memory:
+        if model and model.preview.review.plan.placed_part:
             self.state.is_proving = True
             self.send(commands.ProvePlacement(), self._proved, on_failure=self._proved)
 
@@ -354,6 +358,9 @@ class Session(QObject):
             f"({format_bytes(review.fit.weight_bytes)}) in {duration(facts.load_s)}{compiled}"
         )
         self.prove_placement()
+        known = {"cpu", *state.bandwidth.devices} if state.bandwidth else {"cpu"}
+        if self.preferences.measure_bandwidth and not known.issuperset(event.preview.device.names):
+            self.measure_bandwidth()  # No accelerator was known when the window opened.
         self.replan()
         self.measured.emit()
 

@@ -22,7 +22,7 @@ class ActivityWatch(QObject):
         self._is_on = False
         self.latest: Activity | None = None  # None while the model rests.
         self.experts: ExpertUse | None = None
-        self.readings: deque[dict[int, float]] = deque(maxlen=MOST_READINGS)
+        self.readings: deque[Activity] = deque(maxlen=MOST_READINGS)
         session.changed.connect(self._follow_model)
         session.requests.noticed.connect(self._notice)
 
@@ -52,5 +52,5 @@ class ActivityWatch(QObject):
         self.latest = event.activity if self._model else None
         if self.latest:
             self.experts = self.latest.experts
-            self.readings.append(self.latest.read_gbps)
+            self.readings.append(self.latest)
         self.changed.emit()

@@ -12,6 +12,9 @@ from numadeck.errors import SettingsError
 from numadeck.settings import Settings
 from numadeck.settings.parser import parse_settings
 
+# A risk that was accepted, and counts of its layers.
+_FOR_ONE_MODEL = {"overcommit": False, "cpu_experts": None, "device_layers": None}
+
 
 def differences(one: Settings, other: Settings) -> set[str]:
     names = Settings.__struct_fields__
@@ -31,9 +34,9 @@ def apply_edit(
     """Both after the edit. Raises `SettingsError` if it is not valid."""
     edited = parse_settings(values, settings)
     is_another_model = edited.model != settings.model
-    if is_another_model and "overcommit" not in values:
-        values = {**values, "overcommit": False}  # The risk was accepted for one model.
-        edited = replace(edited, overcommit=False)
+    if is_another_model:
+        values = {**_FOR_ONE_MODEL, **values}
+        edited = parse_settings(values, settings)
     if untuned is None:
         return edited, None
     untuned = replace(untuned, **{name: getattr(edited, name) for name in values})

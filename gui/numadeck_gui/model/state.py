@@ -9,6 +9,7 @@ from numadeck.protocol.machine_report import MachineReport
 from numadeck.protocol.preview import Preview
 from numadeck.protocol.remote import Remote
 from numadeck.protocol.reports import (
+    Abilities,
     Advice,
     Bandwidth,
     Ceiling,
@@ -82,6 +83,13 @@ class State:
     def device(self) -> ResolvedDevice | None:
         """What `settings` resolve to."""
         return self.machine.resolved if self.machine else None
+
+    @property
+    def abilities(self) -> Abilities | None:
+        """Of what `settings` would run on: both executors, if the model is divided."""
+        if self.device and self.device.abilities.accelerates and self.preview:
+            return self.preview.review.plan.abilities
+        return self.device.abilities if self.device else None
 
     @property
     def ceiling(self) -> Ceiling | None:

@@ -15,8 +15,8 @@ _LONGEST_INTERVAL_S = 0.3
 class MemoryPoint(NamedTuple):
     time_s: float
     node_bytes: dict[int, int]
-    device_bytes: int | None
-    utilization: float | None
+    device_bytes: dict[str, int]
+    utilization: float | None  # Of the busiest device.
 
 
 class WorkPoint(NamedTuple):
@@ -84,9 +84,9 @@ class Telemetry:
         return self.work[-1].end_s if self.work else 0.0
 
     def _add_memory(self, sample: Sample, time_s: float) -> bool:
-        device = sample.device
-        on_device = (device.reserved_bytes, device.utilization) if device else (None, None)
-        point = MemoryPoint(time_s, sample.node_bytes, *on_device)
+        reserved = {each.name: each.reserved_bytes for each in sample.devices}
+        loads = (each.utilization for each in sample.devices if each.utilization is not None)
+        point = MemoryPoint(time_s, sample.node_bytes, reserved, max(loads, default=None))
         # A level stretch needs only its two ends.
         is_level = len(self.memory) > 1 and all(
             _is_level(self.memory[at], point) for at in (-2, -1)
@@ -108,7 +108,10 @@ def _is_close(first: int, second: int) -> bool:
 def _is_level(first: MemoryPoint, second: MemoryPoint) -> bool:
     return (
         first.utilization == second.utilization
-        and _is_close(first.device_bytes or 0, second.device_bytes or 0)
+        and all(
+            _is_close(first.device_bytes.get(name, 0), size)
+            for name, size in second.device_bytes.items()
+        )
         and all(
             _is_close(size, second.node_bytes.get(node, 0))
             for node, size in first.node_bytes.items()

@@ -14,12 +14,14 @@ from numadeck_gui.link.session import Session
 from numadeck_gui.panels.form import (
     Form,
     auto_text,
+    chosen,
+    explain,
     options_of,
     section,
     why_unused,
     with_auto,
 )
-from numadeck_gui.widgets.controls import Button, Choice, Field, Option, set_available
+from numadeck_gui.widgets.controls import Button, Choice, Entry, Field, Option, set_available
 from numadeck_gui.widgets.layout import STRETCH, clear, column, grid, row
 from numadeck_gui.widgets.text import Label, Line
 
@@ -43,6 +45,13 @@ class BackendPage(QWidget):
             form.add("isa", self.isa),
             form.add("dtype", self.dtype),
         )
+        self.kernels = Choice([Option(True, "on"), Option(False, "off")])
+        self.device_layers, self.cpu_experts = Entry(), Entry()
+        dividing = (
+            form.add("device_layers", self.device_layers),
+            form.add("cpu_experts", self.cpu_experts),
+            form.add("kernels", self.kernels),
+        )
         self._reasons = Label(style="small", tone="muted", wrap=True)
         clear_cache = Button("Clear the compile cache", self._clear_cache)
         self._outcome, self._loaded = Line(), Line()
@@ -57,7 +66,7 @@ class BackendPage(QWidget):
         self._layout_note = Label(style="small", tone="muted", wrap=True)
         self.setLayout(
             column(
-                section("Execution", "", grid(fields, 3), self._reasons),
+                section("Execution", "", grid((*fields, *dividing), 3), self._reasons),
                 section("Compiling", SETTINGS["compile"].help, compiling, cache),
                 section("Weight layout", "", self._layout_note, grid(self._fields.values(), 5)),
                 STRETCH,
@@ -86,6 +95,22 @@ class BackendPage(QWidget):
         for name in ("isa", "dtype", "compile"):
             value = getattr(settings, name)
             self.form.show(name, value, why_unused(state, name) if value == "auto" else "")
+        choices = state.preview.review.choices if state.preview else {}
+        for name, entry in (
+            ("device_layers", self.device_layers),
+            ("cpu_experts", self.cpu_experts),
+        ):
+            value, choice = (
+                getattr(settings, name),
+                next((c for n, c in choices.items() if n == name), None),
+            )
+            entry.setPlaceholderText(auto_text(chosen(choice, value)))
+            text = "" if value is None else str(value)
+            self.form.show(name, text, "" if text else why_unused(state, name), explain(choice))
+        why = f"Now: {device.kernels_reason}." if device else ""
+        self.form.show(
+            "kernels", settings.kernels, why_unused(state, "kernels") * settings.kernels, why
+        )
         if device:
             reasons = (
                 f"{device.backend}: {device.backend_reason}",

@@ -11,6 +11,7 @@ from numadeck_gui.link.session import Session
 from numadeck_gui.model.carrying_over import differences
 from numadeck_gui.node_colours import node_colour
 from numadeck_gui.panels.device_dialog import DeviceDialog
+from numadeck_gui.panels.division import DivisionSlider
 from numadeck_gui.panels.form import (
     DEVICE_SETTINGS,
     Panel,
@@ -27,7 +28,8 @@ from numadeck_gui.widgets.controls import Button, Choice, Entry, Number, set_ava
 from numadeck_gui.widgets.layout import row
 from numadeck_gui.widgets.text import Line
 
-_ADVANCED = DEVICE_SETTINGS - {"device", "nodes", "threads", "placement"}
+_DIVIDING = "cpu_experts", "device_layers"
+_ADVANCED = DEVICE_SETTINGS - {"device", "nodes", "threads", "placement", *_DIVIDING}
 
 
 class DevicePanel(Panel):
@@ -37,7 +39,7 @@ class DevicePanel(Panel):
         self.more = Button("Advanced…", lambda: self.dialog.present(), kind="link")
         self.devices = ChipGrid()
         self.devices.chosen.connect(lambda device: session.edit(device=device))
-        self.why = Line()
+        self.why, self.division = Line(), DivisionSlider(session)
         self.node_cards = ChipGrid()
         self.node_cards.chosen.connect(self._toggle_node)
         self.nodes, self.threads = Entry(), Number(1, MAX_THREADS, blank="Auto")
@@ -47,7 +49,7 @@ class DevicePanel(Panel):
             self.form.add("placement", Choice(options_of("placement"))),
         )
         controls = row(*((field, 1) for field in fields), spacing=6)
-        body = self.devices, self.why, self.node_cards, controls, self.notice
+        body = self.devices, self.why, self.division, self.node_cards, controls, self.notice
         self.arrange((self.advice, self.more), *body)
 
     @cached_property
@@ -70,6 +72,7 @@ class DevicePanel(Panel):
             nodes = [self._node_face(machine.topology, node) for node in machine.topology.nodes]
             self.node_cards.show_faces(nodes, columns=min(len(nodes), 2 if len(nodes) < 3 else 4))
         self.why.show_text(*self._explanation())
+        self.division.refresh()
 
         choices = state.preview.review.choices if state.preview else {}
         nodes_choice, threads_choice = choices.get("nodes"), choices.get("threads")
@@ -95,12 +98,16 @@ class DevicePanel(Panel):
         detail = [f"{device.label}: {device.device_reason}"]
         detail += [f"{device.backend}: {device.backend_reason}"]
         detail += [f"{device.dtype}: {device.dtype_reason}"]
-        summary = f"{device.name.upper()}: {device.device_reason}"
+        if device.kind != "cpu":
+            detail += [
+                f"GPU kernels {'on' if device.has_kernels else 'off'}: {device.kernels_reason}"
+            ]
+        summary = f"{' + '.join(device.names).upper()}: {device.device_reason}"
         return joined(summary, how), None, "\n".join(detail)
 
     def _device_faces(self, machine: MachineReport) -> list[Face]:
         asked, device = self.session.state.settings.device, machine.resolved
-        name = device.name if device else asked
+        name = ",".join(device.names) if device else asked
         result = f"→ {name.upper()}" if asked == "auto" and device else "off"
         hint = "The first of CUDA, NPU, MPS and CPU that is present."
         faces = [Face("auto", "Auto", result, hint, checked=asked == "auto")]
@@ -108,14 +115,17 @@ class DevicePanel(Panel):
             title, size = card.name.upper().replace(":", " "), format_bytes(card.total_bytes)
             checked = asked != "auto" and name == card.name
             faces.append(Face(card.name, title, size, card.label, checked=checked))
-        for kind, why in machine.devices.absent.items():
+        if len(gpus := machine.devices.peer_names) > 1:
+            hint, together = "They take consecutive layers, by their free memory.", ",".join(gpus)
+            faces.append(Face(together, "GPUs", f"all {len(gpus)}", hint, checked="," in asked))
+        for kind, why in machine.devices.absent.items() if len(gpus) < 2 else ():
             reason = f"Not available: {why}."
             faces.append(Face(kind, kind.upper(), "absent", reason_against=reason))
         return faces
 
     def _node_face(self, topology: Topology, node: Node) -> Face:
         state = self.session.state
-        shards = state.preview.review.plan.shards if state.preview else ()
+        shards = state.preview.review.plan.each_part[0].shards if state.preview else ()
         own = tuple(shard for shard in shards if shard.node == node.id)
         free = f"{format_bytes(node.available_bytes)} free" if node.memory_bytes else "no memory"
         cores = counted(len(node.cores), "core")
@@ -143,7 +153,7 @@ class DevicePanel(Panel):
         if state.settings.nodes:
             return state.settings.nodes
         if state.preview and not state.is_planning:
-            return tuple(shard.node for shard in state.preview.review.plan.shards)
+            return tuple(shard.node for shard in state.preview.review.plan.each_part[0].shards)
         return state.topology.cpu_nodes if state.topology else ()
 
     def _toggle_node(self, node: int) -> None:

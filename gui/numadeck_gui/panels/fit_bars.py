@@ -1,4 +1,4 @@
-"""A bar for each node: what the plan needs of what is free."""
+"""A bar for each node and device: what the plan needs of what is free."""
 
 from PySide6.QtCore import QRectF
 from PySide6.QtGui import QPainter, QPaintEvent
@@ -6,7 +6,7 @@ from PySide6.QtWidgets import QWidget
 
 from numadeck.protocol.reports import Pool, Topology
 from numadeck.units import format_bytes
-from numadeck_gui.node_colours import node_colour
+from numadeck_gui.node_colours import device_colour, node_colour
 from numadeck_gui.shell import theme
 from numadeck_gui.widgets.bars import draw_bar
 from numadeck_gui.widgets.text import RIGHT, draw_text, text_width, tip
@@ -38,13 +38,18 @@ class FitBars(QWidget):
             f"{format_bytes(pool.needed_bytes)} of {format_bytes(pool.headroom_bytes)}"
             for pool in self.pools
         ]
-        left = min(max((text_width(pool.label, "small") for pool in self.pools), default=0), 90)
+        labels = [pool.device.upper().replace(":", " ") or pool.label for pool in self.pools]
+        left = min(max((text_width(label, "small") for label in labels), default=0), 90)
         right = max((text_width(amount, "small") for amount in amounts), default=0)
         with QPainter(self) as painter:
             for at, (pool, amount) in enumerate(zip(self.pools, amounts, strict=True)):
                 line = QRectF(0, at * _ROW, self.width(), _ROW)
-                colour = node_colour(self._topology, pool.node)
-                draw_text(painter, QRectF(0, line.top(), left, _ROW), pool.label, colour="text")
+                colour = (
+                    device_colour(pool.device)
+                    if pool.device
+                    else node_colour(self._topology, pool.node)
+                )
+                draw_text(painter, QRectF(0, line.top(), left, _ROW), labels[at], colour="text")
                 draw_text(
                     painter, line, amount, colour="muted" if pool.fits else "bad", align=RIGHT
                 )

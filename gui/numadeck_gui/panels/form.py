@@ -37,7 +37,7 @@ def _setting_of(failure: Failed) -> str:
 
 def why_unused(state: State, name: str) -> str:
     """Why a setting has no effect on the chosen backend, if it has none."""
-    return state.device.abilities.why_unused(name) if state.device else ""
+    return state.abilities.why_unused(name) if state.abilities else ""
 
 
 def section(title: str, note: str, *body: Item) -> QLayout:

@@ -48,7 +48,7 @@ class NumaPage(QWidget):
         state = self._session.state
         settings, against = state.settings, why_unused(state, "role_placement")
         plan = state.preview.review.plan if state.preview else None
-        chosen = format_cpus(shard.cpus for shard in plan.shards) if plan else ""
+        chosen = format_cpus(shard.cpus for shard in plan.each_part[0].shards) if plan else ""
         self.cpus.setPlaceholderText(auto_text("" if settings.cpus else chosen))
         unused = "" if settings.cpus else why_unused(state, "cpus")
         self.form.show("cpus", format_cpus(settings.cpus), unused)

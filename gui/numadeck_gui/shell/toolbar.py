@@ -104,9 +104,11 @@ def _status(state: State) -> tuple[str, Tone]:
         return f"Loading {short_name((state.incoming or state).settings.model)}…", "warning"
     if state.model is None:
         return "No model loaded", "muted"
-    device, shards = state.model.preview.device, state.model.preview.review.plan.shards
-    where = f"{device.name.upper()}, {device.backend}"
-    if device.abilities.places_memory:
+    plan = state.model.preview.review.plan
+    where, shards = f"{plan.device.upper()}, {plan.backend}", plan.shards
+    if plan.parts:
+        where = " + ".join(part.label.replace("cuda", "CUDA") for part in plan.parts)
+    elif plan.placed_part:
         threads = counted(sum(len(shard.cpus) for shard in shards), "thread")
         where = joined(f"CPU, {describe_shards(shards)}, {threads}", state.model.facts.isa)
     return joined(state.model_name, state.model_formats, where), "good"

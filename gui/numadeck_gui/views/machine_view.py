@@ -6,13 +6,13 @@ from PySide6.QtCore import QPointF, QRectF, Qt
 from PySide6.QtGui import QColor, QPainter, QPaintEvent, QPolygonF
 from PySide6.QtWidgets import QWidget
 
-from numadeck.protocol.activity import WorkerLoad
+from numadeck.protocol.activity import Activity, WorkerLoad
 from numadeck.protocol.figures import plain_number
 from numadeck.protocol.reports import LoadPlan
 from numadeck_gui.charts.chart import pen
 from numadeck_gui.link.watch import MOST_READINGS, ActivityWatch
 from numadeck_gui.model.state import State
-from numadeck_gui.node_colours import node_colour
+from numadeck_gui.node_colours import device_colour, node_colour
 from numadeck_gui.shell import theme
 from numadeck_gui.widgets.text import CENTRE, RIGHT, draw_text, tip
 
@@ -41,7 +41,9 @@ class MachineView(QWidget):
         if (model := self._state.model) is None:
             return
         plan = model.preview.review.plan
-        nodes = sorted({node for each in plan.shards for node in (each.node, each.memory_node)})
+        shards = plan.each_part[0].shards if plan.placed_part or not plan.parts else ()
+        nodes: list[int | str] = [*sorted({n for e in shards for n in (e.node, e.memory_node)})]
+        nodes += [part.label for part in plan.parts if not part.placed_part]
         width, height = self.width() / self.zoom + _GAP, self.height() / self.zoom + _GAP
         rows = math.ceil(len(nodes) / max(width // (_NARROWEST + _GAP), 1))
         columns = math.ceil(len(nodes) / rows)
@@ -55,20 +57,25 @@ class MachineView(QWidget):
                 )
                 self._draw_node(painter, plan, node, box)
 
-    def _draw_node(self, painter: QPainter, plan: LoadPlan, node: int, box: QRectF) -> None:
-        colour, latest = node_colour(self._state.topology, node), self._watch.latest
+    def _draw_node(self, painter: QPainter, plan: LoadPlan, node: int | str, box: QRectF) -> None:
+        """A name stands for a torch part of a divided model."""
+        latest, device = self._watch.latest, node if isinstance(node, str) else plan.device
+        is_node = isinstance(node, int) and (plan.device == "cpu" or bool(plan.parts))
+        colour = device_colour(device)
+        if is_node and isinstance(node, int):
+            colour = node_colour(self._state.topology, node)
         painter.setPen(Qt.PenStyle.NoPen)
         painter.setBrush(QColor(theme.current().raised))
         painter.drawRoundedRect(box, 8, 8)
         inside = box.adjusted(_PAD, 7, -_PAD, -_PAD)
         heading = QRectF(inside.left(), inside.top(), inside.width(), 20)
-        name = f"Node {node}" if plan.device == "cpu" else plan.device
+        name = f"Node {node}" if is_node else device
         draw_text(painter, heading, name, "strong", "text")
-        reading = f"{plain_number(latest.read_gbps.get(node, 0))} GB/s" if latest else "At rest"
+        reading = f"{plain_number(_rate(latest, node))} GB/s" if latest else "At rest"
         draw_text(painter, heading, reading, "title", colour if latest else "muted", RIGHT)
         cores = curve = inside.adjusted(0, 26, 0, 0)
         cpus = [cpu for shard in plan.shards if shard.node == node for cpu in shard.cpus]
-        if cpus and plan.abilities.places_memory:
+        if isinstance(node, int) and cpus and plan.placed_part is plan:
             if (taken := len(cpus) * _WIDEST_CORE) < inside.width() / 2:
                 cores = cores.adjusted(0, 0, taken - inside.width(), 0)
                 curve = curve.adjusted(taken + 6, 0, 0, 0)
@@ -78,7 +85,7 @@ class MachineView(QWidget):
             loads = [each for each in latest.workers if each.node == node] if latest else []
             loads = loads or [WorkerLoad(node, cpu, 0, 0) for cpu in cpus]
             self._draw_cores(painter, loads, colour, cores)
-        self._draw_reads(painter, node, colour, curve)
+        self._draw_reads(painter, node, self._limit(node if is_node else device), colour, curve)
 
     def _draw_cores(
         self, painter: QPainter, loads: list[WorkerLoad], colour: QColor, box: QRectF
@@ -100,11 +107,18 @@ class MachineView(QWidget):
                 draw_text(painter, label, f"{load.working:.0%}", "strong", "text", CENTRE)
                 draw_text(painter, label.translated(0, 14), f"CPU {load.cpu}", align=CENTRE)
 
-    def _draw_reads(self, painter: QPainter, node: int, colour: QColor, box: QRectF) -> None:
-        bandwidth, readings = self._state.bandwidth, [e.get(node, 0) for e in self._watch.readings]
-        is_host = self._state.model and self._state.model.preview.device.kind == "cpu"
-        links = bandwidth.links if bandwidth and is_host else ()
-        limit = max((e.bytes_per_second / 1e9 for e in links if e.memory_node == node), default=0)
+    def _limit(self, memory: int | str) -> float:
+        if (bandwidth := self._state.bandwidth) is None:
+            return 0
+        if isinstance(memory, str):
+            return bandwidth.devices.get(memory, 0) / 1e9
+        rates = (each.bytes_per_second for each in bandwidth.links if each.memory_node == memory)
+        return max(rates, default=0) / 1e9
+
+    def _draw_reads(
+        self, painter: QPainter, node: int | str, limit: float, colour: QColor, box: QRectF
+    ) -> None:
+        readings = [_rate(each, node) for each in self._watch.readings]
         top = 1.05 * max(limit, *readings, 1e-6)
         painter.fillRect(box, QColor(theme.current().surface))
         if len(readings) > 1:
@@ -127,3 +141,9 @@ class MachineView(QWidget):
             painter.drawLine(QPointF(box.left(), y), QPointF(box.right(), y))
             label = QRectF(box.left(), y + 1, box.width() - 5, 14)
             draw_text(painter, label, f"limit {plain_number(limit)} GB/s", align=RIGHT)
+
+
+def _rate(activity: Activity, node: int | str) -> float:
+    if isinstance(node, str):
+        return activity.device_gbps.get(node, 0)
+    return activity.read_gbps.get(node, 0)

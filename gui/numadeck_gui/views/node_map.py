@@ -49,7 +49,7 @@ class NodeMap(QWidget):
         self, topology: Topology | None, plan: LoadPlan | None, proof: Placement | None
     ) -> None:
         self._topology = topology
-        self._plan = plan if plan and plan.abilities.places_memory else None
+        self._plan = plan.placed_part if plan else None
         self._proof = proof if proof and proof.measured else None
         self._fit_height()
         self.update()

@@ -94,7 +94,7 @@ class PlacementView(QWidget):
         text, tone = _verdict(state)
         self.verdict.setText(text)
         self.verdict.set_tone(tone)
-        can_prove = state.model is not None and state.model.preview.device.abilities.places_memory
+        can_prove = state.model is not None and bool(state.model.preview.review.plan.placed_part)
         self.check.setVisible(can_prove and (state.proof is not None or not state.is_proving))
         self.nodes.show_nodes(state.topology, plan, state.proof)
         is_live = self.shows_live.isChecked() and state.model is not None
@@ -153,9 +153,12 @@ def _verdict(state: State) -> tuple[str, Tone]:
     preview = state.model.preview if state.model else state.incoming or state.preview
     if preview is None:
         return "Choose a model to see where its tensors would go.", "muted"
-    if not (device := preview.device).abilities.places_memory:
-        return f"{device.backend} places the memory on {device.label} itself.", "muted"
-    where = describe_shards(preview.review.plan.shards)
+    plan, device = preview.review.plan, preview.device
+    if plan.placed_part is None:
+        labels = " and ".join(each.label for each in device.each)
+        return f"{device.backend} places the memory on {labels} itself.", "muted"
+    devices = (part.label for part in plan.parts[1:])
+    where = " and ".join((describe_shards(plan.placed_part.shards), *devices))
     if state.model:
         asking = " Asking the kernel where the pages are…" * state.is_proving
         return f"Loaded on {where}.{asking}", "text"

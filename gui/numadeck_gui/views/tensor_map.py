@@ -1,4 +1,4 @@
-"""Layers across, tensors down, each cell divided among the nodes that hold it."""
+"""Layers across, tensors down, each cell divided among the nodes and devices that hold it."""
 
 from collections.abc import Set
 
@@ -9,7 +9,7 @@ from PySide6.QtWidgets import QToolTip, QWidget
 from numadeck.protocol.reports import LoadPlan, Placement, Residency, Topology, WeightPlan
 from numadeck.units import format_bytes
 from numadeck_gui.charts.chart import Key
-from numadeck_gui.node_colours import node_colour, shard_colours, shard_names
+from numadeck_gui.node_colours import device_colour, node_colour, shard_colours, shard_names
 from numadeck_gui.shell import theme
 from numadeck_gui.widgets.text import CENTRE, draw_text, tip
 
@@ -53,13 +53,15 @@ class TensorMap(QWidget):
         self.update()
 
     def keys(self) -> list[Key]:
-        if self._plan is None:
-            return []
-        if not self._plan.abilities.places_memory:
-            return [Key(self._plan.device, theme.current().node(None))]
-        shards = self._plan.shards
-        pairs = zip(shard_names(shards), shard_colours(self._topology, shards), strict=True)
-        return [Key(name, colour) for name, colour in pairs]
+        """One for each shard."""
+        keys = []
+        for part in self._plan.each_part if self._plan else ():
+            if part.placed_part:
+                colours = shard_colours(self._topology, part.shards)
+                keys += [Key(*each) for each in zip(shard_names(part.shards), colours, strict=True)]
+            else:
+                keys.append(Key(part.label, device_colour(part.device)))
+        return keys
 
     def event(self, event: QEvent) -> bool:
         if not isinstance(event, QHelpEvent):

@@ -62,7 +62,8 @@ class Timeline(QFrame):
             marks = np.array(lane.marks)
             edges = np.maximum.accumulate([report.host[0].end_ns, *marks[:, 1:].ravel()])
             parts = np.column_stack((codes[marks[:, 0]], np.full(len(marks), _WAITING))).ravel()
-            self.rows.append(_Row(lane.node, lane.name, edges, parts, marks[:, 0].repeat(2) % 2))
+            node = None if lane.is_device else lane.node
+            self.rows.append(_Row(node, lane.name, edges, parts, marks[:, 0].repeat(2) % 2))
         self._look(0, report.host[-1].end_ns)
 
     def zoom(self, factor: float, about: float = 0.5) -> None:
@@ -166,7 +167,7 @@ class Timeline(QFrame):
         for node, rows in groupby(self.rows[1:], lambda row: row.node):
             own = list(rows)
             height = len(own) * rise
-            if own[0].name.startswith("CPU"):
+            if own[0].name.startswith("CPU") and node is not None:
                 painter.fillRect(QRectF(13, top, 3, height - 3), node_colour(self._topology, node))
                 draw_text(painter, QRectF(21, top, 56, height - 3), f"Node {node}", colour="text")
             top += height

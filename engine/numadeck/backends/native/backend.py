@@ -4,7 +4,7 @@ import os
 import threading
 import traceback
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import cast
@@ -17,6 +17,7 @@ from numadeck.backends.backend import Backend, LoadRequest
 from numadeck.backends.batch import Batch
 from numadeck.backends.native.loading import LoadedWeight, WeightLoader
 from numadeck.backends.native.proof import Region, prove_placement
+from numadeck.backends.observing import Delay
 from numadeck.errors import CancelledError, DeviceError, EngineError, FitError
 from numadeck.monitor import Monitor
 from numadeck.planning.fit import shard_weight_bytes
@@ -26,6 +27,8 @@ from numadeck.planning.plan import LoadPlan, Shard
 # A draft model shares its target's threads: two pools would spin on each other's CPUs.
 _pools: weakref.WeakValueDictionary[tuple[Shard, ...], _native.Pool] = weakref.WeakValueDictionary()
 os.register_at_fork(after_in_child=_pools.clear)  # Threads do not survive a fork.
+
+_UNSEEN = None, False, Delay()
 
 
 @dataclass(slots=True)
@@ -131,8 +134,20 @@ class NativeBackend(Backend):
         self._loaded.decoder.copy_page(pool, source, target)
 
     def _run(self, batch: Batch, monitor: Monitor | None) -> None:
+        self.run_leg(batch, monitor, None)
+
+    def run_leg(
+        self,
+        batch: Batch,
+        monitor: Monitor | None,
+        leg: int | None,
+        arrivals: Sequence[Floats] = (),
+        departures: Sequence[Floats] = (),
+    ) -> None:
+        """One of `Program.legs`, with rows for each buffer that crosses; or the whole program."""
         has_tokens = self.program.vocabulary is not None
         decoder, seen = self._loaded.decoder, batch.observation
+        choices, is_timed, delay = (seen.choices, seen.is_timed, seen.delay) if seen else _UNSEEN
         if not decoder.step(
             [(len(s.inputs), s.position, s.pages, s.read_slot, s.write_slot) for s in batch.spans],
             cast(TokenIds, batch.inputs) if has_tokens else None,
@@ -143,7 +158,12 @@ class NativeBackend(Backend):
             batch.hidden,
             batch.stop.cell,
             monitor.check if monitor else None,
-            *((seen.choices, seen.is_timed, seen.delay) if seen else ()),
+            choices,
+            is_timed,
+            delay,
+            leg,
+            arrivals,
+            departures,
         ):
             raise CancelledError
         if seen and seen.is_timed:
@@ -187,6 +207,10 @@ class NativeBackend(Backend):
         A q8align block ends in its fp32 scale.
         """
         return self._loaded.weights.read_blocks(self._loaded.matrices[weight], item, start, stop)
+
+    def read_stack(self, weight: str, first: int, rows: Bytes) -> None:
+        """Fills `rows` likewise with whole matrices, on all threads."""
+        self._loaded.weights.read_stack(self._loaded.matrices[weight], first, rows)
 
     def observe(self, weight: str) -> None:
         """Keep the rows that a matrix multiplies from now on. Not for a router."""

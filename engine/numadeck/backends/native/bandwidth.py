@@ -3,7 +3,6 @@
 from numadeck import _native
 from numadeck.errors import FitError
 from numadeck.hardware.machine import Topology
-from numadeck.hardware.topology import read_topology
 from numadeck.monitor import Monitor
 from numadeck.planning.ceiling import Bandwidth, Link
 from numadeck.planning.plan import Shard
@@ -48,15 +47,6 @@ def probe_bandwidth(topology: Topology, monitor: Monitor, size: int | None = Non
         Link(route.node, route.memory_node, len(route.cpus), rates[route,]) for route in routes
     )
     return Bandwidth(links, rates[readers], problem)
-
-
-def bandwidth_if_possible(monitor: Monitor) -> Bandwidth | None:
-    """For work that only compares itself with the limit."""
-    try:
-        return probe_bandwidth(read_topology(), monitor)
-    except FitError as error:
-        monitor.warn(f"The limit of memory is not known. {error.cause}")
-        return None
 
 
 def _buffer_bytes(trial: tuple[Shard, ...], topology: Topology) -> int:

@@ -1,6 +1,7 @@
 """Loads a program's operations and cuts them into stages, with attention in between."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Container, Mapping, Sequence
+from dataclasses import dataclass, replace
 from itertools import groupby
 from typing import Any
 
@@ -12,13 +13,13 @@ from numadeck.backends.torch import operations, recurrence, streams
 from numadeck.backends.torch.attention import Attention
 from numadeck.backends.torch.cache import CacheFormat
 from numadeck.backends.torch.experts import RouteExperts
+from numadeck.backends.torch.fused import Fused
 from numadeck.backends.torch.heads import PrepareHeads
 from numadeck.backends.torch.loading import Loader
 from numadeck.backends.torch.operations import Operation
 from numadeck.backends.torch.spanwise import Spanwise
 from numadeck.backends.torch.sparse import AttendSparse, Choose, Remember
 from numadeck.backends.torch.stages import Stage
-from numadeck.settings import KvFormat
 
 Part = Stage | Attention | Spanwise
 Step = Operation | Attention | Spanwise
@@ -39,25 +40,39 @@ _PLAIN: dict[type, Callable[[Any, Loader], Step]] = {
 }
 
 
-def into_parts(loaded: Iterable[Step], program: Program) -> list[Part]:
+@dataclass(frozen=True, slots=True)
+class Loaded:
+    """One operation of the program."""
+
+    op: AnyOperation
+    plain: list[Step]
+    widths: Mapping[str, int]  # Of its program's buffers.
+    fused: Fused | None = None
+
+    def steps(self, dropped: Container[str]) -> list[Step]:
+        return self.plain if self.fused is None or self.fused.kernel in dropped else [self.fused]
+
+
+def into_parts(legs: Sequence[Sequence[Step]], needed: set[str]) -> list[list[Part]]:
     """A stage runs on into the next layer, so that a layer costs one call of compiled code."""
-    runs = [list(run) for _, run in groupby(loaded, _run_kind)]
-    parts: list[Part] = []
-    needed = {spec.HIDDEN, *program.outputs}
-    for run in reversed(runs):
-        steps = [step for step in run if isinstance(step, Operation)]
-        part = Stage(steps, needed) if isinstance(run[0], Operation) else run[0]
-        needed = (needed - set(part.outputs)) | set(part.inputs)
-        parts.append(part)
-    return parts[::-1]
+    kept, found = set(needed), []
+    for leg in reversed(legs):
+        parts: list[Part] = []
+        for run in reversed([list(run) for _, run in groupby(leg, _run_kind)]):
+            steps = [step for step in run if isinstance(step, Operation)]
+            part = Stage(steps, needed | kept) if isinstance(run[0], Operation) else run[0]
+            needed = (needed - set(part.outputs)) | set(part.inputs)
+            parts.append(part)
+        found.append(parts[::-1])
+    return found[::-1]
 
 
 def _run_kind(step: Step) -> bool | Attention | Spanwise:
     return step.is_static if isinstance(step, Operation) else step
 
 
-def load_steps(program: Program, loader: Loader, kv: KvFormat) -> dict[Step, int]:
-    """In order, each with the place of its operation in the program."""
+def load_operations(program: Program, loader: Loader, has_kernels: bool) -> list[Loaded]:
+    kv = loader.cache.format
     kinds, memories = list(program.caches), dict[str, Remember]()
 
     def load(op: AnyOperation) -> list[Step]:
@@ -76,4 +91,9 @@ def load_steps(program: Program, loader: Loader, kv: KvFormat) -> dict[Step, int
                 return [AttendSparse(op, memories, loader)]
         return [_PLAIN[type(op)](op, loader)]
 
-    return {step: at for at, op in enumerate(program.operations) for step in load(op)}
+    loaded = [Loaded(op, load(op), program.buffers) for op in program.operations]
+    if not has_kernels:
+        return loaded
+    from numadeck.backends.torch.kernels.operations import fuse
+
+    return [replace(each, fused=fuse(each.op, each.plain, loader)) for each in loaded]

@@ -49,7 +49,7 @@ class Attention:
         self.gather = Stage([Gather(format)], {_KEYS, _VALUES})
         self._op = op
         self._attend = fused_attention if FUSED_ATTENTION in loader.fast_paths else plain_attention
-        self._sinks = loader.vector(op.sinks).view(op.kv_heads, -1) if op.sinks else None
+        self.sinks = loader.vector(op.sinks).view(op.kv_heads, -1) if op.sinks else None
         has_one_width = op.cache.value_width in (None, op.key_width)
         is_plain = has_one_width and op.sinks is None
         self._reads_pieces = is_plain and PIECEWISE_ATTENTION in loader.fast_paths
@@ -83,8 +83,8 @@ class Attention:
             decode = self.format.decode
             pieces = [decode([plane.narrow(2, *run) for plane in self.planes]) for run in source]
         mask = reading.mask
-        if self._sinks is not None:
-            queries, pieces[0], mask = _with_sinks(self._sinks / op.scale, queries, pieces[0], mask)
+        if self.sinks is not None:
+            queries, pieces[0], mask = _with_sinks(self.sinks / op.scale, queries, pieces[0], mask)
         if len(pieces) > 1:
             result = piecewise_attention(queries, pieces, op.scale)
         elif reading.is_decoding:

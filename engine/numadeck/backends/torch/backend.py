@@ -6,22 +6,23 @@ from contextlib import ExitStack, contextmanager
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from numadeck.arrays import Floats
 from numadeck.backends.backend import Backend, LoadRequest
-from numadeck.backends.batch import Batch
+from numadeck.backends.batch import Batch, SpanError
 from numadeck.backends.solo import SoloSequence
 from numadeck.backends.torch import graphs
 from numadeck.backends.torch.compiler import Inductor, Script, compile_banned, obstacles
 from numadeck.backends.torch.fast_paths import first_line
-from numadeck.backends.torch.memory import freeing_on_failure, give_back, is_out_of_memory
+from numadeck.backends.torch.kernel_check import drop_faulty_kernels
+from numadeck.backends.torch.memory import freeing_on_failure, give_back
 from numadeck.backends.torch.network import Network
-from numadeck.backends.torch.stopwatch import Stopwatch
+from numadeck.backends.torch.replays import Replays
+from numadeck.backends.torch.transfers import Marker, current, to_host
+from numadeck.backends.torch.walk import Mailboxes, TorchWalk, fill_results
 from numadeck.errors import CancelledError, EngineError, NumadeckError
 from numadeck.hardware.compiling import requested_compile
 from numadeck.hardware.device_memory import set_memory_fraction
-from numadeck.hardware.probe import torch_module
 from numadeck.hardware.target import LACKS, target
 from numadeck.monitor import Monitor
 from numadeck.settings import CompileMode
@@ -37,10 +38,12 @@ class TorchBackend(Backend):
         self._model: Network | None = None
         self._compiler: Inductor | Script | None = None
         self._graphs: graphs.DecodeGraphs | None = None
+        self._replays: Replays | None = None
         self._warn = monitor.warn  # For steps that have no monitor of their own.
         self._undo = ExitStack()
         try:
-            self._load(request, monitor)
+            with current(self._device):
+                self._load(request, monitor)
         except BaseException as error:
             if isinstance(error, NumadeckError):
                 error.__traceback__ = None  # Its frames hold what was loaded so far.
@@ -56,7 +59,7 @@ class TorchBackend(Backend):
     @property
     def fast_paths(self) -> tuple[str, ...]:
         """The fused operations that passed their check and are in use."""
-        return self.model.fast_paths + ("CUDA graphs",) * (self._graphs is not None)
+        return self.model.fast_paths + ("CUDA graphs",) * bool(self._graphs or self._replays)
 
     def check_open(self) -> None:
         _ = self.model
@@ -67,8 +70,7 @@ class TorchBackend(Backend):
         with ExitStack() as undo:
             if self._kind == "cpu":
                 undo.enter_context(_thread_count(len(self.plan.shards[0].cpus)))
-            elif self._device.index is not None:
-                undo.enter_context(torch_module(self._kind).device(self._device.index))
+            undo.enter_context(current(self._device))
             yield
 
     @torch.inference_mode()
@@ -82,37 +84,76 @@ class TorchBackend(Backend):
 
     @torch.inference_mode()
     def multiply(self, weight: str, inputs: Floats) -> Floats:
-        with freeing_on_failure(self._device, f"multiplying by {weight}", "Give fewer inputs."):
-            return _to_host(self.model.multiply(weight, torch.tensor(inputs)))
+        doing = f"multiplying by {weight}"
+        with freeing_on_failure(self._device, doing, "Give fewer inputs."), current(self._device):
+            return to_host(self.model.multiply(weight, torch.tensor(inputs)))[0]
 
     def close(self) -> None:
         self._drop_compiler()
-        self._model = None
+        self._model = self._replays = None
         self._undo.close()
         give_back(self._device)
 
-    @torch.inference_mode()
-    def _run(self, batch: Batch, monitor: Monitor | None) -> None:
-        def check() -> None:
-            if batch.stop.is_set:
-                raise CancelledError
-            if monitor:
-                monitor.check()
-
+    @contextmanager
+    def stepping(self) -> Iterator[None]:
+        """Around a whole step."""
         remedy = "Choose a smaller batch or context, or free memory on the device."
-        with freeing_on_failure(self._device, "running the model", remedy):
-            seen = batch.observation
-            if seen and seen.is_timed:
-                inputs, stopwatch = self.model.prepare(batch), Stopwatch(seen, self._device)
-                self._fill(batch, self.model.run(inputs, check, stopwatch))
-                stopwatch.ended(len(self.program.operations))
-                seen.marks = stopwatch.marks()
-            else:
-                hidden = self._hidden_states(batch, check, monitor.warn if monitor else self._warn)
-                check()
-                self._fill(batch, hidden)
-            if seen and len(seen.choices):
-                seen.choices[:] = self.model.choices().numpy()
+        replays = self._replays
+        recorded = replays.seconds if replays else 0.0
+        with ExitStack() as undo:
+            undo.enter_context(torch.inference_mode())
+            undo.enter_context(freeing_on_failure(self._device, "running the model", remedy))
+            if compiler := self._compiler:
+                undo.enter_context(self._timing_compiles(compiler))
+                undo.enter_context(compiler.running())
+            try:
+                yield
+            except CancelledError:
+                Marker(self._device).place().wait()  # Copies to the host may be under way.
+                raise
+            finally:
+                self.compile_seconds += replays.seconds - recorded if replays else 0.0
+
+    def walk(self, batch: Batch, monitor: Monitor | None, mailboxes: Mailboxes) -> TorchWalk:
+        return TorchWalk(self.model, batch, _checker(batch, monitor), self._replays, mailboxes)
+
+    def recover(self, error: Exception, monitor: Monitor | None) -> bool:
+        """Gives up the likeliest cause of a failed step. False if nothing is left to give up."""
+        warn, why = monitor.warn if monitor else self._warn, first_line(error)
+        if isinstance(error, NumadeckError | SpanError):
+            return False
+        if self._compiler:
+            self._fall_back(error, warn)
+        elif self._replays:
+            warn(f"CUDA graphs failed on {self._device} ({why}); launching kernels one by one.")
+            self._replays = None
+        elif self.model.kernels:
+            warn(f"A Triton kernel failed on {self._device} ({why}); using the slower plain ones.")
+            self.model.drop(self.model.kernels)
+        else:
+            return False
+        return True
+
+    def _run(self, batch: Batch, monitor: Monitor | None) -> None:
+        try:
+            with self.stepping():
+                self._step(batch, monitor)
+        except Exception as error:
+            if not self.recover(error, monitor):
+                raise
+            self._run(batch, monitor)
+
+    def _step(self, batch: Batch, monitor: Monitor | None) -> None:
+        is_timed = batch.observation and batch.observation.is_timed
+        if self._graphs and len(batch.inputs) == len(batch.spans) and not is_timed:
+            _checker(batch, monitor)()
+            hidden = self._graphs.run(self._graphs.prepare(batch))[: len(batch.spans)]
+            rows = torch.tensor(batch.logit_rows, dtype=torch.int64, device=self._device)
+            fill_results(self.model, batch, hidden, rows)
+            return
+        walk = self.walk(batch, monitor, {})
+        walk.run_leg(0)
+        walk.finish()
 
     @torch.inference_mode()
     def _load(self, request: LoadRequest, monitor: Monitor) -> None:
@@ -126,8 +167,19 @@ class TorchBackend(Backend):
         remedy = "Choose a shorter context, fewer cache tokens or the q8_0 KV cache."
         with freeing_on_failure(self._device, "making the KV cache", remedy):
             self.model.allocate_pools()
-        if mode and mode != "off":
+        if self.model.has_kernels:
+            self._check_kernels(monitor)
+        elif mode and mode != "off":
             self._compile(mode, monitor)
+
+    def _check_kernels(self, monitor: Monitor) -> None:
+        started, model = time.perf_counter(), self.model
+        with freeing_on_failure(self._device, "checking the kernels", "Free memory on the device."):
+            drop_faulty_kernels(model, self.plan, model.loaded, monitor)
+        if graphs.graphs_available(self._device) and model.reads_spans_on_device:
+            self._replays = Replays(model)
+        self.shortlists = bool(model.kernels)
+        self.compile_seconds = time.perf_counter() - started
 
     def _claim_device(self, memory_fraction: float | None, monitor: Monitor) -> None:
         if self._kind == "cpu":
@@ -156,10 +208,12 @@ class TorchBackend(Backend):
                 self._compiler = Script(model.stages)
             else:
                 self._compiler = Inductor(model.stages + model.gathers, self._kind)
-                if graphs.graphs_available(self._device) and model.is_replayable:
+                is_replayable = model.is_replayable and not self.program.legs
+                if graphs.graphs_available(self._device) and is_replayable:
                     self._graphs = graphs.DecodeGraphs(model, self.plan)
             with self._compiler.warming_up():
-                self._warm_up(monitor)
+                if not self.program.legs:  # A part cannot step alone; it compiles when it runs.
+                    self._warm_up(monitor)
         except NumadeckError:
             raise
         except Exception as error:
@@ -180,26 +234,6 @@ class TorchBackend(Backend):
                 sequence.rollback(0)
         monitor.progress("Compiling", len(_WARM_UP_STEPS), len(_WARM_UP_STEPS), "steps")
 
-    def _hidden_states(
-        self, batch: Batch, check: Callable[[], None], warn: Callable[[str], None]
-    ) -> Tensor:
-        model, compiler = self.model, self._compiler
-        decoding = self._graphs if len(batch.inputs) == len(batch.spans) else None
-        inputs = decoding.prepare(batch) if decoding else model.prepare(batch)
-        if compiler is None:
-            return model.run(inputs, check)
-        check()
-        try:
-            with self._timing_compiles(compiler), compiler.running():
-                if decoding:
-                    return decoding.run(inputs)[: len(batch.spans)]
-                return model.run(inputs, check)
-        except Exception as error:
-            if isinstance(error, NumadeckError) or is_out_of_memory(error):
-                raise
-            self._fall_back(error, warn)
-        return model.run(model.prepare(batch), check)
-
     @contextmanager
     def _timing_compiles(self, compiler: Inductor | Script) -> Iterator[None]:
         """Books a step that compiles or records anything as compile time."""
@@ -213,14 +247,6 @@ class TorchBackend(Backend):
         finally:
             if count() != known:
                 self.compile_seconds += time.perf_counter() - started
-
-    def _fill(self, batch: Batch, hidden: Tensor) -> None:
-        if batch.hidden is not None:
-            batch.hidden[:] = _to_host(hidden)
-        if self.program.head and self.model.head and len(batch.logit_rows):
-            rows = torch.tensor(batch.logit_rows, dtype=torch.int64, device=self._device)
-            logits = _to_host(self.model.head(hidden[rows, : self.program.hidden_size])[0])
-            np.multiply(logits, np.float32(self.program.head.scale), out=batch.logits)
 
     def _fall_back(self, error: Exception, warn: Callable[[str], None]) -> None:
         warn(f"Compiling failed, so the model runs uncompiled: {first_line(error)}")
@@ -247,5 +273,11 @@ def _thread_count(count: int) -> Iterator[None]:
             torch.set_num_threads(before)
 
 
-def _to_host(values: Tensor) -> Floats:
-    return values.cpu().float().contiguous().numpy()
+def _checker(batch: Batch, monitor: Monitor | None) -> Callable[[], None]:
+    def check() -> None:
+        if batch.stop.is_set:
+            raise CancelledError
+        if monitor:
+            monitor.check()
+
+    return check

@@ -20,6 +20,8 @@ def split_planes(blocks: Bytes, format: Format) -> Planes:
 
     if format == "q8_0":
         return raw[..., 2:].view(torch.int8), half(0)
+    if format == "q8align":
+        return raw[..., :32].view(torch.int8), raw[..., 32:].contiguous().view(torch.float32)
     if format == "q4_0":
         return raw[..., 2:], half(0)
     if format == "q4_1":
@@ -38,14 +40,14 @@ def quantize_int8(values: Tensor) -> Planes:
     return codes.to(torch.int8), scales
 
 
-def quantize(values: Floats, format: Format, importance: Floats | None) -> Planes:
+def quantize(values: Floats, format: Format, importance: Floats | None) -> Bytes:
     """With the native backend's own rounding, for all that GGUF has."""
     if format == "q8align":
-        return quantize_int8(torch.from_numpy(values))
+        codes, scales = quantize_int8(torch.from_numpy(values))
+        return torch.cat((codes.view(torch.uint8), scales.view(torch.uint8)), 2).flatten(1).numpy()
     from numadeck._native import quantize as round_to_blocks
 
-    blocks = round_to_blocks(values, format, importance)
-    return split_planes(blocks, format)
+    return round_to_blocks(values, format, importance)
 
 
 def unpack_groups(planes: Planes, format: Format, table: Tensor | None = None) -> Groups:

@@ -65,6 +65,7 @@ class CacheFormat:
         self._values = EntryFormat(format, kind.value_width, dtype) if kind.value_width else None
         self._fields = self._keys.fields + (self._values.fields if self._values else [])
         self.names = tuple(f"@field{index}" for index in range(len(self._fields)))
+        self.key_fields = len(self._keys.fields)
         self.needs_decoding = self._keys.needs_decoding
 
     def allocate(self, pages: int, device: torch.device) -> list[Tensor]:
@@ -82,7 +83,7 @@ class CacheFormat:
 
     def decode(self, fields: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
         """Keys and values. Latent attention gets whole keys for both, as kernels want one width."""
-        split = len(self._keys.fields)
+        split = self.key_fields
         keys = self._keys.decode(fields[:split])
         return keys, self._values.decode(fields[split:]) if self._values else keys
 

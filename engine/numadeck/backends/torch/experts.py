@@ -17,6 +17,11 @@ _SCORINGS: dict[spec.Scoring, Callable[[Tensor], Tensor]] = {
 }
 
 
+def listing_of(op: spec.RouteExperts) -> str:
+    """The name among a step's values of the experts that it chose: [tokens, top_k]."""
+    return f"@chosen for {op.up.weight.name}"
+
+
 class RouteExperts(NormedOperation):
     is_static = False
 
@@ -24,20 +29,21 @@ class RouteExperts(NormedOperation):
         routing = self._routing = op.routing
         named = tuple(each for each in (op.router, routing.chosen) if isinstance(each, str))
         super().__init__(op, (op.target,), loader, named)
-        self._router = op.router if isinstance(op.router, str) else Projection([op.router], loader)
-        self._selection_bias, self._expert_scales = (
+        self.router = op.router if isinstance(op.router, str) else Projection([op.router], loader)
+        self.selection_bias, self.expert_scales = (
             loader.vector(each) if each else None
             for each in (routing.selection_bias, routing.expert_scales)
         )
+        loader.stacks(op)
         self._experts = [Network(op, loader, item) for item in range(op.count)]
-        self.chosen = torch.empty(0)  # By the latest step: [tokens, top_k].
+        self.listing = listing_of(op)
 
     def __call__(self, values: Values) -> None:
-        inputs, router = self._input(values), self._router
+        inputs, router = self._input(values), self.router
         # Router logits rounded to 16 bits would tie, and send tokens to other experts.
         logits = values[router].float() if isinstance(router, str) else router(inputs.float())[0]
         chosen, weights = self._route(logits, values)
-        self.chosen = chosen
+        values[self.listing] = chosen
         if len(inputs) == 1:
             outputs = torch.cat([self._experts[index](inputs) for index in chosen[0].tolist()])
         else:
@@ -50,7 +56,7 @@ class RouteExperts(NormedOperation):
         if routing.softcap:
             logits = (logits / routing.softcap).tanh() * routing.softcap
         scores = _SCORINGS[routing.scoring](logits)
-        ranks = scores if self._selection_bias is None else scores + self._selection_bias
+        ranks = scores if self.selection_bias is None else scores + self.selection_bias
         if routing.groups > 1:
             groups = torch.unflatten(ranks, 1, (routing.groups, -1))
             merit = groups.topk(min(2, groups.shape[2])).values.sum(2)
@@ -61,8 +67,8 @@ class RouteExperts(NormedOperation):
         weights = scores.gather(1, chosen)
         if routing.renormalize:
             weights = weights / (weights.sum(1, keepdim=True) + 1e-20)
-        if self._expert_scales is not None:
-            weights = weights * self._expert_scales[chosen]
+        if self.expert_scales is not None:
+            weights = weights * self.expert_scales[chosen]
         return chosen, weights
 
     def _run_grouped(self, inputs: Tensor, chosen: Tensor) -> Tensor:

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from numadeck.architectures.operations import Alibi
-from numadeck.backends.batch import Span
+from numadeck.backends.batch import Span, SpanError
 from numadeck.planning.plan import PAGE, CachePlan
 
 # Copying this many numbers of keys, and as many of values, costs about one more call of attention.
@@ -67,7 +67,7 @@ class _Sight:
         start, stop = self.first // PAGE, -(-self.end // PAGE)
         self._pages = pages = span.pages[view.pool][start:stop]
         if len(pages) < stop - start or min(pages) < 0 or max(pages) >= pool_pages:
-            raise ValueError(f"a span lacks pages for positions {self.first} to {self.end}")
+            raise SpanError(f"a span lacks pages for positions {self.first} to {self.end}")
 
     def slots(self, positions: Indices) -> Indices:
         pages = np.asarray(self._pages, np.int64)

@@ -6,6 +6,7 @@ A graph belongs to no sequence. Tokens, positions and slots are tensors, refille
 import weakref
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from typing import TypeVar
 
 import numpy as np
 import torch
@@ -20,6 +21,7 @@ from numadeck.planning.plan import LoadPlan
 # A graph's shapes are fixed, so it attends over a multiple of this and is then recorded anew.
 _LENGTH_STEP = 256
 
+T = TypeVar("T")
 Work = Callable[[], Tensor]
 
 
@@ -37,7 +39,7 @@ class _Graph:
 
 
 class DecodeGraphs:
-    """Runs steps of one-token spans, with a graph for each power of two of their number."""
+    """For compiled stages: steps of one-token spans, a graph for each power of two of them."""
 
     def __init__(self, model: Network, plan: LoadPlan) -> None:
         self.recordings = 0
@@ -53,6 +55,7 @@ class DecodeGraphs:
             batch,
             spans=[batch.spans[row] for row in rows],
             inputs=batch.inputs[rows],
+            logit_rows=rows.astype(np.int32),
             given=None if batch.given is None else batch.given[rows],
             rope_angles=[angles[rows] for angles in batch.rope_angles],
         )
@@ -93,7 +96,7 @@ class Recorder:
         self._stream: torch.cuda.Stream | None = None  # Memory is only reused within a stream.
         self._living: weakref.WeakSet[torch.cuda.CUDAGraph] = weakref.WeakSet()
 
-    def record(self, work: Work) -> Work:
+    def record(self, work: Callable[[], T]) -> Callable[[], T]:
         """A function that repeats the kernels of `work` on the same memory."""
         with torch.cuda.device(self._device):
             stream = self._stream = self._stream or torch.cuda.Stream()  # type: ignore[no-untyped-call]
@@ -109,7 +112,7 @@ class Recorder:
                 result = work()
         self._living.add(graph)
 
-        def replay() -> Tensor:
+        def replay() -> T:
             graph.replay()
             return result
 

@@ -45,9 +45,9 @@ class PrepareHeads(Operation):
         self._format = format
         self._heads, self._kv_heads = op.heads, op.kv_heads
         self._key_width, self._value_width = op.key_width, op.cache.value_width
-        self._query_norm = optional_norm(op.query_norm, loader)
-        self._key_norm = optional_norm(op.key_norm, loader)
-        self._value_norm = optional_norm(op.value_norm, loader)
+        self.query_norm = optional_norm(op.query_norm, loader)
+        self.key_norm = optional_norm(op.key_norm, loader)
+        self.value_norm = optional_norm(op.value_norm, loader)
         self._partners: Tensor | None = None
         if op.rotation:
             partners = rope_partners(op.rotation, op.key_width)
@@ -56,15 +56,15 @@ class PrepareHeads(Operation):
     def __call__(self, values: Values) -> None:
         kv_heads, width = self._kv_heads, self._key_width
         queries = values[self.reads[0]].view(-1, kv_heads, self._heads // kv_heads, width)
-        values[QUERIES] = self._prepare(queries, self._query_norm, values, _QUERY_ROPE)
+        values[QUERIES] = self._prepare(queries, self.query_norm, values, _QUERY_ROPE)
         if len(self.writes) == 1:
             return
         keys = values[self.reads[1]].view(-1, kv_heads, 1, width)
-        keys = self._prepare(keys, self._key_norm, values, _KEY_ROPE)
+        keys = self._prepare(keys, self.key_norm, values, _KEY_ROPE)
         cached = None
         if self._value_width:
             cached = values[self.reads[2]].view(-1, kv_heads, 1, self._value_width)
-            cached = normed_heads(cached, self._value_norm)
+            cached = normed_heads(cached, self.value_norm)
         for name, field in zip(self._format.names, self._format.encode(keys, cached), strict=True):
             values[name] = field.transpose(0, 2)  # As the planes are.
 

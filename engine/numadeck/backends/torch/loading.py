@@ -1,17 +1,17 @@
 """Streams a plan's weights onto the device, a chunk of rows at a time."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
+from functools import partial
+from typing import TypeVar
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from numadeck.architectures.reading import block_factor, read_blocks, read_weight
+from numadeck.architectures.operations import RouteExperts
 from numadeck.architectures.weights import Weight
-from numadeck.arrays import Floats
 from numadeck.backends.backend import LoadRequest
-from numadeck.backends.torch.blocks import Planes, quantize, split_planes, unpack_groups
+from numadeck.backends.torch.blocks import Planes, split_planes, unpack_groups
 from numadeck.backends.torch.fast_paths import (
     FUSED_ATTENTION,
     FUSED_NORM,
@@ -28,9 +28,10 @@ from numadeck.backends.torch.matrices import (
     ReadableMatrix,
     ReorderedMatrix,
 )
+from numadeck.backends.torch.planes import Allocator, PlanarMatrix
+from numadeck.backends.torch.transfers import staged, upload
 from numadeck.backends.torch.unpacking import table_for
-from numadeck.checkpoints.files import ModelFiles
-from numadeck.errors import NumericError
+from numadeck.backends.torch.weight_rows import Chunk, Part, WeightRows, out_of_range
 from numadeck.formats import FORMATS
 from numadeck.hardware.accelerator import torch_dtype
 from numadeck.monitor import Monitor
@@ -38,8 +39,10 @@ from numadeck.planning.torch_footprint import Storage, padded_stride, storage_of
 from numadeck.settings import Format
 
 _CHUNK_VALUES = 1 << 20
+_DEVICE_CHUNK_VALUES = 1 << 22  # Each chunk costs an accelerator some tens of launches.
 
-Part = tuple[Weight, int]  # One matrix of a weight's stack.
+T = TypeVar("T")
+Stacks = dict[tuple[Weight, ...], PlanarMatrix]
 
 
 class Loader:
@@ -50,7 +53,8 @@ class Loader:
         self.device = torch.device(plan.device)
         self.dtype = torch_dtype(plan.dtype)
         self.buffers = program.buffers
-        self._request = request
+        self.cache = plan.cache
+        self._rows = WeightRows(request)
         self._monitor = monitor
         self._plans = {weight.name: weight for weight in plan.weights}
         self._storage = {
@@ -61,14 +65,13 @@ class Loader:
                 request.settings,
                 self.device.type,
                 plan.dtype,
+                plan.has_kernels,
             )
             for weight in program.weights
             if not weight.is_vector
         }
-        kernels = sorted({KERNEL_NAMES[s.kernel] for s in self._storage.values() if s.kernel})
-        on_cpu = [PIECEWISE_ATTENTION] if self.device.type == "cpu" else []
-        wanted = (FUSED_ATTENTION, *on_cpu, FUSED_NORM, *kernels)
-        self.fast_paths = checked_fast_paths(wanted, self.device, self.dtype, monitor)
+        self.fast_paths = self._checked_fast_paths()
+        self._stacks: dict[Weight, Stacks] = {}  # By the experts' `up`.
         self.matrices: dict[tuple[Part, ...], Matrix] = {}
         self._vectors: dict[Weight, Tensor] = {}
         self._total = sum(sum(self._plans[w.name].shard_bytes) for w in program.weights)
@@ -79,8 +82,10 @@ class Loader:
 
     def can_join(self, first: Part, second: Part) -> bool:
         """Whether two matrices are stored alike, so that one product can serve both."""
+        if (first,) in self.matrices:
+            return False  # It lies among its like, in a stack of experts.
         forms = [
-            (replace(self._storage[part[0]], rows=0), self._input_order(part))
+            (replace(self._storage[part[0]], rows=0), self._rows.input_order(part))
             for part in (first, second)
         ]
         return forms[0] == forms[1]
@@ -88,7 +93,8 @@ class Loader:
     def vector(self, weight: Weight) -> Tensor:
         """In fp32."""
         if weight not in self._vectors:
-            self._vectors[weight] = torch.tensor(self._values((weight, 0), 0, 1)[0]).to(self.device)
+            values = self._rows.values(Chunk((weight, 0), 0, 1, 0))
+            self._vectors[weight] = torch.tensor(values[0]).to(self.device)
             self._advance((weight, 0), 1, 1)
         return self._vectors[weight]
 
@@ -98,17 +104,65 @@ class Loader:
         if key not in self.matrices:
             stored = self._storage[parts[0][0]]
             is_plain = FORMATS[stored.format].is_plain
-            matrix = (self._plain if is_plain else self._packed)(key, stored)
-            if order := self._input_order(parts[0]):
-                matrix = ReorderedMatrix(matrix, torch.tensor(order, device=self.device))
-            self.matrices[key] = matrix
+            load = self._planar if stored.is_planar else self._plain if is_plain else self._packed
+            self._keep(key, load(key, stored))
         return self.matrices[key]
+
+    def stacks(self, op: RouteExperts) -> Stacks:
+        """Each kind of the experts' matrices in one piece, where they are stored for the kernels.
+
+        Gates and `up` share one if they are stored alike, and `down` comes last.
+        """
+        up = op.up.weight
+        if up not in self._stacks and self._storage[up].is_planar:
+            *wide, down = op.stacks
+            is_alike = len({self._storage[each] for each in wide}) == 1
+            groups = [tuple(wide)] if is_alike else [(each,) for each in wide]
+            self._stacks[up] = {group: self._stack(group) for group in (*groups, (down,))}
+        return self._stacks.get(up, {})
+
+    def reorders_inputs(self, op: RouteExperts) -> bool:
+        return any(self._rows.input_order((w, at)) for w in op.stacks for at in range(op.count))
 
     def readable(self, weight: Weight) -> ReadableMatrix:
         """An embedding, or a whole stack of heads."""
         matrix = self.matrix([(weight, item) for item in range(weight.count)])
         assert isinstance(matrix, ReadableMatrix)
         return matrix
+
+    def _checked_fast_paths(self) -> tuple[str, ...]:
+        kernels = sorted({KERNEL_NAMES[s.kernel] for s in self._storage.values() if s.kernel})
+        on_cpu = [PIECEWISE_ATTENTION] if self.device.type == "cpu" else []
+        wanted = (FUSED_ATTENTION, *on_cpu, FUSED_NORM, *kernels)
+        return checked_fast_paths(wanted, self.device, self.dtype, self._monitor)
+
+    def _keep(self, parts: tuple[Part, ...], matrix: Matrix) -> None:
+        if order := self._rows.input_order(parts[0]):
+            matrix = ReorderedMatrix(matrix, torch.tensor(order, device=self.device))
+        self.matrices[parts] = matrix
+
+    def _stack(self, weights: tuple[Weight, ...]) -> PlanarMatrix:
+        parts, rows = [(w, item) for w in weights for item in range(w.count)], weights[0].rows
+        stack = self._planar(parts, self._storage[weights[0]])
+        for at, part in enumerate(parts):
+            self._keep((part,), stack.narrowed(slice(at * rows, (at + 1) * rows)))
+        return stack
+
+    def _planar(self, parts: Sequence[Part], stored: Storage) -> PlanarMatrix:
+        matrix = self._unfilled(parts, partial(torch.empty, device=self.device))
+        read = self._rows.values if FORMATS[stored.format].is_plain else self._rows.blocks
+        sound = []
+        for chunk, rows in self._read(parts, lambda chunk: staged(read(chunk), self.device)):
+            matrix.fill(chunk.row, upload(rows, self.device))
+            values = matrix.read(slice(chunk.row, chunk.row + len(rows)), torch.float32)
+            sound.append((chunk.part, values.isfinite().all()))
+        _require_sound(sound, stored.format)
+        return matrix
+
+    def _unfilled(self, parts: Sequence[Part], make: Allocator) -> PlanarMatrix:
+        first, rows = parts[0][0], sum(weight.rows for weight, _ in parts)
+        format = self._storage[first].format
+        return PlanarMatrix.empty(format, rows, first.columns, make, self._factors(parts))
 
     def _plain(self, parts: Sequence[Part], stored: Storage) -> Matrix:
         assert stored.format in ("fp32", "fp16", "bf16")
@@ -117,31 +171,32 @@ class Loader:
         stride = padded_stride(inner) if stored.pad_stride else inner
         values = torch.zeros(outer, stride, dtype=torch_dtype(stored.format), device=self.device)
         values = values[:, :inner].t() if stored.transposed else values[:, :inner]
-        for part, start, stop, row in self._chunks(parts):
-            chunk = torch.from_numpy(self._values(part, start, stop)).to(values.dtype)
-            if stored.format != "fp32":
-                _check_range(chunk, part, stored.format)
-            values[row : row + len(chunk)] = chunk.to(self.device)
+        sound = []
+        for chunk, rows in self._read(parts, lambda c: staged(self._rows.values(c), self.device)):
+            own = values[chunk.row : chunk.row + len(rows)].copy_(upload(rows, self.device))
+            sound += [] if stored.format == "fp32" else [(chunk.part, own.isfinite().all())]
+        _require_sound(sound, stored.format)
         return PlainMatrix(values)
 
     def _packed(self, parts: Sequence[Part], stored: Storage) -> Matrix:
         rows = sum(self.stored_rows(weight) for weight, _ in parts)
         blocks = stored.columns // FORMATS[stored.format].block_values
         planes: Planes = ()
-        table = table_for(stored.format)
-        for part, start, stop, row in self._chunks(parts):
-            chunk = self._blocks(part, start, stop, stored.format)
+        table, sound = table_for(stored.format), []
+        for chunk, raw in self._read(parts, self._rows.blocks):
+            fields = split_planes(raw, stored.format)
             planes = planes or tuple(
                 torch.zeros(rows, blocks, field.shape[2], dtype=field.dtype, device=self.device)
-                for field in chunk
+                for field in fields
             )
-            if len(chunk) == 1:
-                _, scales, offsets = unpack_groups(chunk, stored.format, table)
-                _check_range(scales if offsets is None else scales + offsets, part, stored.format)
-            for plane, field in zip(planes, chunk, strict=True):
-                if field.is_floating_point():
-                    _check_range(field, part, stored.format)
-                plane[row : row + len(field), : field.shape[1]] = field.to(self.device)
+            floats = [field for field in fields if field.is_floating_point()]
+            if len(fields) == 1:
+                _, scales, offsets = unpack_groups(fields, stored.format, table)
+                floats = [scales if offsets is None else scales + offsets]
+            sound += [(chunk.part, each.isfinite().all()) for each in floats]
+            for plane, field in zip(planes, fields, strict=True):
+                plane[chunk.row : chunk.row + len(field), : field.shape[1]] = field.to(self.device)
+        _require_sound(sound, stored.format)
         columns = parts[0][0].columns
         if stored.kernel is None or KERNEL_NAMES[stored.kernel] not in self.fast_paths:
             return BlockMatrix(planes, stored.format, columns, self._factors(parts))
@@ -150,30 +205,25 @@ class Loader:
         return Int4Matrix(planes, stored.format, columns, self.dtype)
 
     def _factors(self, parts: Sequence[Part]) -> Tensor | None:
-        checkpoint = self._request.checkpoint
-        factors = [
-            block_factor(checkpoint, weight.sources[item])
-            if self._keeps_blocks((weight, item))
-            else 1.0
-            for weight, item in parts
-        ]
+        factors = [self._rows.factor(part) for part in parts]
         if set(factors) == {1}:
             return None
         rows = torch.tensor([self.stored_rows(weight) for weight, _ in parts])
         return torch.tensor(factors).repeat_interleave(rows).unsqueeze(1).to(self.device)
 
-    def _chunks(self, parts: Sequence[Part]) -> Iterator[tuple[Part, int, int, int]]:
-        """Row ranges of each part, with the row of the joined matrix where each belongs."""
-        offset = 0
+    def _read(self, parts: Sequence[Part], read: Callable[[Chunk], T]) -> Iterator[tuple[Chunk, T]]:
+        size = _CHUNK_VALUES if self.device.type == "cpu" else _DEVICE_CHUNK_VALUES
+        chunks, row = [], 0
         for part in parts:
-            weight = part[0]
-            step = max(1, _CHUNK_VALUES // weight.columns)
-            for start in range(0, weight.rows, step):
-                self._monitor.check()
-                stop = min(start + step, weight.rows)
-                yield part, start, stop, offset + start
-                self._advance(part, stop - start, stop)
-            offset += self.stored_rows(weight)
+            rows, step = part[0].rows, max(1, size // part[0].columns)
+            chunks += [
+                Chunk(part, at, min(at + step, rows), row + at) for at in range(0, rows, step)
+            ]
+            row += self.stored_rows(part[0])
+        for chunk, result in zip(chunks, self._rows.ahead(read, chunks), strict=True):
+            self._monitor.check()
+            yield chunk, result
+            self._advance(chunk.part, chunk.stop - chunk.start, chunk.stop)
 
     def _advance(self, part: Part, rows: int, stop: int) -> None:
         weight, item = part
@@ -183,54 +233,9 @@ class Loader:
         if (item + 1, stop) == (weight.count, weight.rows):
             self._monitor.weight_loaded(weight.name)
 
-    def _values(self, part: Part, start: int, stop: int) -> Floats:
-        weight, item = part
-        values = read_weight(self._request.checkpoint, weight, item, start, stop)
-        if not np.isfinite(values).all():
-            raise NumericError(
-                f"{weight.sources[item].tensor} holds values that are not finite.",
-                "The checkpoint is damaged; fetch or convert it again.",
-            )
-        return np.require(values, np.float32, ("C", "W"))
 
-    def _keeps_blocks(self, part: Part) -> bool:
-        """Whether the checkpoint's own blocks go to the device as they are."""
-        source, format = part[0].sources[part[1]], self._storage[part[0]].format
-        encoding = self._request.checkpoint.tensors[source.tensor].encoding
-        return source.is_as_stored and encoding == format and not FORMATS[format].is_plain
-
-    def _input_order(self, part: Part) -> list[int]:
-        """Empty for the natural order."""
-        if not self._keeps_blocks(part):
-            return []
-        order = self._request.checkpoint.input_order(part[0].sources[part[1]].tensor)
-        return [] if order is None else list(order.tolist())
-
-    def _blocks(self, part: Part, start: int, stop: int, format: Format) -> Planes:
-        weight, item = part
-        if path := self._request.rounded.get(weight.name):
-            size = FORMATS[format].row_bytes(weight.columns)
-            span = (item * weight.rows + start) * size, (stop - start) * size
-            blocks = ModelFiles(path.parent, path.name).read_array(path.name, *span)
-            return split_planes(blocks.reshape(-1, size), format)
-        if self._keeps_blocks(part):
-            blocks = read_blocks(self._request.checkpoint, weight.sources[item], start, stop)
-            return split_planes(np.require(blocks, requirements="W"), format)
-        importance = self._request.importance.get(weight.name)
-        try:
-            return quantize(self._values(part, start, stop), format, importance)
-        except OverflowError:
-            raise _out_of_range(part, format) from None
-
-
-def _check_range(values: Tensor, part: Part, format: Format) -> None:
-    if not values.isfinite().all():
-        raise _out_of_range(part, format)
-
-
-def _out_of_range(part: Part, format: Format) -> NumericError:
-    weight, item = part
-    return NumericError(
-        f"{weight.sources[item].tensor} has values that {format} cannot hold.",
-        "Load it as bf16, q8align or fp32.",
-    )
+def _require_sound(verdicts: Sequence[tuple[Part, Tensor]], format: Format) -> None:
+    """Asked at the end of a matrix, so that the host need not wait for each chunk."""
+    for part, is_finite in verdicts:
+        if not is_finite:
+            raise out_of_range(part, format)

@@ -78,7 +78,7 @@ class BlockMatrix(ReadableMatrix):
     ) -> None:
         """`factors` has one for each row."""
         super().__init__(len(planes[0]), columns, planes[0].device)
-        self._table = _table_on(format, planes[0].device)
+        self._table = table_on(format, planes[0].device)
         self._factors = factors
         self._planes = planes
         self._format = format
@@ -177,7 +177,7 @@ class ReorderedMatrix(ReadableMatrix):
 
 
 @cache
-def _table_on(format: Format, device: torch.device) -> Tensor:
+def table_on(format: Format, device: torch.device) -> Tensor:
     return table_for(format).to(device)
 
 

@@ -1,29 +1,35 @@
 """A program on a torch device: everything that it holds there, and one pass through it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from numadeck.architectures.operations import Linear
+from numadeck.architectures.operations import HIDDEN, Linear
+from numadeck.architectures.program import Leg
 from numadeck.backends.backend import LoadRequest
 from numadeck.backends.batch import Batch
-from numadeck.backends.torch.assembly import Step, into_parts, load_steps
+from numadeck.backends.torch.assembly import Step, into_parts, load_operations
 from numadeck.backends.torch.attention import Attention
-from numadeck.backends.torch.experts import RouteExperts
 from numadeck.backends.torch.feed import Feed, FeedBuilder, View
-from numadeck.backends.torch.heads import Rope
+from numadeck.backends.torch.fused import PRODUCTS, Fused, can_import_kernels
+from numadeck.backends.torch.heads import PrepareHeads, Rope
 from numadeck.backends.torch.layers import Projection
 from numadeck.backends.torch.loading import Loader
 from numadeck.backends.torch.matrices import Matrix
 from numadeck.backends.torch.operations import POSITIONS, TOKENS, Values
+from numadeck.backends.torch.span_tables import Tables
 from numadeck.backends.torch.spanwise import Spanwise
 from numadeck.backends.torch.sparse import Remember
 from numadeck.backends.torch.stages import Stage
 from numadeck.backends.torch.stopwatch import Stopwatch
+from numadeck.backends.torch.transfers import Parcel, upload
 from numadeck.monitor import Monitor
+
+LOGIT_ROWS = "@logit_rows"  # Missing when every row has logits, or none.
+_GIVEN = "@given"
 
 
 @dataclass(frozen=True, slots=True)
@@ -43,19 +49,15 @@ class Inputs:
 class Network:
     def __init__(self, request: LoadRequest, monitor: Monitor) -> None:
         program, loader = request.program, Loader(request, monitor)
-        self.device, self.dtype = loader.device, loader.dtype
-        self.fast_paths = loader.fast_paths
+        self.program, self.device, self.dtype = program, loader.device, loader.dtype
+        self.legs = program.legs or (Leg(0, len(program.operations)),)
+        self._torch_paths = loader.fast_paths
         self._cache = request.plan.cache
-        self._places = load_steps(program, loader, self._cache.format)
-        self._parts = into_parts(self._places, program)
-        self._routings = [step for step in self._places if isinstance(step, RouteExperts)]
-        self.stages = [part for part in self._parts if isinstance(part, Stage)]
-        self.attentions = [part for part in self._parts if isinstance(part, Attention)]
-        self._spanwise = [part for part in self._parts if isinstance(part, Spanwise)]
-        # Whether a decoding step runs the same kernels on the same memory, whatever its sequences.
-        self.is_replayable = not self._spanwise and all(stage.is_static for stage in self.stages)
-        self._given = {name: program.buffers[name] for name in program.given}
-        self._outputs = program.outputs
+        self.has_kernels = request.plan.has_kernels and can_import_kernels(monitor)
+        self.loaded = load_operations(program, loader, self.has_kernels)
+        plain = [step for each in self.loaded for step in each.plain]
+        self.attentions = [step for step in plain if isinstance(step, Attention)]
+        self._spanwise = [step for step in plain if isinstance(step, Spanwise)]
         self._indices = {op.routing.chosen for op in program.routings}
         # Stages within attention, which gain only from a compiler that fuses operations.
         self.gathers = [each.gather for each in self.attentions if each.format.needs_decoding]
@@ -73,8 +75,34 @@ class Network:
             for weight, _ in parts:
                 self._rows.setdefault(weight.name, (matrix, slice(start, start + weight.rows)))
                 start += loader.stored_rows(weight)
-        self._ropes = tuple({stage.rope: None for stage in self.stages if stage.rope})
-        self._views = {attention.view: attention for attention in self.attentions}
+        self.dropped: set[str] = set()
+        self.drop(())
+
+    @property
+    def fast_paths(self) -> tuple[str, ...]:
+        return self._torch_paths + self.kernels
+
+    def drop(self, kernels: Iterable[str]) -> None:
+        """Their plain twins run from now on."""
+        self.dropped.update(kernels)
+        names = dict.fromkeys(each.fused.kernel for each in self.loaded if each.fused)
+        self.kernels = tuple(name for name in names if name not in self.dropped)
+        steps = [each.steps(self.dropped) for each in self.loaded]
+        self._places = {step: at for at, own in enumerate(steps) for step in own}
+        needed = {HIDDEN, *self.program.outputs, *(n for leg in self.legs for n in leg.departures)}
+        by_leg = [
+            [step for own in steps[leg.start : leg.stop] for step in own] for leg in self.legs
+        ]
+        self._parts = into_parts(by_leg, needed)
+        parts = [part for own in self._parts for part in own]
+        self.stages = [part for part in parts if isinstance(part, Stage)]
+        self._needs = _Needs(self._places)
+        # Whether a decoding step runs the same kernels on the same memory, whatever its sequences.
+        self.is_replayable = not any(isinstance(part, Spanwise) for part in parts) and all(
+            stage.is_static for stage in self.stages
+        )
+        # The same for any depth, which attention by torch cannot offer.
+        self.reads_spans_on_device = self.is_replayable and not self._needs.views
 
     def allocate_pools(self) -> None:
         latest: dict[int, list[Tensor]] = {}
@@ -94,22 +122,42 @@ class Network:
 
     def multiply(self, weight: str, inputs: Tensor) -> Tensor:
         matrix, rows = self._rows[weight]
-        return matrix.multiply(inputs.to(self.device, self.dtype))[:, rows]
+        return self._product(inputs.to(self.device, self.dtype), matrix, None)[:, rows]
 
-    def prepare(self, batch: Batch, fixed_length: int | None = None) -> Inputs:
-        """With `fixed_length`, the shapes depend only on it and the number of one-token spans."""
+    def logits(self, hidden: Tensor) -> Tensor:
+        assert self.head is not None
+        [product] = self.head.products
+        return self._product(hidden, product.matrix, product.bias)
+
+    def parcel(
+        self, batch: Batch, tables: Tables | None = None, *, wants_all_rows: bool = False
+    ) -> Parcel:
         ranges = [np.arange(s.position, s.position + len(s.inputs)) for s in batch.spans]
-        values = {POSITIONS: torch.from_numpy(np.concatenate(ranges)).to(self.device)}
+        arrays = {name: build(batch) for name, build in (tables or self._needs.tables).items()}
+        arrays[POSITIONS] = np.concatenate(ranges)
         if batch.inputs.ndim == 1:
-            values[TOKENS] = torch.tensor(batch.inputs).to(self.device, torch.int64)
+            arrays[TOKENS] = batch.inputs.astype(np.int64)
         if batch.given is not None:
-            columns = torch.tensor(batch.given).split_with_sizes(list(self._given.values()), 1)
-            for name, given in zip(self._given, columns, strict=True):
-                dtype = torch.int64 if name in self._indices else self.dtype
-                values[name] = given.contiguous().to(self.device, dtype)
-        ropes = {r: r.tables(batch.rope_angles, self.device, self.dtype) for r in self._ropes}
+            arrays[_GIVEN] = batch.given
+        if not wants_all_rows:
+            arrays[LOGIT_ROWS] = batch.logit_rows.astype(np.int64)
+        return Parcel(arrays, self.device)
+
+    def prepare(
+        self, batch: Batch, fixed_length: int | None = None, steps: Iterable[Step] | None = None
+    ) -> Inputs:
+        """For `steps`, if not for those in use.
+
+        With `fixed_length`, the shapes depend only on it and the number of one-token spans.
+        """
+        needs = self._needs if steps is None else _Needs(steps)
+        parcel = self.parcel(batch, needs.tables)
+        values = parcel.views(upload(parcel.bytes, self.device))
+        if not self.has_kernels:  # Compilers want tensors that are no views of one another.
+            values = {name: each.clone() for name, each in values.items()}
+        ropes = {r: r.tables(batch.rope_angles, self.device, self.dtype) for r in needs.ropes}
         feeds = {}
-        for view, attention in self._views.items():
+        for view, attention in needs.views.items():
             builder = FeedBuilder(view, batch.spans, self._cache, self.device, self.dtype)
             if fixed_length:
                 feeds[view] = builder.fixed(fixed_length)
@@ -117,37 +165,80 @@ class Network:
                 feeds[view] = builder.fitted(attention.most_runs)
         return Inputs(values, ropes, feeds, batch)
 
-    def run(
-        self, inputs: Inputs, check: Callable[[], None], stopwatch: Stopwatch | None = None
-    ) -> Tensor:
-        """Extend the caches and return the final hidden states. `check` may end that early.
-
-        A stopwatch needs the operations one by one, so nothing runs compiled.
-        """
+    def run(self, inputs: Inputs, check: Callable[[], None]) -> Tensor:
+        """Extend the caches and return the final hidden states. `check` may end that early."""
         values = dict(inputs.values)
-        for part in self._parts:
+        self.run_leg(0, values, inputs, check)
+        return self.hidden(values)
+
+    def run_leg(
+        self,
+        leg: int,
+        values: Values,
+        inputs: Inputs,
+        check: Callable[[], None],
+        stopwatch: Stopwatch | None = None,
+    ) -> None:
+        """A stopwatch needs the operations one by one, so nothing runs compiled."""
+        if (given := values.pop(_GIVEN, None)) is not None:
+            widths = [self.program.buffers[name] for name in self.program.given]
+            for name, own in zip(
+                self.program.given, given.split_with_sizes(widths, 1), strict=True
+            ):
+                values[name] = self.as_value(name, own.contiguous())
+        for part in self._parts[leg]:
             check()
-            if isinstance(part, Attention):
-                part.run(values, inputs.feeds[part.view])
-                self._note_end(part, stopwatch)
-            elif isinstance(part, Spanwise):
-                part.run(values, inputs.batch.spans, inputs.batch.rope_angles)
-                self._note_end(part, stopwatch)
-            else:
+            if isinstance(part, Stage) and (stopwatch or not part.compiled):
+                for step in part.steps:
+                    check()
+                    run_step(step, values, inputs)
+                    self._note_end(step, stopwatch)
+            elif isinstance(part, Stage):
                 values.update(inputs.ropes[part.rope] if part.rope else {})
-                if stopwatch is None:
-                    part.run(values)
-                else:
-                    for step in part.steps:
-                        step(values)
-                        self._note_end(step, stopwatch)
-        outputs = [values[name] for name in self._outputs]
+                part.run(values)
+            else:
+                run_step(part, values, inputs)
+                self._note_end(part, stopwatch)
+
+    def as_value(self, name: str, rows: Tensor) -> Tensor:
+        """A buffer that comes in fp32, as operations expect it."""
+        return rows.to(torch.int64 if name in self._indices else self.dtype)
+
+    def hidden(self, values: Values) -> Tensor:
+        outputs = [values[name] for name in self.program.outputs]
         return outputs[0] if len(outputs) == 1 else torch.cat(outputs, 1)
 
-    def choices(self) -> Tensor:
-        """Of the latest step, as `Observation.choices`."""
-        return torch.cat([each.chosen.flatten() for each in self._routings]).cpu()
+    def _product(self, inputs: Tensor, matrix: Matrix, bias: Tensor | None) -> Tensor:
+        if PRODUCTS in self.kernels:
+            from numadeck.backends.torch.kernels import products, rows
+
+            return products.multiply(inputs, matrix, rows.Ending(bias), dtype=torch.float32)
+        outputs = matrix.multiply(inputs)
+        return outputs if bias is None else outputs + bias
 
     def _note_end(self, step: Step, stopwatch: Stopwatch | None) -> None:
         if stopwatch:
             stopwatch.ended(self._places[step])
+
+
+def run_step(step: Step, values: Values, inputs: Inputs) -> None:
+    if isinstance(step, Attention):
+        step.run(values, inputs.feeds[step.view])
+    elif isinstance(step, Spanwise):
+        step.run(values, inputs.batch.spans, inputs.batch.rope_angles)
+    else:
+        if isinstance(step, PrepareHeads) and step.rope:
+            values.update(inputs.ropes[step.rope])
+        step(values)
+
+
+class _Needs:
+    """What some steps must be told of a batch."""
+
+    def __init__(self, steps: Iterable[Step]) -> None:
+        own = list(steps)
+        rotating = (step for step in own if isinstance(step, PrepareHeads))
+        self.ropes = tuple({step.rope: None for step in rotating if step.rope})
+        self.views = {step.view: step for step in own if isinstance(step, Attention)}
+        fused = (step for step in own if isinstance(step, Fused))
+        self.tables = {name: build for step in fused for name, build in step.tables.items()}

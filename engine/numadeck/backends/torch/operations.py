@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from numadeck.architectures import operations as spec
+from numadeck.architectures.dividing import EXPERT_LOGITS
 from numadeck.architectures.weights import Weight
 from numadeck.backends.torch.layers import ACTIVATIONS, Normalizer, Projection, optional_norm
 from numadeck.backends.torch.loading import Loader
@@ -45,24 +46,24 @@ class Embed(Operation):
     def __init__(self, op: spec.Embed, loader: Loader) -> None:
         sources = (TOKENS, POSITIONS) if op.positions else (TOKENS,)
         super().__init__(sources, (op.target,), op.scale)
-        self._table = loader.readable(op.table)
-        self._positions = loader.readable(op.positions) if op.positions else None
+        self.table = loader.readable(op.table)
+        self.positions = loader.readable(op.positions) if op.positions else None
         self._dtype = loader.dtype
 
     def __call__(self, values: Values) -> None:
         target = self.writes[0]
-        self._store(values, target, self._table.read(values[TOKENS], self._dtype))
-        if self._positions is not None:
-            values[target] = values[target] + self._positions.read(values[POSITIONS], self._dtype)
+        self._store(values, target, self.table.read(values[TOKENS], self._dtype))
+        if self.positions is not None:
+            values[target] = values[target] + self.positions.read(values[POSITIONS], self._dtype)
 
 
 class Normalize(Operation):
     def __init__(self, op: spec.Normalize, loader: Loader) -> None:
         super().__init__((op.source,), (op.target,), accumulate=op.accumulate)
-        self._norm = Normalizer(op.norm, loader)
+        self.norm = Normalizer(op.norm, loader)
 
     def __call__(self, values: Values) -> None:
-        self._store(values, self.writes[0], self._norm(values[self.reads[0]]))
+        self._store(values, self.writes[0], self.norm(values[self.reads[0]]))
 
 
 class Multiply(Operation):
@@ -106,35 +107,40 @@ class NormedOperation(Operation):
         also_read: tuple[str, ...] = (),
     ) -> None:
         super().__init__((op.source, *also_read), targets, op.scale, op.accumulate)
-        self._norm = optional_norm(op.norm, loader)
+        self.norm = optional_norm(op.norm, loader)
 
     def _input(self, values: Values) -> Tensor:
         source = values[self.reads[0]]
-        return source if self._norm is None else self._norm(source)
+        return source if self.norm is None else self.norm(source)
 
 
 class Project(NormedOperation):
     def __init__(self, op: spec.Project, loader: Loader) -> None:
         super().__init__(op, tuple(target for target, _ in op.outputs), loader)
-        self._projection = Projection([linear for _, linear in op.outputs], loader)
+        self.projection = Projection([linear for _, linear in op.outputs], loader)
+        # A router's logits, rounded to 16 bits, would tie.
+        self.is_exact = self.writes[0].startswith(EXPERT_LOGITS)
 
     def __call__(self, values: Values) -> None:
-        inputs = self._input(values)
-        for target, result in zip(self.writes, self._projection(inputs), strict=True):
+        inputs = self._input(values).float() if self.is_exact else self._input(values)
+        for target, result in zip(self.writes, self.projection(inputs), strict=True):
             self._store(values, target, result)
 
 
 class ProjectHeads(Operation):
     def __init__(self, op: spec.ProjectHeads, loader: Loader) -> None:
         super().__init__((op.source,), (op.target,))
-        self._stack = loader.readable(op.stack)
+        self.stack = loader.readable(op.stack)
         self._heads = op.stack.count
         self._carried = op.carried
 
     def __call__(self, values: Values) -> None:
-        width = self._stack.columns
+        self.apply(values, self.stack.read(slice(None), values[self.reads[0]].dtype))
+
+    def apply(self, values: Values, unpacked: Tensor) -> None:
+        width = self.stack.columns
         heads = torch.unflatten(values[self.reads[0]], 1, (self._heads, width + self._carried))
-        matrices = torch.unflatten(self._stack.read(slice(None), heads.dtype), 0, (self._heads, -1))
+        matrices = torch.unflatten(unpacked, 0, (self._heads, -1))
         result = heads[..., :width].transpose(0, 1).bmm(matrices.transpose(1, 2)).transpose(0, 1)
         if self._carried:
             result = torch.cat((result, heads[..., width:]), 2)
@@ -147,31 +153,31 @@ class Network:
     def __init__(
         self, op: spec.FeedForward | spec.RouteExperts, loader: Loader, item: int = 0
     ) -> None:
-        self._widen = Projection([op.gate, op.up] if op.gate else [op.up], loader, item)
-        self._narrow = Projection([op.down], loader, item)
+        self.widen = Projection([op.gate, op.up] if op.gate else [op.up], loader, item)
+        self.narrow = Projection([op.down], loader, item)
         self._activation = ACTIVATIONS[op.activation]
         self._clamp = op.clamp
 
     def __call__(self, inputs: Tensor) -> Tensor:
-        wide = self._widen(inputs)
+        wide = self.widen(inputs)
         if len(wide) == 1:
-            return self._narrow(self._activation(wide[0]))[0]
+            return self.narrow(self._activation(wide[0]))[0]
         gate, up = wide
         if clamp := self._clamp:
             gate = gate.clamp(max=clamp.limit) * clamp.sharpness
             up = (up.clamp(-clamp.limit, clamp.limit) + clamp.offset) / clamp.sharpness
-        return self._narrow(self._activation(gate) * up)[0]
+        return self.narrow(self._activation(gate) * up)[0]
 
 
 class FeedForward(NormedOperation):
     def __init__(self, op: spec.FeedForward, loader: Loader) -> None:
         super().__init__(op, (op.target,), loader)
-        self._network = Network(op, loader)
-        self._output_gate = loader.vector(op.output_gate)[:, None] if op.output_gate else None
+        self.network = Network(op, loader)
+        self.output_gate = loader.vector(op.output_gate)[:, None] if op.output_gate else None
 
     def __call__(self, values: Values) -> None:
         inputs = self._input(values)
-        result = self._network(inputs)
-        if self._output_gate is not None:
-            result = result * inputs.float().mm(self._output_gate).sigmoid().to(result.dtype)
+        result = self.network(inputs)
+        if self.output_gate is not None:
+            result = result * inputs.float().mm(self.output_gate).sigmoid().to(result.dtype)
         self._store(values, self.writes[0], result)

@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from numadeck.architectures import recurrent as spec
-from numadeck.backends.batch import Span
+from numadeck.backends.batch import Span, SpanError
 from numadeck.backends.torch.layers import ACTIVATIONS, optional_norm
 from numadeck.backends.torch.loading import Loader
 from numadeck.backends.torch.operations import Values
@@ -24,48 +24,48 @@ class Slots:
 
     def __init__(self, *shape: int) -> None:
         self._shape = shape
-        self._all = torch.empty(0)
+        self.all = torch.empty(0)
 
     def allocate(self, cache: CachePlan, device: torch.device) -> None:
-        self._all = torch.empty(cache.slots, *self._shape, device=device)
+        self.all = torch.empty(cache.slots, *self._shape, device=device)
 
     def read(self, span: Span) -> Tensor:
         if not 0 <= span.write_slot != span.read_slot or (span.position and span.read_slot < 0):
-            raise ValueError("a span needs a slot to read, and another to write")
-        return self._all[span.read_slot] if span.position else self._all.new_zeros(self._shape)
+            raise SpanError("a span needs a slot to read, and another to write")
+        return self.all[span.read_slot] if span.position else self.all.new_zeros(self._shape)
 
     def write(self, span: Span, state: Tensor) -> None:
-        self._all[span.write_slot] = state
+        self.all[span.write_slot] = state
 
 
 class Window:
     """A convolution, and the inputs that it still needs."""
 
     def __init__(self, op: spec.Convolution, dilation: int, loader: Loader) -> None:
-        self._taps = loader.vector(op.weight).view(op.taps, -1)
-        self._bias = loader.vector(op.bias) if op.bias else None
-        self._activation, self._dilation = ACTIVATIONS[op.activation], dilation
+        self.taps = loader.vector(op.weight).view(op.taps, -1)
+        self.bias = loader.vector(op.bias) if op.bias else None
+        self.activation, self.dilation = op.activation, dilation
         self.slots = Slots((op.taps - 1) * dilation, op.channels)
 
     def __call__(self, inputs: Tensor, span: Span) -> Tensor:
         count, rows = len(inputs), torch.cat((self.slots.read(span), inputs.float()))
         self.slots.write(span, rows[count:])
-        windows = rows.unfold(0, count, self._dilation).transpose(1, 2)
-        sums = (windows * self._taps.unsqueeze(1)).sum(0)
-        return self._activation(sums if self._bias is None else sums + self._bias)
+        windows = rows.unfold(0, count, self.dilation).transpose(1, 2)
+        sums = (windows * self.taps.unsqueeze(1)).sum(0)
+        return ACTIVATIONS[self.activation](sums if self.bias is None else sums + self.bias)
 
 
 class Convolve(Spanwise):
     def __init__(self, op: spec.Convolve, loader: Loader) -> None:
         super().__init__((op.source, op.target if op.accumulate else None), op.target)
-        self._op, self._window = op, Window(op.convolution, op.dilation, loader)
+        self._op, self.window = op, Window(op.convolution, op.dilation, loader)
 
     def allocate(self, cache: CachePlan, device: torch.device) -> None:
-        self._window.slots.allocate(cache, device)
+        self.window.slots.allocate(cache, device)
 
     def _run_span(self, values: Values, span: Span, angles: Angles) -> Tensor:
         source = values[self._op.source]
-        result = self._window(source, span).to(source.dtype)
+        result = self.window(source, span).to(source.dtype)
         return values[self._op.target] + result if self._op.accumulate else result
 
 
@@ -73,34 +73,34 @@ class Recur(Spanwise):
     def __init__(self, op: spec.Recur, loader: Loader) -> None:
         super().__init__((op.query, op.key, op.value, op.gate, op.step, op.strength), op.target)
         self._op = op
-        self._windows = [Window(each, 1, loader) for each in op.convolutions]
-        self._rate, self._step_bias = loader.vector(op.rate)[:, None], loader.vector(op.step_bias)
-        self._skip = loader.vector(op.skip)[:, None] if op.skip else None
-        self._norm = optional_norm(op.norm, loader)
-        self._states = Slots(op.heads, op.key_width, op.value_width)
+        self.windows = [Window(each, 1, loader) for each in op.convolutions]
+        self.rate, self.step_bias = loader.vector(op.rate)[:, None], loader.vector(op.step_bias)
+        self.skip = loader.vector(op.skip)[:, None] if op.skip else None
+        self.norm = optional_norm(op.norm, loader)
+        self.states = Slots(op.heads, op.key_width, op.value_width)
         heads = torch.arange(op.heads, device=loader.device)
         group = op.heads // op.key_heads
         self._key_heads = heads % op.key_heads if op.is_tiled else heads // group
 
     def allocate(self, cache: CachePlan, device: torch.device) -> None:
-        for slots in (self._states, *(window.slots for window in self._windows)):
+        for slots in (self.states, *(window.slots for window in self.windows)):
             slots.allocate(cache, device)
 
     def _run_span(self, values: Values, span: Span, angles: Angles) -> Tensor:
         op, count = self._op, len(span.inputs)
-        sources = zip(self._windows, (op.query, op.key, op.value), strict=True)
+        sources = zip(self.windows, (op.query, op.key, op.value), strict=True)
         q, k, v = (window(values[name], span) for window, name in sources)
         q, k = (each.reshape(count, op.key_heads, -1)[:, self._key_heads] for each in (q, k))
         v = v.reshape(count, op.heads, -1)
-        raw = (values[op.step].float() + self._step_bias).view(count, op.heads, -1)
+        raw = (values[op.step].float() + self.step_bias).view(count, op.heads, -1)
         strengths = functional.softplus(raw).clamp(*op.step_range)
-        decays = op.floor * (-self._rate * raw).sigmoid() if op.floor else self._rate * strengths
+        decays = op.floor * (-self.rate * raw).sigmoid() if op.floor else self.rate * strengths
         if op.strength:
             strengths = values[op.strength].float().sigmoid().unsqueeze(2)
             q, k = (each * (each.square().sum(2, keepdim=True) + 1e-6).rsqrt() for each in (q, k))
             q = q / math.sqrt(op.key_width)
 
-        state, outputs = self._states.read(span), []
+        state, outputs = self.states.read(span), []
         size = _CHUNK if decays.shape[2] == 1 else _CHUNK_BY_CHANNEL
         parts = (
             torch.split(each.transpose(0, 1), size, 1) for each in (q, k, v, decays, strengths)
@@ -108,11 +108,11 @@ class Recur(Spanwise):
         for chunk in zip(*parts, strict=True):
             output, state = _advance(state, chunk, corrects=op.strength is not None)
             outputs.append(output)
-        self._states.write(span, state)
+        self.states.write(span, state)
 
         result = torch.cat(outputs, 1).transpose(0, 1)
-        result = result if self._skip is None else result + self._skip * v
-        result = self._norm(result) if self._norm else result
+        result = result if self.skip is None else result + self.skip * v
+        result = self.norm(result) if self.norm else result
         gate = values[op.gate]
         return (result.flatten(1) * ACTIVATIONS[op.gate_activation](gate.float())).to(gate.dtype)
 
@@ -149,7 +149,7 @@ class Average(Spanwise):
     def __init__(self, op: spec.Average, loader: Loader) -> None:
         super().__init__((op.source, op.gate), op.target)
         self._op = op
-        self._bias = loader.vector(op.bias).view(op.size, -1) if op.bias else None
+        self.bias = loader.vector(op.bias).view(op.size, -1) if op.bias else None
         # The run under way, and with overlaps the first half of the run before it.
         self._slots = Slots(2, op.width * (3 if op.overlaps else 1))
 
@@ -161,8 +161,8 @@ class Average(Spanwise):
         count, wide = source.shape
         logits = values[op.gate].float() if op.gate else torch.zeros_like(source.float())
         places = torch.arange(turn, turn + count, device=source.device)
-        if self._bias is not None:
-            logits = logits + self._bias[places % op.size]
+        if self.bias is not None:
+            logits = logits + self.bias[places % op.size]
         kept = self._slots.read(span)
         # The last run is always the one under way, even if it is still empty.
         rows = source.new_zeros(

@@ -24,7 +24,7 @@ class Stopwatch:
         self._mark(operation)
 
     def marks(self) -> Counts:
-        """Call once the step's results have reached the host."""
+        """Waits for the operations so far."""
         _, began, first = self._ends[0]
         rows: list[tuple[int, int, int]] = []
         for operation, at, event in self._ends:

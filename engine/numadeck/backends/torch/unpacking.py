@@ -12,7 +12,7 @@ from numadeck.formats import FORMATS, Format
 
 _CURVE = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)
 _DOUBLED_FLOATS = (0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12)
-_LEVELS = dict.fromkeys(("iq4_nl", "iq4_xs"), _CURVE) | dict.fromkeys(
+LEVELS = dict.fromkeys(("iq4_nl", "iq4_xs"), _CURVE) | dict.fromkeys(
     ("mxfp4", "nvfp4"), _DOUBLED_FLOATS
 )
 
@@ -27,7 +27,7 @@ class Groups(NamedTuple):
 
 def table_for(format: Format) -> Tensor:
     """The levels or the codebook that `unpack` needs on the blocks' device, if any."""
-    levels = codebook(format) if FORMATS[format].has_codebook else _LEVELS.get(format, ())
+    levels = codebook(format) if FORMATS[format].has_codebook else LEVELS.get(format, ())
     return torch.tensor(levels, dtype=torch.int8)
 
 
@@ -53,14 +53,14 @@ def _uint16(raw: Tensor) -> Tensor:
     return raw[..., ::2].int() | raw[..., 1::2].int() << 8
 
 
-def _fields(raw: Tensor, bits: int, run: int) -> Tensor:
+def bit_fields(raw: Tensor, bits: int, run: int) -> Tensor:
     """Each `run` of bytes gives its lowest `bits`, then the next ones, and so on."""
     runs = torch.unflatten(raw, 2, (-1, run))
     return torch.cat([runs >> at & (1 << bits) - 1 for at in range(0, 8, bits)], 3).flatten(2)
 
 
-def _five_bits(raw: Tensor) -> Tensor:
-    return _fields(raw[..., 4:], 4, 16) | _fields(raw[..., :4], 1, 1) << 4
+def five_bits(raw: Tensor) -> Tensor:
+    return bit_fields(raw[..., 4:], 4, 16) | bit_fields(raw[..., :4], 1, 1) << 4
 
 
 def six_bit_factors(raw: Tensor) -> tuple[Tensor, Tensor]:
@@ -72,45 +72,51 @@ def six_bit_factors(raw: Tensor) -> tuple[Tensor, Tensor]:
 
 def _q5_k(raw: Tensor, table: Tensor) -> Groups:
     scales, minimums = six_bit_factors(raw)
-    codes = _fields(raw[..., 48:], 4, 32) | _fields(raw[..., 16:48], 1, 32) << 4
+    codes = bit_fields(raw[..., 48:], 4, 32) | bit_fields(raw[..., 16:48], 1, 32) << 4
     return Groups(codes, _half(raw, 0) * scales, -_half(raw, 2) * minimums)
 
 
 def _q6_k(raw: Tensor, table: Tensor) -> Groups:
-    codes = _fields(raw[..., :128], 4, 64) | _fields(raw[..., 128:192], 2, 32) << 4
+    codes = bit_fields(raw[..., :128], 4, 64) | bit_fields(raw[..., 128:192], 2, 32) << 4
     return Groups(codes.to(torch.int8) - 32, _half(raw, 208) * raw[..., 192:208].to(torch.int8))
 
 
 def _q3_k(raw: Tensor, table: Tensor) -> Groups:
-    codes = _fields(raw[..., 32:96], 2, 32) | _fields(raw[..., :32], 1, 32) << 2
-    scales = _fields(raw[..., 96:104], 4, 8) | _fields(raw[..., 104:108], 2, 4) << 4
+    codes = bit_fields(raw[..., 32:96], 2, 32) | bit_fields(raw[..., :32], 1, 32) << 2
+    scales = bit_fields(raw[..., 96:104], 4, 8) | bit_fields(raw[..., 104:108], 2, 4) << 4
     return Groups(codes.to(torch.int8) - 4, _half(raw, 108) * (scales.float() - 32))
 
 
 def _q2_k(raw: Tensor, table: Tensor) -> Groups:
     scales, minimums = _half(raw, 80) * (raw[..., :16] & 15), _half(raw, 82) * (raw[..., :16] >> 4)
-    return Groups(_fields(raw[..., 16:80], 2, 32), scales, -minimums)
+    return Groups(bit_fields(raw[..., 16:80], 2, 32), scales, -minimums)
+
+
+def _iq4_nl(raw: Tensor, table: Tensor) -> Groups:
+    return Groups(table[bit_fields(raw[..., 2:], 4, 16).int()], _half(raw, 0))
 
 
 def _iq4_xs(raw: Tensor, table: Tensor) -> Groups:
-    scales = _fields(raw[..., 4:8], 4, 1) | _fields(raw[..., 2:4], 2, 1) << 4
-    return Groups(table[_fields(raw[..., 8:], 4, 16).int()], _half(raw, 0) * (scales.float() - 32))
+    scales = bit_fields(raw[..., 4:8], 4, 1) | bit_fields(raw[..., 2:4], 2, 1) << 4
+    return Groups(
+        table[bit_fields(raw[..., 8:], 4, 16).int()], _half(raw, 0) * (scales.float() - 32)
+    )
 
 
 def _mxfp4(raw: Tensor, table: Tensor) -> Groups:
     scales = (raw[..., :1].float() - 127).exp2() / 2
-    return Groups(table[_fields(raw[..., 1:], 4, 16).int()], scales)
+    return Groups(table[bit_fields(raw[..., 1:], 4, 16).int()], scales)
 
 
 def _nvfp4(raw: Tensor, table: Tensor) -> Groups:
     exponent, fraction = raw[..., :4] >> 3 & 15, raw[..., :4] & 7
     scales = (fraction + 8 * (exponent > 0)) * (exponent.clamp_min(1).float() - 11).exp2()
-    return Groups(table[_fields(raw[..., 4:], 4, 8).int()], scales * (raw[..., :4] != 127))
+    return Groups(table[bit_fields(raw[..., 4:], 4, 8).int()], scales * (raw[..., :4] != 127))
 
 
 def _signed(table: Tensor, entries: Tensor, signs: Tensor) -> Tensor:
     """`signs` has a byte for every eight values."""
-    return table[entries.int()].flatten(2) * (1 - 2 * _fields(signs, 1, 1).to(torch.int8))
+    return table[entries.int()].flatten(2) * (1 - 2 * bit_fields(signs, 1, 1).to(torch.int8))
 
 
 def _with_parity(sevens: Tensor) -> Tensor:
@@ -128,8 +134,8 @@ def _signs_and_scales(words: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def _iq3_s(raw: Tensor, table: Tensor) -> Groups:
-    entries = raw[..., 2:66].int() | _fields(raw[..., 66:74], 1, 1).int() << 8
-    scales = _half(raw, 0) * (1 + 2 * _fields(raw[..., 106:], 4, 1))
+    entries = raw[..., 2:66].int() | bit_fields(raw[..., 66:74], 1, 1).int() << 8
+    scales = _half(raw, 0) * (1 + 2 * bit_fields(raw[..., 106:], 4, 1))
     return Groups(_signed(table, entries, raw[..., 74:106]), scales)
 
 
@@ -139,13 +145,13 @@ def _iq3_xxs(raw: Tensor, table: Tensor) -> Groups:
 
 
 def _iq2_s(raw: Tensor, table: Tensor) -> Groups:
-    entries = raw[..., 2:34].int() | _fields(raw[..., 66:74], 2, 1).int() << 8
-    scales = _half(raw, 0) * (0.5 + _fields(raw[..., 74:], 4, 1)) * 0.25
+    entries = raw[..., 2:34].int() | bit_fields(raw[..., 66:74], 2, 1).int() << 8
+    scales = _half(raw, 0) * (0.5 + bit_fields(raw[..., 74:], 4, 1)) * 0.25
     return Groups(_signed(table, entries, raw[..., 34:66]), scales)
 
 
 def _iq2_xs(raw: Tensor, table: Tensor) -> Groups:
-    both, scales = _uint16(raw[..., 2:66]), 0.5 + _fields(raw[..., 66:], 4, 1)
+    both, scales = _uint16(raw[..., 2:66]), 0.5 + bit_fields(raw[..., 66:], 4, 1)
     return Groups(
         _signed(table, both & 511, _with_parity(both >> 9)), _half(raw, 0) * scales * 0.25
     )
@@ -169,7 +175,7 @@ def _triples(halves: Tensor) -> Tensor:
 
 
 def _iq1_m(raw: Tensor, table: Tensor) -> Groups:
-    more, halves = _fields(raw[..., 32:48], 4, 1), _uint16(raw[..., 48:])
+    more, halves = bit_fields(raw[..., 32:48], 4, 1), _uint16(raw[..., 48:])
     first, second, third, fourth = torch.split(halves >> 12, 1, 2)
     scale = _from_fp16(first | second << 4 | third << 8 | fourth << 12)
     codes = _moved(table, raw[..., :32], more, more >> 3)
@@ -183,9 +189,9 @@ def _iq1_s(raw: Tensor, table: Tensor) -> Groups:
 
 
 _UNPACKERS: dict[Format, Callable[[Tensor, Tensor], Groups]] = {
-    "q5_0": lambda raw, _: Groups(_five_bits(raw[..., 2:]).to(torch.int8) - 16, _half(raw, 0)),
-    "q5_1": lambda raw, _: Groups(_five_bits(raw[..., 4:]), _half(raw, 0), _half(raw, 2)),
-    "iq4_nl": lambda raw, table: Groups(table[_fields(raw[..., 2:], 4, 16).int()], _half(raw, 0)),
+    "q5_0": lambda raw, _: Groups(five_bits(raw[..., 2:]).to(torch.int8) - 16, _half(raw, 0)),
+    "q5_1": lambda raw, _: Groups(five_bits(raw[..., 4:]), _half(raw, 0), _half(raw, 2)),
+    "iq4_nl": _iq4_nl,
     "q6_k": _q6_k, "q5_k": _q5_k, "q3_k": _q3_k, "q2_k": _q2_k, "iq4_xs": _iq4_xs,
     "mxfp4": _mxfp4, "nvfp4": _nvfp4, "iq3_s": _iq3_s, "iq3_xxs": _iq3_xxs, "iq2_s": _iq2_s,
     "iq2_xs": _iq2_xs, "iq2_xxs": _iq2_xxs, "iq1_m": _iq1_m, "iq1_s": _iq1_s,

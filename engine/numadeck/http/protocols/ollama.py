@@ -189,7 +189,8 @@ def running(switchboard: Switchboard) -> Json:
     for runner in switchboard.models.runners:
         review = runner.preview.review
         size = review.fit.peak_bytes - review.fit.base_bytes
-        sizes = {"size": size, "size_vram": 0 if review.plan.device == "cpu" else size}
+        on_gpus = sum(pool.needed_bytes for pool in review.fit.pools if pool.device)
+        sizes = {"size": size, "size_vram": min(size, on_gpus)}
         about = {"details": _details(runner.preview), "context_length": runner.context}
         models.append(_entry(runner.name) | sizes | about)
     return {"models": models}

@@ -1,0 +1,120 @@
+"""Compares each kernel with its plain twin at load, on the model's own shapes and weights."""
+
+from collections.abc import Iterable, Iterator
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from numadeck.architectures.operations import RouteExperts
+from numadeck.architectures.program import parts_in, weights_in
+from numadeck.backends.batch import Batch
+from numadeck.backends.solo import trial_batch
+from numadeck.backends.torch.assembly import Loaded
+from numadeck.backends.torch.experts import listing_of
+from numadeck.backends.torch.fast_paths import first_line
+from numadeck.backends.torch.memory import is_out_of_memory
+from numadeck.backends.torch.network import Network, run_step
+from numadeck.backends.torch.operations import Values
+from numadeck.backends.torch.span_tables import MOST_REPLAYED
+from numadeck.monitor import Monitor
+from numadeck.planning.plan import LoadPlan
+
+# Steps of one sequence, which between them take every way through the kernels.
+TRIAL_ROWS = (MOST_REPLAYED + 3, 19, 3, 1)
+# Of a row's length. A rounded KV cache alone differs by half of the first.
+_LEAST_TOLERANCE, _ROUNDINGS = 0.02, 16
+
+
+def drop_faulty_kernels(
+    model: Network, plan: LoadPlan, operations: Iterable[Loaded], monitor: Monitor
+) -> None:
+    """Layers that are alike share their compiled kernels, so the first stands for all."""
+    formats = {each.name: each.format for each in plan.weights}
+    kinds: dict[object, Loaded] = {}
+    for each in (each for each in operations if each.fused):
+        weights = tuple((own.shape, formats.get(own.name)) for own in weights_in(each.op))
+        numbers = (*parts_in(each.op, int), *parts_in(each.op, float))
+        kinds.setdefault(
+            (type(each.op), getattr(each.op, "activation", ""), weights, numbers), each
+        )
+    batches = list(_batches(model, plan))
+    for done, each in enumerate(kinds.values()):
+        assert each.fused is not None
+        monitor.check()
+        monitor.progress("Compiling", done, len(kinds), "steps")
+        if each.fused.kernel not in model.dropped and (problem := _problem(model, each, batches)):
+            name = each.fused.kernel
+            monitor.warn(f"The {name} {problem} on {model.device}; using the slower plain ones.")
+            model.drop([name])
+    monitor.progress("Compiling", len(kinds), len(kinds), "steps")
+
+
+def _batches(model: Network, plan: LoadPlan) -> Iterator[Batch]:
+    position = 0
+    for turn, wanted in enumerate(TRIAL_ROWS):
+        count = min(wanted, plan.batch)
+        is_new = position + count > plan.cache.context or not model.program.is_causal
+        position = 0 if is_new else position
+        yield trial_batch(model.program, plan, position, count, turn % 2)
+        position += count
+
+
+def _problem(model: Network, loaded: Loaded, batches: list[Batch]) -> str | None:
+    tolerance = max(_LEAST_TOLERANCE, _ROUNDINGS * torch.finfo(model.dtype).eps)
+    try:
+        for batch in batches:
+            if not (error := _error(model, loaded, batch)) <= tolerance:
+                return f"disagree with their reference (relative error {error:.2g})"
+    except Exception as failure:  # Triton's compiler and its driver raise types of their own.
+        if is_out_of_memory(failure):
+            raise
+        return f"failed ({first_line(failure)})"
+    return None
+
+
+def _error(model: Network, loaded: Loaded, batch: Batch) -> float:
+    """The kernel goes first, so that it cannot profit from what its twin leaves in a cache."""
+    fused, results = loaded.fused, []
+    assert fused is not None
+    inputs = model.prepare(batch, steps=[fused, *loaded.plain])
+    start = inputs.values | _random_values(model, loaded, len(batch.inputs))
+    for steps in ([fused], loaded.plain):
+        values = dict(start)
+        for step in steps:
+            run_step(step, values, inputs)
+        results.append(
+            (values, [each.reshape(1, -1).clone() for each in fused.kept(batch.spans[0])])
+        )
+    (fast, fast_state), (plain, plain_state) = results
+    errors = torch.stack([_row_errors(fast[name], plain[name]) for name in fused.writes]).amax(0)
+    if isinstance(loaded.op, RouteExperts):
+        # Rounding may settle a close call differently, but not often.
+        ours, theirs = (each[listing_of(loaded.op)].sort(1).values for each in (fast, plain))
+        is_alike = (ours == theirs).all(1)
+        if int((~is_alike).sum()) <= max(2, len(errors) // 3):
+            errors = errors * is_alike
+    states = (_row_errors(*pair) for pair in zip(fast_state, plain_state, strict=True))
+    return float(torch.cat([errors, *states]).max())
+
+
+def _row_errors(fast: Tensor, plain: Tensor) -> Tensor:
+    fast, plain = fast.float(), plain.float()
+    sizes = plain.square().sum(1)
+    return ((fast - plain).square().sum(1) / (sizes + sizes.mean() + 1e-30) * 2).sqrt()
+
+
+def _random_values(model: Network, loaded: Loaded, rows: int) -> Values:
+    """A residual starts small, so that it hides no error in what is added to it."""
+    assert loaded.fused is not None
+    op, random, values = loaded.op, np.random.default_rng(rows), {}
+    for name in (name for name in loaded.fused.reads if not name.startswith("@")):
+        width = loaded.widths[name]
+        if isinstance(op, RouteExperts) and name == op.routing.chosen:
+            own = torch.from_numpy(random.integers(0, op.count, (rows, width)))
+            values[name] = own.to(model.device)
+        elif name not in values:
+            size = 1.0 if name == loaded.fused.reads[0] or name not in loaded.fused.writes else 0.01
+            own = torch.from_numpy(size * random.standard_normal((rows, width), np.float32))
+            values[name] = own.to(model.device, model.dtype)
+    return values

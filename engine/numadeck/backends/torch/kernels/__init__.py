@@ -1,0 +1,1 @@
+"""The fast path on NVIDIA GPUs. Only this package imports Triton."""

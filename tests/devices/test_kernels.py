@@ -1,0 +1,301 @@
+"""Whole models on the Triton kernels: on a GPU if there is one, else interpreted."""
+
+import json
+import os
+import re
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from msgspec.structs import replace
+from numpy.testing import assert_allclose
+
+import numadeck
+from numadeck.architectures.sparse import Remember
+from numadeck.backends.batch import Span, SpanError
+from numadeck.backends.solo import SoloSequence
+from numadeck.backends.torch import graphs, transfers, walk
+from numadeck.backends.torch.kernels import attention, operations, products, recurrence, routing
+from numadeck.backends.torch.walk import TorchWalk
+from numadeck.planning.parts import with_programs
+from numadeck.runtime.sampling import Sampler
+from numadeck.settings.sampling import Sampling
+from tests.devices.kernels import DEVICE, IS_INTERPRETED, kernels_on, unchecked  # noqa: F401
+from tests.devices.running import (
+    TOKENS,
+    Recorder,
+    interleaved_logits,
+    load,
+    logits_of,
+    relative_error,
+    request_for,
+)
+from tests.devices.weightless import META, step_batch, weightless_network
+from tests.drafting.test_replies import reply
+from tests.support.tiny_cases import CASES
+from tests.support.tiny_models import tiny_model, tiny_tokens
+
+ON_KERNELS = {"on_kernels": True, "device": DEVICE, "dtype": "fp32"}
+# The interpreter takes seconds for each. A GPU, or ALL_KERNEL_CASES=1, runs them all.
+IS_THOROUGH = not IS_INTERPRETED or os.environ.get("ALL_KERNEL_CASES")
+QUICK = ("qwen3", "qwen3_5_moe")
+SLOW = (
+    "falcon-alibi",
+    "gemma4",
+    "deepseek_v3",
+    "gpt_oss",
+    "nemotron_h",
+    "glm5_next",
+    "deepseek_v4",
+)
+FAMILIES = [
+    pytest.param(name, marks=() if name in QUICK else pytest.mark.slow)
+    for name in (CASES if IS_THOROUGH else QUICK + SLOW)
+]
+NARROW = {"num_hidden_layers": 1, "num_attention_heads": 3, "num_key_value_heads": 1}
+CAPABILITIES = (80, 89, 90, 120)
+_MOST_SHARED = 99 << 10  # Of one program, on sm_89 and sm_120.
+
+
+@pytest.mark.usefixtures("kernels_on")
+@pytest.mark.parametrize("case", FAMILIES)
+def test_families_match_their_oracles(case):
+    model = tiny_model(case)
+    backend = load(model, batch=9, **ON_KERNELS)
+    assert_allclose(logits_of(backend, TOKENS[:11], 9), model.logits(TOKENS[:11], 9), atol=1e-3)
+    assert "Triton products" in backend.fast_paths
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("unchecked")
+@pytest.mark.parametrize(
+    ("case", "changes", "choices", "bound"),
+    [
+        ("llama", NARROW, {"kv": "fp32"}, 1e-5),
+        ("llama", NARROW | {"head_dim": 136}, {"kv": "q8_0"}, 0.02),
+        ("mistral", NARROW | {"sliding_window": 40}, {"kv": "fp16"}, 2e-3),
+        ("llama", NARROW, {"dtype": "fp16"}, 0.01),
+    ],
+)
+def test_attention_follows_each_sequences_pages(case, changes, choices, bound):
+    model, texts = tiny_model(case, **changes), [tiny_tokens(133), tiny_tokens(70, seed=1)]
+    backend = load(model, context=256, cache_tokens=384, batch=200, **ON_KERNELS | choices)
+    with torch.inference_mode():
+        for plane in backend.model.planes(0):
+            plane.fill_(torch.nan if plane.is_floating_point() else 127)
+    for text, found in zip(texts, interleaved_logits(backend, texts, [131, 67]), strict=True):
+        assert relative_error(found, model.logits(text)) < bound
+    with pytest.raises(SpanError, match="lacks pages"):
+        backend.run([Span([1], 130, [[0, 99]], [0], 131, 131)])
+    assert "Triton attention" in backend.fast_paths
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("unchecked")
+@pytest.mark.parametrize(("case", "length"), [("bert", 7), ("gemma3-both-ways", 66)])
+def test_an_encoder_attends_both_ways(case, length):
+    model, tokens = tiny_model(case, task="embed"), tiny_tokens(length)
+    backend = load(model, task="embed", context=length, **ON_KERNELS)
+    found = SoloSequence(backend).forward(tokens, hidden=True, tokens=tokens).hidden
+    assert_allclose(found, model.hidden(tokens), atol=1e-3)
+    assert "Triton attention" in backend.fast_paths
+
+
+@pytest.mark.usefixtures("unchecked")
+@pytest.mark.parametrize(
+    ("case", "choices", "legs"),
+    [
+        ("qwen3_5_moe", {}, 1),
+        pytest.param("qwen2_moe", {"cpu_experts": "all"}, 5, marks=pytest.mark.slow),
+    ],
+)
+def test_one_graph_for_each_batch_size_serves_every_depth(case, choices, legs, kernels_on):  # noqa: F811
+    model, texts = tiny_model(case), [TOKENS[:5], tiny_tokens(3, seed=1)]
+    backend = load(model, cache_tokens=256, **ON_KERNELS | choices)
+    for text, found in zip(texts, interleaved_logits(backend, texts, [1, 1]), strict=True):
+        assert_allclose(found, model.logits(text), atol=1e-3)
+    assert "CUDA graphs" in backend.fast_paths
+    assert not IS_INTERPRETED or len(kernels_on) == 2 * legs
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("unchecked")
+def test_streamed_experts_run_on_the_kernels():
+    model = tiny_model("gpt_oss")
+    backend = load(model, cpu_experts="all", batch=320, context=384, **ON_KERNELS)
+    backend.streaming.least_rows = 2
+    assert_allclose(logits_of(backend, TOKENS[:11], 10), model.logits(TOKENS[:11]), atol=1e-3)
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_a_decoding_step_makes_no_host_sync_between_crossings(case, monkeypatch):
+    """Reading a value of the meta device raises, and so would a copy from unpinned memory here."""
+    launches = []
+    for module in (
+        attention,
+        products,
+        recurrence,
+        routing,
+        sys.modules[operations.end.__module__],
+    ):
+        for name, kernel in vars(module).items():
+            if name.startswith("_") and hasattr(kernel, "fn"):
+                monkeypatch.setattr(kernel, "run", lambda *a, **k: launches.append(1))
+    monkeypatch.setattr(walk, "download", lambda values, buffer: None)
+    request = request_for(tiny_model(case), on_kernels=True, quant="q4_0", cpu_experts=1)
+    plan, part = list(with_programs(request.plan, request.program))[-1]
+    own = type(request)(request.checkpoint, part.program, plan, request.settings)
+    model = weightless_network(own)
+    is_sparse = any(isinstance(op, Remember) for op in part.program.operations)
+    assert model.reads_spans_on_device != is_sparse
+    mailboxes = {
+        name: torch.zeros(16, width, device=META) for name, width in part.program.buffers.items()
+    }
+    for rows in () if is_sparse else (1, 12):
+        step = TorchWalk(model, step_batch(own, rows, 30), lambda: None, None, mailboxes)
+        with _OnlyOn(META):
+            for leg in range(len(model.legs)):
+                step.run_leg(leg)
+        assert launches
+
+
+class _OnlyOn(torch.utils._python_dispatch.TorchDispatchMode):
+    def __init__(self, device):
+        super().__init__()
+        self._device = device
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        result = function(*args, **kwargs or {})
+        tensors = [
+            x
+            for x in torch.utils._pytree.tree_leaves((args, result))
+            if isinstance(x, torch.Tensor)
+        ]
+        assert all(each.device == self._device for each in tensors), function
+        return result
+
+
+@pytest.mark.parametrize(
+    ("case", "owner", "function", "name", "fault"),
+    [
+        ("llama", attention, "attend", "Triton attention", "disagree"),
+        ("llama", operations, "multiply", "Triton products", "failed (ptxas"),
+        pytest.param(
+            "mixtral", routing, "join", "Triton experts", "disagree", marks=pytest.mark.slow
+        ),
+        pytest.param(
+            "qwen3_5_moe",
+            recurrence,
+            "recur",
+            "Triton recurrences",
+            "disagree",
+            marks=pytest.mark.slow,
+        ),
+    ],
+)
+def test_a_faulty_kernel_is_dropped_at_load(case, owner, function, name, fault, monkeypatch):
+    model, monitor, sound = tiny_model(case), Recorder(), getattr(owner, function)
+
+    def faulty(*arguments):
+        if fault != "disagree":
+            raise OSError("ptxas is missing")
+        return sound(*arguments).roll(1, 1)
+
+    monkeypatch.setattr(owner, function, faulty)
+    backend = load(model, monitor, batch=2, **ON_KERNELS)
+    assert [f"{name} {fault}" in each for each in monitor.warnings] == [True]
+    assert name not in backend.fast_paths
+    assert "Triton norms" in backend.fast_paths
+    assert_allclose(logits_of(backend, TOKENS[:3], 2), model.logits(TOKENS[:3]), atol=1e-3)
+
+
+@pytest.mark.usefixtures("kernels_on", "unchecked")
+@pytest.mark.parametrize("choices", [{}, {"device_layers": 1}])
+def test_graphs_and_then_kernels_that_fail_later_are_given_up(choices, monkeypatch):
+    def fail(*_):
+        raise RuntimeError("operation not permitted when stream is capturing")
+
+    model, monitor = tiny_model("llama"), Recorder()
+    backend = load(model, **ON_KERNELS | choices)
+    sequence, expected = SoloSequence(backend), model.logits(TOKENS[:2])
+    for at, (owner, name) in enumerate(((graphs.Recorder, "record"), (attention, "attend"))):
+        monkeypatch.setattr(owner, name, fail)
+        found = sequence.forward([TOKENS[at]], monitor=monitor).logits[0]
+        assert_allclose(found, expected[at], atol=1e-3)
+    assert [each.split(" failed")[0] for each in monitor.warnings] == [
+        "CUDA graphs",
+        "A Triton kernel",
+    ]
+    assert not any("Triton" in name or "graphs" in name for name in backend.fast_paths)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{"temperature": 0}, {"top_k": 40, "top_p": 0.9}, {"top_k": 5, "min_p": 0.2}, {"top_k": 200}],
+)
+def test_a_shortlist_gives_the_tokens_of_the_whole_row(options):
+    sampling, random = (
+        replace(Sampling(), seed=3, **{"temperature": 1.3} | options),
+        np.random.default_rng(0),
+    )
+    whole, short = (Sampler(sampling, [], suppressed=[5, 9]) for _ in range(2))
+    for _ in range(200):
+        logits = torch.from_numpy(random.standard_normal(5000, np.float32)).bfloat16().float()
+        logits[5] = 9
+        tokens = logits.topk(short.shortlist).indices.sort().values
+        assert short.sample_among(tokens.numpy(), logits[tokens].numpy()) == whole.sample(
+            logits.numpy()
+        )
+
+
+@pytest.mark.usefixtures("kernels_on", "unchecked")
+def test_only_a_shortlist_comes_to_the_host_unless_a_reply_needs_more(monkeypatch):
+    path, widths = tiny_model("llama", tokenizer=True, **NARROW).path, []
+    monkeypatch.setattr(
+        walk, "to_host", lambda *each: widths.append(each[-1].shape[1]) or transfers.to_host(*each)
+    )
+    asked = [{"temperature": 0}, {"top_k": 4, "seed": 1}, {"temperature": 0, "logprobs": 1}]
+    with numadeck.load(path, device="cpu", quant="fp32", threads=1) as native:
+        expected = [reply(native, "one", max_tokens=3, **each)[0] for each in asked]
+    with numadeck.load(path, device=DEVICE, backend="torch", dtype="fp32", threads=1) as model:
+        for options, tokens, width in zip(asked, expected, (17, 20, 267), strict=True):
+            widths.clear()
+            assert reply(model, "one", max_tokens=3, **options)[0] == tokens
+            assert set(widths) == {width}
+
+
+@pytest.mark.slow
+def test_every_kernel_compiles_for_each_gpu_without_spills():
+    """The rarer variants take turns among the GPUs, unless ALL_KERNEL_CASES is set."""
+    environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
+
+    def compiled(at):
+        share = "1/1" if os.environ.get("ALL_KERNEL_CASES") else f"{at + 1}/{len(CAPABILITIES)}"
+        command = [
+            sys.executable,
+            "-m",
+            "tests.devices.compile_kernels",
+            str(CAPABILITIES[at]),
+            share,
+        ]
+        result = subprocess.run(
+            command, env=environment, capture_output=True, text=True, cwd=Path(__file__).parents[2]
+        )
+        assert result.returncode == 0, result.stderr[-4000:]
+        return json.loads(result.stdout)
+
+    source = "".join(path.read_text() for path in Path(products.__file__).parent.glob("*.py"))
+    launched = {
+        line.split("[")[0].strip()
+        for line in source.splitlines()
+        if re.match(r"\s+_[a-z_]+\[", line)
+    }
+    with ThreadPoolExecutor(2) as pool:
+        for capability, kernels in zip(CAPABILITIES, pool.map(compiled, range(4)), strict=True):
+            assert {each["name"] for each in kernels} == launched
+            faulty = [each for each in kernels if each["spilled"] or each["shared"] > _MOST_SHARED]
+            assert not faulty, capability
