@@ -5,8 +5,10 @@ PIP := $(BIN)/python -m pip install --constraint constraints.txt
 NATIVE := $(shell find native -type f)
 CPP := $(filter %.cpp %.h,$(NATIVE))
 WINDOW_TESTS := tests/gui tests/service tests/serving tests/cli
+# These wait for compilers, emulators and interpreters, and need little memory.
+TOOL_TESTS := tests/devices tests/native/test_builds.py
 
-.PHONY: run test test-window test-engine test-slow test-numa test-install fuzz lint format setup clean
+.PHONY: run test test-window test-engine test-slow test-tools test-models test-gpu test-numa test-install fuzz lint format setup clean
 
 run: setup
 	$(BIN)/numadeck gui
@@ -23,7 +25,19 @@ test-engine:
 
 test-slow: setup
 	tools/system-packages --required checks
-	$(BIN)/pytest -m slow
+	$(MAKE) --jobs 2 --output-sync --keep-going test-tools test-models
+
+test-tools:
+	$(BIN)/pytest -m slow $(TOOL_TESTS)
+
+test-models:
+	$(BIN)/pytest -m slow $(addprefix --ignore ,$(TOOL_TESTS))
+
+# For a machine with an NVIDIA GPU. FILES are GGUF files, and LLAMA_BENCH is a CUDA build's.
+test-gpu: setup
+	$(BIN)/python -c "import torch; torch.cuda.init()"
+	$(BIN)/pytest -m 'not numa and not install' tests/devices
+	$(if $(FILES),$(BIN)/python -m benchmarks.gpu --llama-bench $(LLAMA_BENCH) $(FILES))
 
 test-numa: setup
 	tools/system-packages --required numa

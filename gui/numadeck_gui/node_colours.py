@@ -34,7 +34,7 @@ def shard_names(shards: Sequence[Shard]) -> list[str]:
     return [f"Shard {at} on node {shard.memory_node}" for at, shard in enumerate(shards)]
 
 
-def device_colour(name: str) -> QColor:
-    """The first GPU has the accent. Further ones take the nodes' colours from the last."""
-    index = int(name.partition(":")[2] or 0)
-    return theme.current().node(-index if index else None)
+def device_colour(topology: Topology | None, name: str) -> QColor:
+    """The first GPU has the accent, and further ones the colours that the nodes leave."""
+    index, nodes = int(name.partition(":")[2] or 0), len(topology.nodes) if topology else 0
+    return theme.current().node(max(3, nodes) + index - 1 if index else None)

@@ -79,6 +79,13 @@ def test_gates_biases_factors_and_residuals_are_fused(tokens, dtype, bound):
     assert error(products.multiply(x, matrix, ending), expected) < bound
 
 
+@pytest.mark.parametrize("size", [1e-9, 1e12])
+def test_the_reading_of_fields_as_floats_spares_tiny_and_huge_inputs(size):
+    matrix, values = matrix_of("q6_k", 5, 256)
+    x = normal(1, 256) * size
+    assert error(products.multiply(x, matrix, Ending()), x @ values.t()) < 2e-5
+
+
 @pytest.mark.parametrize("activation", ACTIVATIONS)
 def test_activations_match_torch(activation):
     x = torch.cat((normal(1, 500) * 3, normal(1, 500) * 60), 1)

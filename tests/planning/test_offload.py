@@ -229,3 +229,9 @@ def test_the_kernels_are_on_by_default_where_they_can_run(gpu, choices, reason):
     pytest.importorskip("triton")
     device = resolve_device(parse_settings(choices), FakeProbe(cuda=[gpu]))
     assert (device.has_kernels, device.kernels_reason) == (reason == "Triton is installed", reason)
+
+
+def test_filling_the_machine_fills_the_nodes_behind_a_full_gpu():
+    review = review_plan(*given("671b-experts", [LARGE]))
+    room = 0.9 * 512 * GIB + review.fit.pools[-1].weight_bytes
+    assert review.largest_budget == pytest.approx(room, rel=0.02)

@@ -88,10 +88,14 @@ class PlanReview(msgspec.Struct, frozen=True):
     def largest_budget(self) -> int:
         """The `weight_budget` that fills the tightest memory, less a margin for other programs."""
         fit, own = self.fit, sum(shard_weight_bytes(self.plan))
-        rooms = [(fit.headroom_bytes, fit.peak_bytes, fit.weight_bytes)]
-        rooms += [(pool.headroom_bytes, pool.needed_bytes, pool.weight_bytes) for pool in fit.pools]
+        # A GPU is full by design once the nodes take the rest, so only they can take more.
+        placed = self.plan.placed_part
+        pools = [pool for pool in fit.pools if not (placed and pool.device)]
+        rooms = [(pool.headroom_bytes, pool.needed_bytes, pool.weight_bytes) for pool in pools]
+        if len(pools) == len(fit.pools):
+            rooms.append((fit.headroom_bytes, fit.peak_bytes, fit.weight_bytes))
         growth = min((_FILLED * free - needed) / held for free, needed, held in rooms if held)
-        return max(0, int(own * (1 + growth)))
+        return max(0, int(own + growth * sum(shard_weight_bytes(placed or self.plan))))
 
     @property
     def filling_budget(self) -> int | None:

@@ -50,13 +50,15 @@ def _share(report: TraceReport, *names: str) -> float:
 def _odd_operation(report: TraceReport, names: Sequence[OperationName]) -> Finding | None:
     """Against its like in other layers; else against what its bytes take elsewhere."""
     operations = report.operations
-    alike = defaultdict(list)
+    alike, usual_s, byte_s = defaultdict(list), {}, {}
     for at, (name, op) in enumerate(zip(names, operations, strict=True)):
-        alike[name.kind, op.read_bytes].append(at)
-    usual_s = statistics.median(op.seconds for op in operations)
-    largest = sorted(operations, key=lambda op: -op.read_bytes)[: max(3, len(operations) // 4)]
-    byte_s = statistics.median(op.seconds / max(op.read_bytes, 1) for op in largest)
-    expected = [usual_s + op.read_bytes * byte_s for op in operations]
+        alike[name.kind, op.read_bytes, op.place].append(at)
+    for place in {op.place for op in operations}:
+        own = [op for op in operations if op.place == place]
+        usual_s[place] = statistics.median(op.seconds for op in own)
+        largest = sorted(own, key=lambda op: -op.read_bytes)[: max(3, len(own) // 4)]
+        byte_s[place] = statistics.median(op.seconds / max(op.read_bytes, 1) for op in largest)
+    expected = [usual_s[op.place] + op.read_bytes * byte_s[op.place] for op in operations]
     for places in (each for each in alike.values() if len(each) > 1):
         usual = statistics.median_low(operations[at].seconds for at in places)
         for at in places:

@@ -72,7 +72,10 @@ class DevicePanel(Panel):
             nodes = [self._node_face(machine.topology, node) for node in machine.topology.nodes]
             self.node_cards.show_faces(nodes, columns=min(len(nodes), 2 if len(nodes) < 3 else 4))
         self.why.show_text(*self._explanation())
-        self.division.refresh()
+        self.division.refresh(self._explanation()[2])
+        # The slider needs their room. Its tool tip and the Nodes field say the same.
+        for widget in (self.why, self.node_cards):
+            widget.setVisible(self.division.isHidden())
 
         choices = state.preview.review.choices if state.preview else {}
         nodes_choice, threads_choice = choices.get("nodes"), choices.get("threads")
@@ -109,6 +112,8 @@ class DevicePanel(Panel):
         asked, device = self.session.state.settings.device, machine.resolved
         name = ",".join(device.names) if device else asked
         result = f"→ {name.upper()}" if asked == "auto" and device else "off"
+        if asked == "auto" and (preview := self.session.state.preview) and preview.device.others:
+            result = f"→ {len(preview.device.each)} GPUs"
         hint = "The first of CUDA, NPU, MPS and CPU that is present."
         faces = [Face("auto", "Auto", result, hint, checked=asked == "auto")]
         for card in machine.devices.cards:
@@ -117,7 +122,7 @@ class DevicePanel(Panel):
             faces.append(Face(card.name, title, size, card.label, checked=checked))
         if len(gpus := machine.devices.peer_names) > 1:
             hint, together = "They take consecutive layers, by their free memory.", ",".join(gpus)
-            faces.append(Face(together, "GPUs", f"all {len(gpus)}", hint, checked="," in asked))
+            faces.append(Face(together, "All", f"{len(gpus)} GPUs", hint, checked="," in asked))
         for kind, why in machine.devices.absent.items() if len(gpus) < 2 else ():
             reason = f"Not available: {why}."
             faces.append(Face(kind, kind.upper(), "absent", reason_against=reason))

@@ -28,10 +28,11 @@ class DivisionSlider(QWidget):
         )
         ends = Label("CPU", "small", "muted"), Label("GPU", "small", "muted")
         track = row(ends[0], (self.slider, 1), ends[1], self.auto, spacing=6)
+        self.auto.setFixedHeight(18)
         self.setLayout(column(track, self.caption, spacing=0))
         self.hide()
 
-    def refresh(self) -> None:
+    def refresh(self, about_device: str) -> None:
         state = self._session.state
         self._review = review = state.preview.review.division if state.preview else None
         self.setVisible(review is not None)
@@ -60,7 +61,7 @@ class DivisionSlider(QWidget):
             planned.fit.fits,
             next(estimates, None),
         )
-        reasons = [f"Layers on the GPU: {review.layers_reason}."]
+        reasons = [about_device, f"Layers on the GPU: {review.layers_reason}."]
         reasons += [f"Experts on the CPU: {review.experts_reason}."] * bool(review.expert_layers)
         self._describe(review, exact, "\n".join(reasons))
 

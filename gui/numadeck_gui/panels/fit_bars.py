@@ -1,5 +1,7 @@
 """A bar for each node and device: what the plan needs of what is free."""
 
+import math
+
 from PySide6.QtCore import QRectF
 from PySide6.QtGui import QPainter, QPaintEvent
 from PySide6.QtWidgets import QWidget
@@ -11,7 +13,7 @@ from numadeck_gui.shell import theme
 from numadeck_gui.widgets.bars import draw_bar
 from numadeck_gui.widgets.text import RIGHT, draw_text, text_width, tip
 
-_ROW = 16
+_ROW, _GAP = 16, 14
 
 
 class FitBars(QWidget):
@@ -30,37 +32,46 @@ class FitBars(QWidget):
         )
         self.setToolTip(tip(details))
         self.setAccessibleName(details)
-        self.setFixedHeight(_ROW * len(pools))
+        self.setFixedHeight(_ROW * math.ceil(len(pools) / self._columns()))
         self.update()
 
     def paintEvent(self, event: QPaintEvent) -> None:
-        amounts = [
-            f"{format_bytes(pool.needed_bytes)} of {format_bytes(pool.headroom_bytes)}"
-            for pool in self.pools
-        ]
         labels = [pool.device.upper().replace(":", " ") or pool.label for pool in self.pools]
+        is_brief = (columns := self._columns()) > 1
+        amounts = [_amount(pool, is_brief) for pool in self.pools]
         left = min(max((text_width(label, "small") for label in labels), default=0), 90)
         right = max((text_width(amount, "small") for amount in amounts), default=0)
+        width = (self.width() + _GAP) / columns - _GAP
         with QPainter(self) as painter:
-            for at, (pool, amount) in enumerate(zip(self.pools, amounts, strict=True)):
-                line = QRectF(0, at * _ROW, self.width(), _ROW)
-                colour = (
-                    device_colour(pool.device)
-                    if pool.device
-                    else node_colour(self._topology, pool.node)
-                )
-                draw_text(painter, QRectF(0, line.top(), left, _ROW), labels[at], colour="text")
+            for at, (pool, label, amount) in enumerate(
+                zip(self.pools, labels, amounts, strict=True)
+            ):
+                line = QRectF(at % columns * (width + _GAP), at // columns * _ROW, width, _ROW)
+                draw_text(painter, line.adjusted(0, 0, left - width, 0), label, colour="text")
                 draw_text(
                     painter, line, amount, colour="muted" if pool.fits else "bad", align=RIGHT
                 )
-                track = line.adjusted(left + 8, 4, -right - 8, -4)
-                parts = (
-                    (pool.weight_bytes, colour),
-                    (pool.cache_bytes, theme.blend(colour, 0.62)),
-                    (pool.scratch_bytes, theme.blend(colour, 0.38)),
-                )
-                draw_bar(painter, track, parts, max(pool.headroom_bytes, pool.needed_bytes))
-                if not pool.fits:
-                    x = track.left() + track.width() * pool.headroom_bytes / pool.needed_bytes
-                    limit = QRectF(x - 1, line.top() + 1, 2, _ROW - 2)
-                    painter.fillRect(limit, theme.current().tone("bad"))
+                self._draw_track(painter, pool, line.adjusted(left + 6, 4, -right - 6, -4))
+
+    def _columns(self) -> int:
+        return 2 if len(self.pools) > 2 else 1
+
+    def _draw_track(self, painter: QPainter, pool: Pool, track: QRectF) -> None:
+        colour = node_colour(self._topology, pool.node)
+        if pool.device:
+            colour = device_colour(self._topology, pool.device)
+        parts = (
+            (pool.weight_bytes, colour),
+            (pool.cache_bytes, theme.blend(colour, 0.62)),
+            (pool.scratch_bytes, theme.blend(colour, 0.38)),
+        )
+        draw_bar(painter, track, parts, max(pool.headroom_bytes, pool.needed_bytes))
+        if not pool.fits:
+            x = track.left() + track.width() * pool.headroom_bytes / pool.needed_bytes
+            limit = QRectF(x - 1, track.top() - 3, 2, _ROW - 2)
+            painter.fillRect(limit, theme.current().tone("bad"))
+
+
+def _amount(pool: Pool, is_brief: bool) -> str:
+    needed = format_bytes(pool.needed_bytes)
+    return needed if is_brief else f"{needed} of {format_bytes(pool.headroom_bytes)}"

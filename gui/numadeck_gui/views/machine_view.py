@@ -61,7 +61,7 @@ class MachineView(QWidget):
         """A name stands for a torch part of a divided model."""
         latest, device = self._watch.latest, node if isinstance(node, str) else plan.device
         is_node = isinstance(node, int) and (plan.device == "cpu" or bool(plan.parts))
-        colour = device_colour(device)
+        colour = device_colour(self._state.topology, device)
         if is_node and isinstance(node, int):
             colour = node_colour(self._state.topology, node)
         painter.setPen(Qt.PenStyle.NoPen)

@@ -158,7 +158,7 @@ def _verdict(state: State) -> tuple[str, Tone]:
         labels = " and ".join(each.label for each in device.each)
         return f"{device.backend} places the memory on {labels} itself.", "muted"
     devices = (part.label for part in plan.parts[1:])
-    where = " and ".join((describe_shards(plan.placed_part.shards), *devices))
+    where = " + ".join((describe_shards(plan.placed_part.shards), *devices))
     if state.model:
         asking = " Asking the kernel where the pages are…" * state.is_proving
         return f"Loaded on {where}.{asking}", "text"

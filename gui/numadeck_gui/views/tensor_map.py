@@ -60,7 +60,7 @@ class TensorMap(QWidget):
                 colours = shard_colours(self._topology, part.shards)
                 keys += [Key(*each) for each in zip(shard_names(part.shards), colours, strict=True)]
             else:
-                keys.append(Key(part.label, device_colour(part.device)))
+                keys.append(Key(part.label, device_colour(self._topology, part.device)))
         return keys
 
     def event(self, event: QEvent) -> bool:

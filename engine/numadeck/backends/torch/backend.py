@@ -14,7 +14,7 @@ from numadeck.backends.solo import SoloSequence
 from numadeck.backends.torch import graphs
 from numadeck.backends.torch.compiler import Inductor, Script, compile_banned, obstacles
 from numadeck.backends.torch.fast_paths import first_line
-from numadeck.backends.torch.kernel_check import drop_faulty_kernels
+from numadeck.backends.torch.kernel_check import drop_faulty_head, drop_faulty_kernels
 from numadeck.backends.torch.memory import freeing_on_failure, give_back
 from numadeck.backends.torch.network import Network
 from numadeck.backends.torch.replays import Replays
@@ -167,6 +167,7 @@ class TorchBackend(Backend):
         remedy = "Choose a shorter context, fewer cache tokens or the q8_0 KV cache."
         with freeing_on_failure(self._device, "making the KV cache", remedy):
             self.model.allocate_pools()
+        give_back(self._device)  # What the chunks passed through.
         if self.model.has_kernels:
             self._check_kernels(monitor)
         elif mode and mode != "off":
@@ -176,6 +177,7 @@ class TorchBackend(Backend):
         started, model = time.perf_counter(), self.model
         with freeing_on_failure(self._device, "checking the kernels", "Free memory on the device."):
             drop_faulty_kernels(model, self.plan, model.loaded, monitor)
+            drop_faulty_head(model, monitor)
         if graphs.graphs_available(self._device) and model.reads_spans_on_device:
             self._replays = Replays(model)
         self.shortlists = bool(model.kernels)

@@ -13,6 +13,7 @@ from numadeck.backends.solo import trial_batch
 from numadeck.backends.torch.assembly import Loaded
 from numadeck.backends.torch.experts import listing_of
 from numadeck.backends.torch.fast_paths import first_line
+from numadeck.backends.torch.fused import PRODUCTS
 from numadeck.backends.torch.memory import is_out_of_memory
 from numadeck.backends.torch.network import Network, run_step
 from numadeck.backends.torch.operations import Values
@@ -43,11 +44,27 @@ def drop_faulty_kernels(
         assert each.fused is not None
         monitor.check()
         monitor.progress("Compiling", done, len(kinds), "steps")
-        if each.fused.kernel not in model.dropped and (problem := _problem(model, each, batches)):
-            name = each.fused.kernel
-            monitor.warn(f"The {name} {problem} on {model.device}; using the slower plain ones.")
-            model.drop([name])
+        errors = (_error(model, each, batch) for batch in batches)
+        _drop_if_faulty(model, each.fused.kernel, errors, monitor)
     monitor.progress("Compiling", len(kinds), len(kinds), "steps")
+
+
+def drop_faulty_head(model: Network, monitor: Monitor) -> None:
+    """It often has a format of its own."""
+
+    def errors() -> Iterator[float]:
+        for rows in TRIAL_ROWS[-2:] if (head := model.head) else ():
+            assert head is not None
+            hidden = _normal(model, rows, model.program.hidden_size)
+            yield float(_row_errors(model.logits(hidden), head(hidden)[0]).max())
+
+    _drop_if_faulty(model, PRODUCTS, errors(), monitor)
+
+
+def _drop_if_faulty(model: Network, name: str, errors: Iterable[float], monitor: Monitor) -> None:
+    if name not in model.dropped and (problem := _problem(model.dtype, errors)):
+        monitor.warn(f"The {name} {problem} on {model.device}; using the slower plain ones.")
+        model.drop([name])
 
 
 def _batches(model: Network, plan: LoadPlan) -> Iterator[Batch]:
@@ -60,11 +77,11 @@ def _batches(model: Network, plan: LoadPlan) -> Iterator[Batch]:
         position += count
 
 
-def _problem(model: Network, loaded: Loaded, batches: list[Batch]) -> str | None:
-    tolerance = max(_LEAST_TOLERANCE, _ROUNDINGS * torch.finfo(model.dtype).eps)
+def _problem(dtype: torch.dtype, errors: Iterable[float]) -> str | None:
+    tolerance = max(_LEAST_TOLERANCE, _ROUNDINGS * torch.finfo(dtype).eps)
     try:
-        for batch in batches:
-            if not (error := _error(model, loaded, batch)) <= tolerance:
+        for error in errors:
+            if not error <= tolerance:
                 return f"disagree with their reference (relative error {error:.2g})"
     except Exception as failure:  # Triton's compiler and its driver raise types of their own.
         if is_out_of_memory(failure):
@@ -115,6 +132,10 @@ def _random_values(model: Network, loaded: Loaded, rows: int) -> Values:
             values[name] = own.to(model.device)
         elif name not in values:
             size = 1.0 if name == loaded.fused.reads[0] or name not in loaded.fused.writes else 0.01
-            own = torch.from_numpy(size * random.standard_normal((rows, width), np.float32))
-            values[name] = own.to(model.device, model.dtype)
+            values[name] = size * _normal(model, rows, width, seed=len(values))
     return values
+
+
+def _normal(model: Network, rows: int, width: int, seed: int = 0) -> Tensor:
+    values = np.random.default_rng((rows, seed)).standard_normal((rows, width), np.float32)
+    return torch.from_numpy(values).to(model.device, model.dtype)

@@ -25,6 +25,8 @@ def give_back(device: torch.device) -> None:
     if device.type != "cpu":
         gc.collect()
         empty_cache(device)
+    if device.type == "cuda" and hasattr(torch.accelerator, "empty_host_cache"):
+        torch.accelerator.empty_host_cache()
 
 
 @contextmanager

@@ -317,10 +317,11 @@ def attend(
         log_sums = queries.new_empty(count, op.heads, splits, dtype=torch.float32)
         parts = log_sums.new_empty(*log_sums.shape, op.value_width)
     is_plain = not (is_exact or layer.format.needs_decoding or lanes > 128)
+    tile = 64 if is_plain and rows == 1 else 32  # More would spill registers.
     _attend[count if rows == 1 else len(reading.tiles), blocks, pieces * splits](
         queries, *_entries(layer), reading.rows, reading.pages, reading.tiles if rows > 1 else None,
         slopes, layer.sinks, parts, log_sums, _form(op, layer, reading),
-        op.cache.value_width or op.key_width, rows, heads, keys, lanes, 64 if is_plain else 32,
+        op.cache.value_width or op.key_width, rows, heads, keys, lanes, tile,
         splits, precision(queries.dtype),
         num_warps=4 if is_plain else 8, num_stages=2 if is_plain else 1, **OPTIONS,
     )  # fmt: skip

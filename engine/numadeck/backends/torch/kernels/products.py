@@ -10,6 +10,7 @@ from torch import Tensor
 from numadeck.backends.torch.kernels.rows import (
     OPTIONS,
     Ending,
+    by_rows,
     end,
     normalize,
     precision,
@@ -78,14 +79,14 @@ def _field_times(
     words: tl.tensor, values: tl.tensor, SHIFT: tl.constexpr, MASK: tl.constexpr,
     WORTH: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
-    """Times 2^-49. The low 24 bits of a word, read as a float, are that integer times 2^-149, so a
+    """Times 2^-85. The low 24 bits of a word, read as a float, are that integer times 2^-149, so a
     field needs one AND, and neither a shift nor a conversion."""
     if SHIFT < 24:
         product = (words & MASK << SHIFT).to(tl.float32, bitcast=True)
-        product *= values * (WORTH * 2.0 ** (100 - SHIFT))
+        product *= values * (WORTH * 2.0 ** (64 - SHIFT))
     else:
         product = (words >> 8 & MASK << SHIFT - 8).to(tl.float32, bitcast=True)
-        product *= values * (WORTH * 2.0 ** (108 - SHIFT))
+        product *= values * (WORTH * 2.0 ** (72 - SHIFT))
     return product
 
 
@@ -131,7 +132,7 @@ def _coded_sums(
                 if F.highs > 1:
                     dots += _field_times(sixth, values, shift, 1, 32)
             total = tl.sum(tl.reshape(sums, (1, BG, BITS)), 2)
-            coded = tl.sum(tl.reshape(dots, (BN, BG, BITS)), 2) * 2.0**49 - total * F.offset
+            coded = tl.sum(tl.reshape(dots, (BN, BG, BITS)), 2) * 2.0**85 - total * F.offset
             totals += coded * group_scale(planes, at, half, F)
             if planes.floors is not None:
                 totals += total * group_floor(planes, at, F)
@@ -275,7 +276,7 @@ def multiply_each(
     """Each slot reads its matrix for itself."""
     if norm and not norm.is_plain_rms(x.shape[1]):
         x, norm = normalize(x, norm), None
-    out, lanes = _output(x, matrix, ending, stack, dtype)
+    x, (out, lanes) = by_rows(x), _output(x, matrix, ending, stack, dtype)
     form = form_of(matrix.format, matrix.columns)
     if form.bits:
         groups = _even_share(form.groups, most=512 // form.bits, least=8)
@@ -302,7 +303,7 @@ def multiply_together(
     dtype: torch.dtype | None = None,
 ) -> Tensor:
     """On the tensor cores. Slots that meet the same matrix share its unpacking."""
-    out, lanes = _output(x, matrix, ending, stack, dtype)
+    x, (out, lanes) = by_rows(x), _output(x, matrix, ending, stack, dtype)
     is_narrow = x.dtype == torch.float32 or not form_of(matrix.format, matrix.columns).bits
     slots = 16 if len(out) <= 16 * stack.size else 32 if is_narrow else 64
     rows, columns = (32, 64) if is_narrow else (32, 128) if slots == 16 else (64, 64)

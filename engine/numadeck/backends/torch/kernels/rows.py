@@ -161,7 +161,7 @@ def _normalize(
 
 
 def normalize(x: Tensor, norm: Normalizer, residual: Tensor | None = None) -> Tensor:
-    out, lanes = x.new_empty(x.shape), triton.next_power_of_2(norm.width)
+    x, out, lanes = by_rows(x), x.new_empty(x.shape), triton.next_power_of_2(norm.width)
     groups = x.shape[1] // norm.width
     residual = None if residual is None else residual.contiguous()
     _normalize[len(x), groups](
@@ -169,6 +169,11 @@ def normalize(x: Tensor, norm: Normalizer, residual: Tensor | None = None) -> Te
         norm_form(norm), groups, lanes, num_warps=max(1, min(16, lanes // 256)), **OPTIONS,
     )  # fmt: skip
     return out
+
+
+def by_rows(x: Tensor) -> Tensor:
+    """Kernels take a stride between rows, but none within one."""
+    return x if x.stride(1) == 1 else x.contiguous()
 
 
 def precision(dtype: torch.dtype) -> str:
