@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip install --constraint constraints.txt
 NATIVE := $(shell find native -type f)
 CPP := $(filter %.cpp %.h,$(NATIVE))
-WINDOW_TESTS := tests/gui tests/service tests/serving tests/cli
+WINDOW_TESTS := tests/gui tests/service tests/serving tests/cli tests/devices
 # These wait for compilers, emulators and interpreters, and need little memory.
 TOOL_TESTS := tests/devices tests/native/test_builds.py
 

@@ -50,7 +50,9 @@ def compare(file: Path, way: str, asked: argparse.Namespace) -> bool:
     on_cpu = way != "on the GPU"
     variants = ["-fa on", "-fa off"]
     if on_cpu:
-        variants = [f"-fa on -ncmoe {_ALL_LAYERS} -lm {mode}" for mode in ("none", "mmap")]
+        is_recent = "-lm," in run_quietly(asked.llama_bench, "--help")
+        loads = ("-lm none", "-lm mmap") if is_recent else ("-mmp 0", "-mmp 1")
+        variants = [f"-fa on -ncmoe {_ALL_LAYERS} {load}" for load in loads]
     rounds = []
     for _ in range(asked.rounds):
         peers = [measure_peer(file, variant, asked) for variant in variants]

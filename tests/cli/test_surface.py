@@ -25,7 +25,7 @@ SETTINGS = """
     --memory-fraction --quant --head-quant --weight-budget --kv --context --batch --threads --nodes
     --cpus --placement --role-placement --calibrate --no-calibrate --overcommit --no-overcommit
     --calibration --calibration-text
-    --parallel --cache-tokens --adapter
+    --parallel --cache-tokens --adapter --cpu-experts --device-layers --kernels --no-kernels
 """
 FLAGS = {
     "gui": f"{SETTINGS} --host --remote-program --demo",

@@ -9,6 +9,7 @@ import re
 import subprocess
 import sys
 import tempfile
+from types import SimpleNamespace
 
 import torch
 import triton
@@ -110,9 +111,11 @@ def run_format(format):
     matrix = PlanarMatrix.empty(
         format, 8192, 4096, lambda *a, **k: torch.empty(*a, **k, device="meta"), None
     )
+    gain = torch.empty(4096, device="meta")
+    norm = SimpleNamespace(is_plain_rms=lambda width: True, weight=gain, epsilon=1e-5)
     for rows in (1, 4, 40, 512):
         x = torch.empty(rows, 4096, dtype=torch.bfloat16, device="meta")
-        multiply(x, matrix, Ending(None, "silu", True))
+        multiply(x, matrix, Ending(None, "silu", True), norm if rows == 1 else None)
 
 
 def main(capability, share="1/1"):

@@ -34,6 +34,7 @@ from tests.devices.running import (
     relative_error,
     request_for,
 )
+from tests.devices.test_torch_storage import RandomBlocks
 from tests.devices.weightless import META, step_batch, weightless_network
 from tests.drafting.test_replies import reply
 from tests.support.tiny_cases import CASES
@@ -129,6 +130,19 @@ def test_streamed_experts_run_on_the_kernels():
     backend = load(model, cpu_experts="all", batch=320, context=384, **ON_KERNELS)
     backend.streaming.least_rows = 2
     assert_allclose(logits_of(backend, TOKENS[:11], 10), model.logits(TOKENS[:11]), atol=1e-3)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("is_shuffled", [False, True], ids=["in order", "act-order"])
+def test_a_quantized_source_keeps_its_blocks_on_the_kernels_and_when_streamed(is_shuffled):
+    checkpoint, tokens = RandomBlocks("mixtral", "q4_1", is_shuffled), TOKENS[:3]
+    expected = logits_of(load(checkpoint, quant="fp32"), tokens, 2)
+    whole = load(checkpoint, kv="fp32", batch=2, **ON_KERNELS)
+    assert_allclose(logits_of(whole, tokens, 2), expected, atol=1e-4)
+    choices = {"cpu_experts": "all", "batch": 320, "context": 384}
+    streamed = load(checkpoint, kv="fp32", formats={"embedding": "fp32"}, **choices)
+    streamed.streaming.least_rows = 2
+    assert_allclose(logits_of(streamed, tokens, 3), expected, atol=1e-4)
 
 
 @pytest.mark.parametrize("case", CASES)

@@ -51,6 +51,9 @@ EVERYTHING = Settings(
     placement="mirror",
     role_placement={"head": "split"},
     overcommit=True,
+    cpu_experts="all",
+    device_layers=0,
+    kernels=False,
 )
 # Saves for ever, and prints each number once it is safe.
 WRITER = """

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, fields, is_dataclass, replace
 from functools import cache, cached_property
 from operator import attrgetter
-from typing import Protocol, TypeVar
+from typing import Protocol, TypeVar, cast
 
 from numadeck.architectures import operations as ops
 from numadeck.architectures.lookups import Lookup
@@ -207,7 +207,7 @@ def parts_in(part: object, kind: type[T]) -> Iterator[T]:
             yield part
         elif isinstance(part, tuple):
             waiting += part[::-1]
-        elif read := _field_reader(type(part)):
+        elif read := _field_reader(cast(type, type(part))):
             waiting.append(read(part))
 
 

@@ -87,7 +87,7 @@ class State:
     @property
     def abilities(self) -> Abilities | None:
         """Of what `settings` would run on: both executors, if the model is divided."""
-        if self.device and self.device.abilities.accelerates and self.preview:
+        if self.preview and self.preview.review.plan.parts:
             return self.preview.review.plan.abilities
         return self.device.abilities if self.device else None
 

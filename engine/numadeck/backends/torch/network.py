@@ -127,7 +127,7 @@ class Network:
     def logits(self, hidden: Tensor) -> Tensor:
         assert self.head is not None
         [product] = self.head.products
-        return self._product(hidden, product.matrix, product.bias)
+        return product.split(self._product(hidden, product.matrix, product.bias))[0]
 
     def parcel(
         self, batch: Batch, tables: Tables | None = None, *, wants_all_rows: bool = False

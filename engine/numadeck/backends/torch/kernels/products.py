@@ -280,7 +280,7 @@ def multiply_each(
     form = form_of(matrix.format, matrix.columns)
     if form.bits:
         groups = _even_share(form.groups, most=512 // form.bits, least=8)
-        size = _TILE_WORDS // (2 if form.highs or form.levels else 1)
+        size = _TILE_WORDS // (2 if form.highs or form.levels or (norm and form.factors) else 1)
         rows, columns = max(2, size // (groups * form.bits)), 32 * groups
     else:
         columns = _even_share(matrix.columns, 1024, 32) if form.name == "plain" else 256
