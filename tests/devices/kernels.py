@@ -19,10 +19,11 @@ def kernels_on(monkeypatch):
     def record(recorder, work):
         """As a graph does, it sees new inputs only through the tensors that it was given."""
         recordings.append(results := work())
+        addresses = dict(results)
 
         def replay():
             for name, values in work().items():
-                results[name].copy_(values)
+                addresses[name].copy_(values)
             return results
 
         return replay

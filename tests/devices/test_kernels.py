@@ -111,16 +111,21 @@ def test_an_encoder_attends_both_ways(case, length):
     ("case", "choices", "legs"),
     [
         ("qwen3_5_moe", {}, 1),
+        # The first device takes the hidden states from the host, and returns them in their place.
+        ("llama", {"device_layers": 2, "rooms": (1 << 30, 1 << 30)}, 2),
         pytest.param("qwen2_moe", {"cpu_experts": "all"}, 5, marks=pytest.mark.slow),
     ],
 )
 def test_one_graph_for_each_batch_size_serves_every_depth(case, choices, legs, kernels_on):  # noqa: F811
-    model, texts = tiny_model(case), [TOKENS[:5], tiny_tokens(3, seed=1)]
+    model = tiny_model(case, **{"num_hidden_layers": 3} if "rooms" in choices else {})
+    texts = [TOKENS[:5], tiny_tokens(3, seed=1)]
     backend = load(model, cache_tokens=256, **ON_KERNELS | choices)
     for text, found in zip(texts, interleaved_logits(backend, texts, [1, 1]), strict=True):
         assert_allclose(found, model.logits(text), atol=1e-3)
     assert "CUDA graphs" in backend.fast_paths
     assert not IS_INTERPRETED or len(kernels_on) == 2 * legs
+    held = [name for values in kernels_on for name in values if not name.startswith("@")]
+    assert not IS_INTERPRETED or held == ["hidden"] * 2  # Only what the head reads.
 
 
 @pytest.mark.slow

@@ -235,3 +235,11 @@ def test_filling_the_machine_fills_the_nodes_behind_a_full_gpu():
     review = review_plan(*given("671b-experts", [LARGE]))
     room = 0.9 * 512 * GIB + review.fit.pools[-1].weight_bytes
     assert review.largest_budget == pytest.approx(room, rel=0.02)
+
+
+def test_without_a_c_compiler_weights_are_not_stored_for_the_kernels(monkeypatch, tmp_path):
+    pytest.importorskip("triton")
+    monkeypatch.setenv("PATH", str(tmp_path))
+    monkeypatch.delenv("CC", raising=False)
+    device = resolve_device(parse_settings({}), FakeProbe(cuda=[AMPERE]))
+    assert (device.has_kernels, "install gcc" in device.kernels_reason) == (False, True)

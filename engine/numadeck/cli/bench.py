@@ -56,7 +56,7 @@ def bench(
         Recorder(monitor).bench(runner, report)
     setup = {
         "model": preview.name,
-        "device": preview.device.name,
+        "device": ",".join(preview.device.names),
         "backend": preview.device.backend,
         "isa": runner.facts.isa,
         **{str(name): choice.value for name, choice in preview.review.choices.items()},

@@ -3,7 +3,10 @@
 import importlib.util
 import os
 import re
+import shutil
+import sysconfig
 from contextlib import suppress
+from pathlib import Path
 from typing import cast
 
 import msgspec
@@ -218,6 +221,11 @@ def _obstacle_to_kernels(settings: Settings, choice: DeviceChoice) -> str:
         return "they need an NVIDIA GPU from Ampere on"
     if importlib.util.find_spec("triton") is None:
         return "Triton is not installed"
+    # It builds a small module to launch them with.
+    if not any(map(shutil.which, (os.environ.get("CC", "gcc"), "clang"))):
+        return "Triton needs a C compiler; install gcc"
+    if not Path(sysconfig.get_path("include"), "Python.h").exists():
+        return "Triton needs Python's headers; install its development package"
     text, _ = explicit_or_environment(settings.compile, "NUMADECK_COMPILE")
     is_compiled = not is_unset(text) and SWITCH_WORDS.get(word(text)) != "off"
     return "compile takes their place" if is_compiled else ""

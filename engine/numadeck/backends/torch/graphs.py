@@ -66,7 +66,8 @@ class DecodeGraphs:
         """The hidden states, which last until the next run."""
         rows, tensors = len(inputs.values[POSITIONS]), inputs.tensors()
         if rows not in self._graphs or not self._graphs[rows].fits(tensors):
-            self._graphs.pop(rows, None)  # Frees its memory before the next one is recorded.
+            if rows in self._graphs:  # Freeing one graph frees the cuBLAS work space of them all.
+                self._graphs.clear()
             self._graphs[rows] = _Graph(tensors, self._record(inputs))
         else:
             for buffer, tensor in zip(self._graphs[rows].buffers, tensors, strict=True):
@@ -102,14 +103,19 @@ class Recorder:
             stream = self._stream = self._stream or torch.cuda.Stream()  # type: ignore[no-untyped-call]
             # Libraries set up their work space for a stream on first use, which cannot be recorded.
             stream.wait_stream(torch.cuda.current_stream())
+            graph, other = torch.cuda.CUDAGraph(), next(iter(self._living), None)
             with torch.cuda.stream(stream):
                 work()
+                # Not `torch.cuda.graph`, which would empty the allocator's caches for every leg.
+                # Telemetry asks for memory figures from another thread meanwhile.
+                graph.capture_begin(
+                    other.pool() if other else None, capture_error_mode="thread_local"
+                )
+                try:
+                    result = work()
+                finally:
+                    graph.capture_end()
             torch.cuda.current_stream().wait_stream(stream)
-            graph, other = torch.cuda.CUDAGraph(), next(iter(self._living), None)
-            pool = other.pool() if other else None
-            # Telemetry asks for memory figures from another thread meanwhile.
-            with torch.cuda.graph(graph, pool, stream, capture_error_mode="thread_local"):
-                result = work()
         self._living.add(graph)
 
         def replay() -> T:

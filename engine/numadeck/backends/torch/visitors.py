@@ -61,7 +61,7 @@ class Visitors:
             (host_buffer((largest,), torch.uint8, self._device), Marker(self._device))
             for _ in range(2)
         ]
-        self._vacated = Marker(self._device), Marker(self._device)
+        self._vacated = Marker(self._device).place(), Marker(self._device).place()
         self._stream: Any = None
         if is_pinned_for(self._device):
             self._stream = torch.cuda.Stream(self._device)  # type: ignore[no-untyped-call]

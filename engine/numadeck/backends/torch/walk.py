@@ -50,9 +50,13 @@ class TorchWalk:
         self._check()
         with current(device):
             self._stopwatch = Stopwatch(self._timed, device) if self._timed else None
-            if self._replays and self._recording:
-                work = partial(self._after, leg, self.values, lambda: None)
-                self.values = self._replays.run(self._recording, leg, work)
+            if self._recording and (replay := self._recording.legs.get(leg)):
+                self.values = replay()
+            elif self._replays and self._recording:
+                work = partial(self._after, leg, dict(self.values), lambda: None)
+                names = self._mailboxes.keys() & self._model.legs[leg].arrivals
+                arrivals = [self._mailboxes[name][: len(self._batch.inputs)] for name in names]
+                self.values = self._replays.record(self._recording, leg, work, arrivals)
             else:
                 self.values = self._after(leg, self.values, self._check)
             if self._model.legs[leg].departures:
