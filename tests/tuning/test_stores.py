@@ -240,6 +240,8 @@ def test_version_1_samples_still_open(tmp_path):
     sample = profiles.load_profile(SAMPLES / "profile-1.toml").settings
     assert (sample.parallel, sample.cache_tokens) == (Settings().parallel, Settings().cache_tokens)
     later = "adapter", "parallel", "cache_tokens", "calibration", "calibration_text"
+    later += "cpu_experts", "device_layers", "kernels"
+    assert all(getattr(sample, name) == getattr(Settings(), name) for name in later)
     added = {name: getattr(EVERYTHING, name) for name in later}
     assert msgspec.structs.replace(sample, **added) == EVERYTHING
     history = History(tmp_path / "history.sqlite")
