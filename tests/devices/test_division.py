@@ -162,7 +162,8 @@ def test_drafted_replies_that_share_steps_are_those_of_the_whole_model(case, dra
     for way in ({"cpu_experts": "all"}, {"device_layers": 1}):
         found = replies(numadeck.load(path, draft=str(source), cache_tokens=512, **PUBLIC | way))
         assert [tokens for tokens, _ in found] == expected
-        assert draft != "itself" or any(stats.accepted_tokens for _, stats in found)
+        if draft == "itself" and case not in LENGTH_DEPENDENT:  # Their ropes pause drafting.
+            assert any(stats.accepted_tokens for _, stats in found)
 
 
 @pytest.mark.usefixtures("always_draft")
