@@ -17,7 +17,7 @@ def test_the_slider_divides_a_model_and_every_view_follows(launch, qtbot):
     driver.settle()
     assert division.caption.text() == "All on the GPU · fits"
     assert not division.auto.isEnabled()
-    assert not panel.nodes.isEnabled()
+    qtbot.waitUntil(lambda: not panel.nodes.isEnabled())  # The device may come after the plan.
 
     captions = []
     for _ in range(3):
