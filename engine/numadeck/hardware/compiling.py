@@ -6,7 +6,6 @@ import os
 import re
 import shutil
 import sys
-import sysconfig
 from pathlib import Path
 from typing import cast, get_args
 
@@ -14,7 +13,7 @@ import msgspec
 
 from numadeck.errors import SettingsError, StorageError
 from numadeck.folders import user_folder
-from numadeck.hardware.devices import explicit_or_environment
+from numadeck.hardware.devices import explicit_or_environment, has_python_headers
 from numadeck.hardware.probe import DeviceKind
 from numadeck.settings import CompileMode
 
@@ -65,7 +64,7 @@ def compile_readiness(kind: DeviceKind) -> CompileReadiness:
     if kind == "cpu":
         checks.append(_check_compiler())
     if kind != "mps":
-        has_headers = Path(sysconfig.get_path("include"), "Python.h").exists()
+        has_headers = has_python_headers()
         detail = "found" if has_headers else "install Python's development package"
         checks.append(CompileCheck("Python headers", has_headers, detail))
     return CompileReadiness(tuple(checks))

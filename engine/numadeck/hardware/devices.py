@@ -214,6 +214,10 @@ def _shares_host_memory(choice: DeviceChoice, probe: Probe) -> bool:
     return not facts.is_rocm or facts.total_bytes <= probe.survey("cpu").devices[0].total_bytes
 
 
+def has_python_headers() -> bool:
+    return Path(sysconfig.get_path("include"), "Python.h").exists()
+
+
 def _obstacle_to_kernels(settings: Settings, choice: DeviceChoice) -> str:
     if not settings.kernels:
         return "turned off"
@@ -224,7 +228,7 @@ def _obstacle_to_kernels(settings: Settings, choice: DeviceChoice) -> str:
     # It builds a small module to launch them with.
     if not any(map(shutil.which, (os.environ.get("CC", "gcc"), "clang"))):
         return "Triton needs a C compiler; install gcc"
-    if not Path(sysconfig.get_path("include"), "Python.h").exists():
+    if not has_python_headers():
         return "Triton needs Python's headers; install its development package"
     text, _ = explicit_or_environment(settings.compile, "NUMADECK_COMPILE")
     is_compiled = not is_unset(text) and SWITCH_WORDS.get(word(text)) != "off"

@@ -231,5 +231,5 @@ def _settings_of(offer: Offer, monitor: Monitor) -> Settings:
 
 def _describe(runner: Runner) -> ServedModel:
     review = runner.preview.review
-    size, quant = review.fit.peak_bytes - review.fit.base_bytes, review.choices["quant"].value
+    size, quant = review.fit.model_bytes, review.choices["quant"].value
     return ServedModel(runner.name, quant, runner.context, size)

@@ -66,6 +66,11 @@ class Fit(msgspec.Struct, frozen=True):
     pools: tuple[Pool, ...]
     problems: tuple[str, ...]  # One sentence for each shortage.
 
+    @property
+    def model_bytes(self) -> int:
+        """The peak without the process itself, which several models share."""
+        return self.peak_bytes - self.base_bytes
+
 
 def credit_for(
     plan: LoadPlan, resident: Mapping[int, int], draft: LoadPlan | None = None

@@ -70,16 +70,9 @@ class MemoryChart(Chart):
             if name not in self.device_curves:
                 curve = pg.PlotCurveItem(connect="finite", antialias=True)
                 self.device_curves[name] = self.add(curve, 2)
-            self.device_curves[name].setData(
-                times, own / size, pen=pen(device_colour(self._state.topology, name), 2)
-            )
-            keys.append(
-                Key(
-                    name if devices[1:] else "GPU memory",
-                    device_colour(self._state.topology, name),
-                    "line",
-                )
-            )
+            colour = device_colour(self._state.topology, name)
+            self.device_curves[name].setData(times, own / size, pen=pen(colour, 2))
+            keys.append(Key(name if devices[1:] else "GPU memory", colour, "line"))
         for name, curve in self.device_curves.items():
             curve.setVisible(name in devices)
         has_load = bool(np.isfinite(utilization[shown]).any())

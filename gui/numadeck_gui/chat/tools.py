@@ -12,7 +12,7 @@ from numadeck_gui.chat.token_view import Shading
 from numadeck_gui.formatting import joined, short_name
 from numadeck_gui.link.rival import Rival
 from numadeck_gui.link.session import Session
-from numadeck_gui.model.conversation import name_and_formats
+from numadeck_gui.model.conversation import model_title
 from numadeck_gui.widgets.controls import set_available
 from numadeck_gui.widgets.layout import row
 from numadeck_gui.widgets.menu import Item, MenuButton
@@ -91,7 +91,7 @@ class CompareMenu(MenuButton):
         )
         hint = "Load a second model or format, and see both answer side by side"
         if rival := self._rival.model:
-            hint = f"{joined(*name_and_formats(rival))} answers too"
+            hint = f"{model_title(rival)} answers too"
         set_available(self, against, hint)
         self.relabel("Comparing" if rival else "Compare")
 
@@ -100,9 +100,7 @@ class CompareMenu(MenuButton):
         if state.model is None or state.model_settings is None:
             return
         if rival.model:
-            yield Item(
-                f"Stop comparing with {joined(*name_and_formats(rival.model))}", rival.unload
-            )
+            yield Item(f"Stop comparing with {model_title(rival.model)}", rival.unload)
         is_other = bool(state.changed) and not state.obstacle_to_settings
         name = joined(short_name(state.settings.model), state.settings.quant)
         text = (

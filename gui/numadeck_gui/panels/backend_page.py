@@ -96,14 +96,11 @@ class BackendPage(QWidget):
             value = getattr(settings, name)
             self.form.show(name, value, why_unused(state, name) if value == "auto" else "")
         choices = state.preview.review.choices if state.preview else {}
-        for name, entry in (
-            ("device_layers", self.device_layers),
-            ("cpu_experts", self.cpu_experts),
+        for name, entry, choice in (
+            ("device_layers", self.device_layers, choices.get("device_layers")),
+            ("cpu_experts", self.cpu_experts, choices.get("cpu_experts")),
         ):
-            value, choice = (
-                getattr(settings, name),
-                next((c for n, c in choices.items() if n == name), None),
-            )
+            value = getattr(settings, name)
             entry.setPlaceholderText(auto_text(chosen(choice, value)))
             text = "" if value is None else str(value)
             self.form.show(name, text, "" if text else why_unused(state, name), explain(choice))

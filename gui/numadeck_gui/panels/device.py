@@ -71,8 +71,9 @@ class DevicePanel(Panel):
             self.devices.show_faces(faces, columns=5)
             nodes = [self._node_face(machine.topology, node) for node in machine.topology.nodes]
             self.node_cards.show_faces(nodes, columns=min(len(nodes), 2 if len(nodes) < 3 else 4))
-        self.why.show_text(*self._explanation())
-        self.division.refresh(self._explanation()[2])
+        summary, tone, detail = self._explanation()
+        self.why.show_text(summary, tone, detail)
+        self.division.refresh(detail)
         # The slider needs their room. Its tool tip and the Nodes field say the same.
         for widget in (self.why, self.node_cards):
             widget.setVisible(self.division.isHidden())

@@ -188,7 +188,7 @@ def running(switchboard: Switchboard) -> Json:
     models = []
     for runner in switchboard.models.runners:
         review = runner.preview.review
-        size = review.fit.peak_bytes - review.fit.base_bytes
+        size = review.fit.model_bytes
         on_gpus = sum(pool.needed_bytes for pool in review.fit.pools if pool.device)
         sizes = {"size": size, "size_vram": min(size, on_gpus)}
         about = {"details": _details(runner.preview), "context_length": runner.context}
