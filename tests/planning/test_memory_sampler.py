@@ -1,3 +1,4 @@
+import mmap
 from types import SimpleNamespace
 
 import numpy as np
@@ -19,7 +20,9 @@ MAPS = """\
 def test_samples_follow_real_allocations():
     sampler = MemorySampler(read_topology())
     before = sum(sampler.sample().values())
-    block = np.ones(64 << 20, np.uint8)
+    # Fresh pages: malloc may hand out freed ones, which are resident already.
+    block = np.frombuffer(mmap.mmap(-1, 64 << 20), np.uint8)
+    block[:] = 1
     assert sum(sampler.sample().values()) - before == pytest.approx(block.size, rel=0.1)
 
 
