@@ -29,7 +29,7 @@ Chunk chunk_of(int task, const RowChunks& chunks, const Assignment& slots) {
 void narrow_by_rows(Step& step, const FeedForward& experts, const Assignment& slots,
                     const Inputs& inner) {
   const int tokens = step.batch.tokens;
-  const RowChunks chunks(*experts.down.weight, step.worker);
+  const RowChunks chunks(*experts.down.weight, step);
   step.share(chunks.count(), [&](int task) {
     const Chunk chunk = chunks[task];
     float* totals = step.thread.chunks[1];
@@ -59,7 +59,7 @@ void narrow_by_expert(Step& step, const RouteExperts& op, const Assignment& slot
   const auto result = [&](int slot, Chunk chunk) {
     return results + slot * stride + (chunk.first - first_row);
   };
-  const RowChunks chunks(down, step.worker, *slots.active_count);
+  const RowChunks chunks(down, step, *slots.active_count);
   step.share(*slots.active_count * chunks.count(), [&](int task) {
     const Chunk chunk = chunk_of(task, chunks, slots);
     const int expert = slots.active[task / chunks.count()];
@@ -71,11 +71,12 @@ void narrow_by_expert(Step& step, const RouteExperts& op, const Assignment& slot
   });
   step.barrier(Reach::shard);
 
-  const RowChunks sums(down, step.worker, step.batch.tokens);
+  const RowChunks sums(down, step, step.batch.tokens);
   step.share(step.batch.tokens * sums.count(), [&](int task) {
     const Chunk chunk = sums[task % sums.count()];
     const int token = task / sums.count();
-    alignas(kCacheLine) float total[kChunkRows] = {};
+    alignas(kCacheLine) float total[kSingleChunkRows];
+    std::fill_n(total, chunk.rows, 0.0f);
     for (int slot : std::span(slots.token_slots + token * top_k, top_k)) {
       step.kernels.scale_add(result(slot, chunk), slots.slot_weights[slot], total, chunk.rows,
                              total);

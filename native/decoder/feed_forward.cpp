@@ -44,7 +44,7 @@ InnerLayer::InnerLayer(Step& step, const FeedForward& block, int matrices)
       block_(block),
       width_(block.up.weight->rows),
       is_handed_(can_hand_over(block)),
-      chunks_(*block.up.weight, step.worker, matrices, is_handed_ ? kBlock : kRowTile) {}
+      chunks_(*block.up.weight, step, matrices, is_handed_ ? kBlock : kRowTile) {}
 
 void InnerLayer::fill(int item, Chunk chunk, const Inputs& inputs, int count, int first_slot,
                       const int* picked) const {
@@ -61,7 +61,7 @@ void InnerLayer::fill(int item, Chunk chunk, const Inputs& inputs, int count, in
                              chunk.rows, out);
     };
     if (is_handed_) {
-      alignas(kCacheLine) float values[kChunkRows];
+      alignas(kCacheLine) float values[kSingleChunkRows];
       activate(values);
       step_.hand_over(width_, slot, chunk.first, chunk.rows, values);
     } else {
@@ -101,7 +101,7 @@ void FeedForward::run(Step& step) const {
              [&](int task) { layer.fill(0, layer.chunks()[task], inputs, tokens); });
 
   const Inputs inner = layer.gather(tokens);
-  const RowChunks down_chunks(*down.weight, step.worker);
+  const RowChunks down_chunks(*down.weight, step);
   step.share(down_chunks.count(), [&](int task) {
     const Chunk chunk = down_chunks[task];
     const float* values = step.multiply(down, 0, chunk, inner, tokens, 0);

@@ -8,7 +8,7 @@ namespace numadeck {
 void project(Step& step, const Inputs& inputs, std::span<const Project::Output> outputs,
              float scale, bool accumulate, bool stays_on_shard) {
   const auto chunks_of = [&](const Project::Output& output) {
-    return RowChunks(*output.linear.weight, step.worker);
+    return RowChunks(*output.linear.weight, step);
   };
   int tasks = 0;
   for (const Project::Output& output : outputs) {
@@ -61,7 +61,7 @@ void ProjectHeads::run(Step& step) const {
   const int tokens = step.batch.tokens, shard = step.worker.shard;
   const int columns = stack->columns, rows = stack->rows;
   auto* blocks = reinterpret_cast<ActivationBlock*>(step.thread.work);
-  const RowChunks chunks(*stack, step.worker, stack->count);
+  const RowChunks chunks(*stack, step, stack->count);
   // A head's matrix is small, so one task takes all of this shard's rows of it.
   step.share(chunks.count() > 0 ? stack->count : 0, [&](int head) {
     const Inputs inputs{source->row(shard, 0) + head * (columns + carried), source->stride, blocks,

@@ -129,7 +129,7 @@ void multiply_router(Step& step, const Linear& router, const Inputs& inputs, int
                      float* partials) {
   const Matrix& matrix = *router.weight;
   const int slices = slice_count(&matrix), columns = slice_columns(matrix);
-  const RowChunks chunks(0, matrix.rows, step.worker, slices);
+  const RowChunks chunks(0, matrix.rows, step, slices);
   step.share(chunks.count() * slices, [&](int task) {
     const int slice = task % slices;
     Chunk chunk = chunks[task / slices];

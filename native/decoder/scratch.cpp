@@ -18,7 +18,7 @@ void Needs::stage(int batch, int per_token, const Matrix& matrix, bool copied) {
 Scratch::Scratch(const std::vector<Shard>& shards, int batch, const Needs& needs,
                  std::deque<Buffer>& buffers)
     : shards_(shards.size()), copies_(buffers.size() + 1, std::vector<float*>(shards.size())) {
-  const size_t tokens = batch;
+  const size_t tokens = batch, chunk = std::max(batch * kChunkRows, kSingleChunkRows);
   for (size_t at = 0; at < shards.size(); ++at) {
     const Shard& shard = shards[at];
     const auto lay_out = [&](Carver carver) {
@@ -32,14 +32,13 @@ Scratch::Scratch(const std::vector<Shard>& shards, int batch, const Needs& needs
                      carver.take<uint8_t>(needs.shard_bytes),
                      {}};
       for (size_t thread = 0; thread < shard.cpus.size(); ++thread) {
-        shards_[at].threads.push_back(
-            {{carver.take<float>(needs.single_staged_floats),
-              carver.take<ActivationBlock>(needs.single_staged_blocks)},
-             {carver.take<float>(tokens * kChunkRows), carver.take<float>(tokens * kChunkRows)},
-             carver.take<const void*>(tokens),
-             {carver.take<ActivationBlock>(needs.reordered_blocks),
-              carver.take<ActivationBlock>(needs.reordered_blocks)},
-             carver.take<uint8_t>(needs.thread_bytes)});
+        shards_[at].threads.push_back({{carver.take<float>(needs.single_staged_floats),
+                                        carver.take<ActivationBlock>(needs.single_staged_blocks)},
+                                       {carver.take<float>(chunk), carver.take<float>(chunk)},
+                                       carver.take<const void*>(tokens),
+                                       {carver.take<ActivationBlock>(needs.reordered_blocks),
+                                        carver.take<ActivationBlock>(needs.reordered_blocks)},
+                                       carver.take<uint8_t>(needs.thread_bytes)});
       }
       return carver.bytes();
     };

@@ -8,7 +8,8 @@
 
 namespace numadeck {
 
-inline constexpr int kChunkRows = 64;  // The most rows of a matrix in one task.
+// The most rows of a matrix in one task: for several tokens, and for one.
+inline constexpr int kChunkRows = 64, kSingleChunkRows = 512;
 
 // The extra line keeps the rows of a power-of-two width out of the same cache sets.
 constexpr size_t padded_width(int width) { return round_up<size_t>(width, kRowTile) + kRowTile; }
@@ -68,7 +69,7 @@ struct Needs {
 
 struct ThreadScratch {
   Staging staging;
-  float* chunks[2];  // [batch][kChunkRows]
+  float* chunks[2];  // [batch][kChunkRows], or [kSingleChunkRows]
   const void** inputs;
   ActivationBlock* reordered[2];
   uint8_t* work;

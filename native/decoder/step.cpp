@@ -31,11 +31,17 @@ void quantize_reordered(const Kernels& kernels, const float* values, const std::
 
 }  // namespace
 
-RowChunks::RowChunks(int first, int last, const Worker& worker, int matrices, int least)
+RowChunks::RowChunks(const Matrix& matrix, const Step& step, int matrices, int least)
+    : RowChunks(matrix.row_bounds[step.worker.shard], matrix.row_bounds[step.worker.shard + 1],
+                step, matrices, least) {}
+
+RowChunks::RowChunks(int first, int last, const Step& step, int matrices, int least)
     : first_(first), last_(last) {
   // Large chunks reuse the inputs best; small ones let the threads finish together.
-  const int64_t rows_each = int64_t{last_ - first_} * matrices / worker.shard_size;
+  const int64_t rows_each = int64_t{last_ - first_} * matrices / step.worker.shard_size;
   size_ = rows_each >= 8 * kChunkRows ? kChunkRows : rows_each >= kChunkRows ? 32 : least;
+  // For one token, memory gives a long stretch faster than short ones of gate and up by turns.
+  while (step.batch.tokens == 1 && size_ < kSingleChunkRows && rows_each >= 16 * size_) size_ *= 2;
 }
 
 void Step::normalize(const Norm& norm, const float* values, float* out, int skip) const {

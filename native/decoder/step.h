@@ -30,6 +30,8 @@ struct Inputs {
   int rows;
 };
 
+struct Step;
+
 // A shard's rows of a matrix, cut into tasks.
 class RowChunks {
  public:
@@ -40,10 +42,8 @@ class RowChunks {
   };
 
   // No chunk but the last has fewer rows than `least`.
-  RowChunks(const Matrix& matrix, const Worker& worker, int matrices = 1, int least = kRowTile)
-      : RowChunks(matrix.row_bounds[worker.shard], matrix.row_bounds[worker.shard + 1], worker,
-                  matrices, least) {}
-  RowChunks(int first, int last, const Worker& worker, int matrices, int least = kRowTile);
+  RowChunks(const Matrix& matrix, const Step& step, int matrices = 1, int least = kRowTile);
+  RowChunks(int first, int last, const Step& step, int matrices, int least = kRowTile);
 
   int count() const { return ceil_div(last_ - first_, size_); }
   Chunk operator[](int index) const {

@@ -16,7 +16,8 @@ from numadeck.formats import Format, KvFormat, row_bytes
 from numadeck.planning.plan import PAGE
 
 ROW_TILE = 16
-CHUNK_ROWS = 64  # The most rows of a matrix in one task.
+# The most rows of a matrix in one task: for several tokens, and for one.
+CHUNK_ROWS, SINGLE_CHUNK_ROWS = 64, 512
 QUERY_BLOCK = 48  # The most queries in one task.
 INPUT_BLOCK = 32  # Activations that are quantized together.
 _INPUT_BLOCK_BYTES = 48
@@ -128,7 +129,8 @@ def scratch_bytes(
         + max(rows * _float_row(width) for width, rows in inners)
         + blocks
     )
-    per_thread = batch * 2 * CHUNK_ROWS * 4 + blocks + _float_row(program.hidden_size) + thread_work
+    chunks = 2 * 4 * max(batch * CHUNK_ROWS, SINGLE_CHUNK_ROWS)
+    per_thread = chunks + blocks + _float_row(program.hidden_size) + thread_work
     return tuple(batch * per_token + shard_work + count * per_thread for count in threads)
 
 

@@ -207,6 +207,8 @@ class Phases:
         def count(own: int, threads: int) -> int:
             each = own * matrices // threads
             size = CHUNK_ROWS if each >= 8 * CHUNK_ROWS else 32 if each >= CHUNK_ROWS else least
+            while size < footprint.SINGLE_CHUNK_ROWS and each >= 16 * size:
+                size *= 2
             return matrices * ceil_div(own, size)
 
         return tuple(map(count, rows, self._threads))
