@@ -67,3 +67,12 @@ def short_name(model: str) -> str:
     parts = PurePosixPath(model).parts or (model,)
     cached = [part for part in parts if part.startswith("models--")]
     return cached[-1].rpartition("--")[2] if cached else parts[-1]
+
+
+def host_name(address: str) -> str:
+    """Without the user, where room is short."""
+    return address.rpartition("@")[2]
+
+
+def short_time(seconds: float) -> str:
+    return f"{seconds * 1000:.2g} ms" if seconds < 0.00995 else duration(seconds)

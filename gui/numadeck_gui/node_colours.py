@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from PySide6.QtGui import QColor
 
-from numadeck.protocol.reports import Shard, Topology
+from numadeck.protocol.reports import LoadPlan, Shard, Topology
 from numadeck_gui.shell import theme
 
 
@@ -38,3 +38,17 @@ def device_colour(topology: Topology | None, name: str) -> QColor:
     """The first GPU has the accent, and further ones the colours that the nodes leave."""
     index, nodes = int(name.partition(":")[2] or 0), len(topology.nodes) if topology else 0
     return theme.current().node(max(3, nodes) + index - 1 if index else None)
+
+
+def host_colour(topology: Topology | None, place: int, device: str = "") -> QColor:
+    """By its place among the hosts, after this machine's nodes. Its GPUs are a shade of it."""
+    colour = theme.current().node((len(topology.nodes) if topology else 1) + place)
+    return colour if device in ("", "cpu") else theme.blend(colour, 0.6)
+
+
+def part_colour(topology: Topology | None, plan: LoadPlan, part: LoadPlan) -> QColor:
+    """Of a part that lies on none of this machine's nodes."""
+    if part.host:
+        place = [share.host for share in plan.shares].index(part.host)
+        return host_colour(topology, place, part.device)
+    return device_colour(topology, part.device)

@@ -7,7 +7,7 @@ from zlib import crc32
 import numpy as np
 from msgspec.structs import replace
 
-from numadeck.backends.backend import Backend
+from numadeck.backends.local import LocalBackend
 from numadeck.errors import CancelledError
 from numadeck.planning.plan import PAGE
 from tests.planning.machines import two_sockets
@@ -15,7 +15,7 @@ from tests.planning.shapes import Shape
 from tests.runtime.crowd import VOCABULARY
 
 
-class LedgerBackend(Backend):
+class LedgerBackend(LocalBackend):
     def __init__(self, windows=(None,), slots=0, **settings):
         attentions = {at: {"window": window} for at, window in enumerate(windows)}
         shape = Shape(layers=len(windows), vocabulary=VOCABULARY, attentions=attentions)

@@ -30,6 +30,36 @@ def sshd(tmp_path_factory, monkeypatch):
         yield server
 
 
+def write_script(path, text):
+    path.parent.mkdir(exist_ok=True)
+    path.write_text(f"#!/bin/sh\n{text}\n")
+    path.chmod(0o755)
+    return str(path)
+
+
+def write_ssh_files(folder, known_as):
+    """Keys, both configurations, and in `bin` an ssh that uses nothing else."""
+    if os.getuid() == 0:
+        Path("/run/sshd").mkdir(exist_ok=True)  # Its service would have made this.
+    for name in ("host", "user"):
+        keygen = ["ssh-keygen", "-q", "-t", "ed25519", "-N", "", "-f", folder / name]
+        subprocess.run(keygen, check=True)
+    shutil.copy(folder / "user.pub", folder / "authorized")
+    host_key = (folder / "host.pub").read_text()
+    (folder / "known").write_text(f"{known_as} {host_key}")
+    (folder / "sshd_config").write_text(
+        f"HostKey {folder}/host\nAuthorizedKeysFile {folder}/authorized\nStrictModes no\n"
+        "UsePAM no\nPasswordAuthentication no\nKbdInteractiveAuthentication no\n"
+        f"PermitUserRC no\nSetEnv HOME={folder} NUMADECK_HOME={folder}/home\n"
+    )
+    (folder / "ssh_config").write_text(
+        f"IdentityFile {folder}/user\nIdentitiesOnly yes\nIdentityAgent none\n"
+        f"UserKnownHostsFile {folder}/known\nGlobalKnownHostsFile /dev/null\n"
+    )
+    configured = shlex.join([shutil.which("ssh"), "-F", f"{folder}/ssh_config"])
+    write_script(folder / "bin/ssh", f'exec {configured} "$@"')
+
+
 class Sshd:
     """Each connection gets an sshd in inetd mode, so the relay's port is the only one."""
 
@@ -40,33 +70,11 @@ class Sshd:
         self._listener = socket.create_server(("127.0.0.1", 0))
         self.port = self._listener.getsockname()[1]
         self.address = f"{getpass.getuser()}@127.0.0.1:{self.port}"
-        if os.getuid() == 0:
-            Path("/run/sshd").mkdir(exist_ok=True)  # Its service would have made this.
-        for name in ("host", "user"):
-            keygen = ["ssh-keygen", "-q", "-t", "ed25519", "-N", "", "-f", folder / name]
-            subprocess.run(keygen, check=True)
-        shutil.copy(folder / "user.pub", folder / "authorized")
-        host_key = (folder / "host.pub").read_text()
-        (folder / "known").write_text(f"[127.0.0.1]:{self.port} {host_key}")
-        (folder / "sshd_config").write_text(
-            f"HostKey {folder}/host\nAuthorizedKeysFile {folder}/authorized\nStrictModes no\n"
-            "UsePAM no\nPasswordAuthentication no\nKbdInteractiveAuthentication no\n"
-            f"PermitUserRC no\nSetEnv HOME={folder} NUMADECK_HOME={folder}/home\n"
-        )
-        (folder / "ssh_config").write_text(
-            f"IdentityFile {folder}/user\nIdentitiesOnly yes\nIdentityAgent none\n"
-            f"UserKnownHostsFile {folder}/known\nGlobalKnownHostsFile /dev/null\n"
-        )
-        configured = shlex.join([shutil.which("ssh"), "-F", f"{folder}/ssh_config"])
-        self.script("bin/ssh", f'exec {configured} "$@"')
+        write_ssh_files(folder, f"[127.0.0.1]:{self.port}")
         threading.Thread(target=self._accept, daemon=True).start()
 
     def script(self, name, text):
-        path = self.folder / name
-        path.parent.mkdir(exist_ok=True)
-        path.write_text(f"#!/bin/sh\n{text}\n")
-        path.chmod(0o755)
-        return str(path)
+        return write_script(self.folder / name, text)
 
     def cut(self):
         for each in self._sockets:

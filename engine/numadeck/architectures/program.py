@@ -146,6 +146,12 @@ class Program:
         return tuple(dict.fromkeys(weights_in((self.operations, self.head, self.loose_weights))))
 
     @cached_property
+    def tensors(self) -> frozenset[str]:
+        """The stored ones that it reads."""
+        loaded = (source.tensor for weight in self.weights for source in weight.sources)
+        return frozenset((*loaded, *(name for each in self.lookups for name in each.tensors)))
+
+    @cached_property
     def multiplied(self) -> tuple[tuple[Weight, ...], ...]:
         """By operation, and then for the head, the matrices whose rows are all computed."""
         return tuple(
@@ -160,6 +166,16 @@ class Program:
 
         Unless it is bare, the first has the prologue, and the last the epilogue and the head.
         """
+        if (key := (start, stop, is_bare)) not in self._sections:
+            self._sections[key] = self._cut(*key)
+        return self._sections[key]
+
+    @cached_property
+    def _sections(self) -> dict[tuple[int, int, bool], "Program"]:
+        """Kept for what they cache, since a preview plans each for every format."""
+        return {}
+
+    def _cut(self, start: int, stop: int, is_bare: bool) -> "Program":
         begins, ends = start == 0 and not is_bare, stop == len(self.layers) and not is_bare
         section = replace(
             self,
@@ -173,6 +189,10 @@ class Program:
         named = set(parts_in(section.operations, str))
         used = (each for each in self.lookups if not named.isdisjoint(each.targets))
         return replace(section, lookups=tuple(used))
+
+    def operations_before(self, layer: int) -> int:
+        """Where the section that begins with this layer lies among the operations."""
+        return len(self.prologue) + sum(map(len, self.layers[:layer])) if layer else 0
 
     def cuts(self) -> list[int]:
         """The layers that can begin a section: no later one borrows from before them."""

@@ -1,13 +1,15 @@
 """One step of an executor: spans of any sequences, whose caches lie in shared pages."""
 
+import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import NDArray
 
+from numadeck.architectures.program import Program
 from numadeck.arrays import Floats, TokenIds
-from numadeck.backends.observing import Observation
+from numadeck.backends.observing import Delay, Observation, Observer
 
 NO_PAGE = -1
 NO_SLOT = -1
@@ -86,3 +88,17 @@ class Output:
     logits: Floats  # [logit rows, head outputs]
     hidden: Floats | None  # `Program.outputs`, after the program's last operation.
     tokens: TokenIds | None = None  # Whose logits those are, if only a shortlist's.
+
+
+def begin_observing(
+    program: Program, spans: Sequence[Span], observers: Sequence[Observer]
+) -> Observation:
+    tokens = sum(len(span.inputs) for span in spans)
+    return Observation(
+        tokens,
+        tuple(span.position + len(span.inputs) for span in spans),
+        np.zeros(tokens * sum(op.routing.top_k for op in program.routings), np.int32),
+        any(each.wants_times() for each in observers),
+        next((each.delay for each in observers if each.delay.nanoseconds), Delay()),
+        time.perf_counter_ns(),
+    )

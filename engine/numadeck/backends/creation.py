@@ -6,6 +6,11 @@ from numadeck.monitor import Monitor
 
 def create_backend(request: LoadRequest, monitor: Monitor) -> Backend:
     monitor.check()
+    if request.plan.shares:
+        from numadeck.backends.spread.backend import SpreadBackend
+        from numadeck.backends.spread.circuit import Circuit
+
+        return SpreadBackend(request, monitor, Circuit, create_backend)
     if request.plan.parts:
         from numadeck.backends.divided.backend import DividedBackend
 

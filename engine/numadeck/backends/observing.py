@@ -34,6 +34,8 @@ class Observation:
     # [worker, barrier]: the operation, and the nanoseconds from the step's start at which the
     # worker arrived and left. Work fills the rest. The first wait is for the step to begin.
     marks: Counts | None = None
+    # When it left each machine and reached the next, likewise. The marks count these as waits.
+    links: tuple[tuple[int, int], ...] = ()
 
 
 class Observer(Protocol):
@@ -67,3 +69,15 @@ def worked_and_waited(marks: Counts) -> tuple[Counts, Counts]:
     worked[:, 1:] = arrived[:, 1:] - left[:, :-1]
     waited[:, 0] -= left[:, 0].min()
     return worked, waited
+
+
+def end_to_end(legs: list[Counts]) -> Counts:
+    """The time between two legs is the crossing, which counts as waiting for the later one."""
+    workers, joined = max(map(len, legs)), list[Counts]()
+    for leg in legs:
+        marks = np.repeat(leg, workers // len(leg), 0)
+        since = joined[-1][:, -1:, 2:] if joined else 0
+        marks[:, :1, 1:2] = since
+        marks[..., 1:] = np.maximum(marks[..., 1:], since)
+        joined.append(marks)
+    return np.concatenate(joined, 1)

@@ -1,7 +1,7 @@
 """What every kind of checkpoint offers to the rest of the engine."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -15,6 +15,7 @@ from numadeck.monitor import Monitor
 from numadeck.text.model_text import ModelText
 
 RowTaker = Callable[[NDArray[np.int64]], Floats]
+Wanted = Collection[str] | None  # The names of tensors, or None for all.
 
 
 @dataclass(frozen=True, slots=True)
@@ -52,10 +53,14 @@ class Checkpoint(ABC):
     keeps_formats: bool = False
     warnings: tuple[str, ...] = ()  # About files that compete with those that were read.
     embedding: EmbeddingRecipe = EmbeddingRecipe()
+    revision = ""  # The hub's commit.
 
     @property
     def download_bytes(self) -> int:
-        """How much of the weights `fetch` still has to download."""
+        return self.missing_bytes()
+
+    def missing_bytes(self, tensors: Wanted = None) -> int:
+        """How much `fetch` still has to download."""
         return 0
 
     @property
@@ -68,8 +73,8 @@ class Checkpoint(ABC):
         return ModelText()
 
     @abstractmethod
-    def fetch(self, monitor: Monitor) -> None:
-        """Make the weights readable, downloading what is missing."""
+    def fetch(self, monitor: Monitor, tensors: Wanted = None) -> None:
+        """Make the weights readable, downloading the files that hold them."""
 
     @abstractmethod
     def read_rows(self, name: str, start: int, stop: int) -> Floats:

@@ -31,6 +31,7 @@ class ModelFiles:
     def __init__(self, folder: Path, name: str) -> None:
         self.folder = folder
         self.name = name
+        self.revision = folder.name if folder.parent.name == "snapshots" else ""
 
     def names(self) -> Collection[str]:
         try:

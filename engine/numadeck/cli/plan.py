@@ -76,10 +76,10 @@ def _show_plan(
     from numadeck.loading.inspection import inspect_settings, preview_load
     from numadeck.planning.ceiling import decode_ceiling
     from numadeck.planning.estimate import estimate_speed, read_limit
+    from numadeck.planning.spread_review import estimate_spread
     from numadeck.runtime.starting import load_without_text
 
     proof = ceiling = estimate = speeds = None
-    inspection = inspect_settings(settings, monitor)
     if depth is not None:
         from numadeck.tuning.probing import machine_speeds
 
@@ -87,14 +87,17 @@ def _show_plan(
     if prove:
         runner = load_without_text(settings, monitor)
         runner.warm_up(monitor)
-        preview, proof = runner.preview, runner.prove_placement()
+        inspection, preview, proof = runner.inspection, runner.preview, runner.prove_placement()
         runner.close()
     else:
-        preview = preview_load(inspection, settings)
+        inspection = inspect_settings(settings, monitor)
+        preview = preview_load(inspection, settings, monitor=monitor)
         for warning in preview.warnings:
             monitor.warn(warning)
     review = preview.review
-    if speeds and depth is not None:
+    if review.machines and depth is not None:
+        estimate = estimate_spread(review.plan, inspection.mapped.program, review.machines, depth)
+    elif speeds and depth is not None:
         limit = read_limit(review.plan, review.traffic, speeds)
         estimate = estimate_speed(review.plan, inspection.mapped.program, speeds, limit, depth)
     if bandwidth:

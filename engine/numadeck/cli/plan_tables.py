@@ -67,7 +67,8 @@ def print_proof(proof: Placement) -> None:
         ("Shard", "Node", "Planned CPU", "Allowed CPUs"),
         ((w.shard, w.node, w.planned_cpu, format_ids(w.allowed_cpus)) for w in proof.workers),
     )
-    verdict = {"verdict": proof.summary, "problems": " ".join(proof.problems)}
+    hosts = {host: each.summary for host, each in proof.hosts.items()}
+    verdict = {"verdict": proof.summary, **hosts, "problems": " ".join(proof.problems)}
     print_facts("Proven" if proof.proven else "Not proven", verdict)
 
 
@@ -132,7 +133,7 @@ def _print_parts(plan: LoadPlan) -> None:
             if each.layer is not None:
                 roles[each.layer].add(each.role)
         whole = [layer for layer, own in roles.items() if not own <= {"gate", "up", "down"}]
-        experts = roles.keys() - set(whole) if part.placed_part else set()
+        experts = roles.keys() - set(whole) if part.abilities.places_memory else set()
         held = (
             f"layers {format_ids(whole)}" if whole else "",
             f"experts of layers {format_ids(experts)}" if experts else "",

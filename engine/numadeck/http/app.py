@@ -58,7 +58,8 @@ def build_app(serving: Serving, is_loopback: bool) -> Starlette:
         raise ApiError(404, "model_not_found", "No model of that name is loaded.", "model")
 
     def health(request: Request) -> Json:
-        if not (serving.models.runners or serving.options.library):
+        is_ready = any(runner.failure is None for runner in serving.models.runners)
+        if not (is_ready or serving.options.library):
             raise failures.no_model()
         return {"status": "ok"}
 

@@ -34,7 +34,15 @@ from numadeck.settings.parser import parse_settings
 
 _SCAN_FRESH_S = 5.0
 _MOST_WARNINGS = 100
-_OF_ONE_MODEL = ("task", "pooling", "draft", "adapter", "weight_budget", "overcommit")
+_OF_ONE_MODEL = (
+    "task",
+    "pooling",
+    "draft",
+    "adapter",
+    "weight_budget",
+    "overcommit",
+    "host_layers",
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -113,6 +121,8 @@ class Switchboard:
             if name not in self.offers() and not self.models.is_loading:
                 raise failures.no_model()
             with self.models.changing(monitor, loads=True):
+                if (lost := self.models.find(name)) and self._can_reconnect(lost):
+                    self.models.unload(lost)
                 if not self.models.find(name) and (offer := self.offers().get(name)):
                     self._load(name, _settings_of(offer, monitor), _offline(monitor))
                 if runner := self._take(name):  # Before the next load can push it out.
@@ -153,8 +163,14 @@ class Switchboard:
         with self._lock:
             if (runner := self.models.find(name)) is None or runner is self._leaving:
                 return None
+            if self._can_reconnect(runner):
+                return None
             self._users[runner] += 1
             return runner
+
+    def _can_reconnect(self, runner: Runner) -> bool:
+        """A model of ours that has lost a host is loaded again for the next request."""
+        return runner.failure is not None and self._own.get(runner.name) is runner
 
     def _scan(self) -> dict[str, Offer]:
         if self._options.library and time.monotonic() - self._scanned[0] > _SCAN_FRESH_S:

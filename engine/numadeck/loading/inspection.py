@@ -7,8 +7,10 @@ from msgspec.structs import asdict
 
 from numadeck.architectures.adapting import adapt
 from numadeck.architectures.mapping import MappedModel, map_checkpoint
+from numadeck.architectures.program import weights_in
+from numadeck.backends.spread.survey import survey
 from numadeck.checkpoints.adapters.adapter import Adapter
-from numadeck.checkpoints.checkpoint import Checkpoint
+from numadeck.checkpoints.checkpoint import Checkpoint, Wanted
 from numadeck.checkpoints.opening import open_adapter, open_checkpoint, open_model
 from numadeck.errors import CheckpointError, SettingsError
 from numadeck.hardware.devices import ResolvedDevice, resolve_device, with_other_gpus
@@ -18,7 +20,9 @@ from numadeck.loading.embedding import choose_recipe, require_usable
 from numadeck.loading.random_weights import open_random
 from numadeck.monitor import Monitor, WarningCollector
 from numadeck.planning.fit import Credit
+from numadeck.planning.machines import Machine
 from numadeck.planning.mixing import choose_raised
+from numadeck.planning.plan import LoadPlan
 from numadeck.planning.review import PlanReview, review_plan
 from numadeck.protocol.preview import Preview
 from numadeck.protocol.shapes import random_source
@@ -48,6 +52,24 @@ class Inspection:
                 else open_draft(address, self.mapped.program, monitor)
             )
         return self.drafts[address]
+
+    def tensors_here(self, plan: LoadPlan, draft: Draft | None) -> Wanted:
+        """Those that this machine reads."""
+        if not plan.shares:
+            return None
+        program, share = self.mapped.program, plan.shares[-1]
+        names = program.section(share.start, share.stop).tensors
+        if draft and draft.prediction:  # It looks up the embedding too.
+            read = weights_in(
+                (
+                    draft.program.weights,
+                    draft.prediction.token_norm,
+                    draft.prediction.state_norm,
+                    program.prologue,
+                )
+            )
+            names |= {source.tensor for weight in read for source in weight.sources}
+        return names
 
 
 def inspect_model(
@@ -95,6 +117,7 @@ def preview_load(
     settings: Settings,
     credit: Credit | None = None,
     sensitivity: Mapping[str, float] | None = None,
+    monitor: Monitor | None = None,
 ) -> Preview:
     """`credit` is the memory of a model about to be replaced; `sensitivity` guides a mixed plan."""
     parse_settings(asdict(settings))  # They may have been built directly, or come over a stream.
@@ -117,10 +140,14 @@ def preview_load(
         planned = checkpoint, mapped.program, settings, topology, device
         formats = choose_raised(*planned, sensitivity)
         speeds = stored_speeds(topology, device, settings.isa)
-        return review_plan(*planned, credit, formats, beside, speeds)
+        return review_plan(*planned, credit, formats, beside, speeds, machines)
 
+    machines: tuple[Machine, ...] = ()
+    if settings.hosts:
+        device = with_other_gpus(device, settings)
+        machines = survey(settings, topology, device, monitor or Monitor())
     review = review_on(device)
-    is_short = review.plan.parts or not review.fit.fits
+    is_short = not machines and (review.plan.parts or not review.fit.fits)
     if is_short and (wider := with_other_gpus(device, settings)) != device:
         device, review = wider, review_on(wider)
     return Preview(
@@ -129,7 +156,7 @@ def preview_load(
         summary=mapped.summary,
         tensors=mapped.tensors,
         layout=mapped.program.layout,
-        download_bytes=checkpoint.download_bytes
+        download_bytes=checkpoint.missing_bytes(inspection.tensors_here(review.plan, draft))
         + (draft.checkpoint.download_bytes if draft and not draft.prediction else 0),
         device=device,
         review=review,

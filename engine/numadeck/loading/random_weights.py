@@ -16,7 +16,7 @@ from numadeck.architectures.program import Program
 from numadeck.arrays import Bytes, Floats
 from numadeck.bundled import resource
 from numadeck.checkpoints.addresses import parse_address
-from numadeck.checkpoints.checkpoint import Checkpoint, TensorInfo
+from numadeck.checkpoints.checkpoint import Checkpoint, TensorInfo, Wanted
 from numadeck.checkpoints.files import ModelFiles
 from numadeck.checkpoints.hub.repository import open_folder, open_repository
 from numadeck.errors import CheckpointError
@@ -56,7 +56,7 @@ class RandomCheckpoint(Checkpoint):
         tokenizer = _Letters()
         return ModelText(tokenizer, Transcript(tokenizer), sampling_defaults={"max_tokens": 256})
 
-    def fetch(self, monitor: Monitor) -> None:
+    def fetch(self, monitor: Monitor, tensors: Wanted = None) -> None:
         """There is nothing to fetch."""
 
     def read_rows(self, name: str, start: int, stop: int) -> Floats:

@@ -82,7 +82,7 @@ class SectionLoader:
         """Computes what the whole `plan` would."""
         own = structs.replace(settings, kv=plan.cache.format, compile="off")
         formats = {each.name: each.format for each in plan.weights}
-        if not plan.parts:
+        if not (plan := plan.own).parts:
             return cls(checkpoint, own, formats)
         native = frozenset(each.name for each in plan.parts[0].weights if plan.placed_part)
         return cls(checkpoint, structs.replace(own, device=plan.device), formats, native=native)

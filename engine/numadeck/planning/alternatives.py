@@ -32,6 +32,7 @@ def find_alternatives(
     lengths = _shorter(settings, plan.cache)
     replies: list[_Change] = [{"parallel": count} for count in _powers_below(plan.cache.parallel)]
     divisions: list[_Change] = [{"cpu_experts": None, "device_layers": None}]
+    divisions += [{"host_layers": ()}]
     kinds = (divisions, [split], nodes, quants, replies, lengths, [{"kv": "q8_0"}])
     found = [change for kind in kinds if (change := first_fitting(kind, {}))]
     if not found:
@@ -70,7 +71,7 @@ def _other_nodes(plan: LoadPlan, fit: Fit, topology: Topology) -> Iterator[_Chan
     if (placed := plan.placed_part) is None:
         return
     plan = placed
-    short = {pool.node for pool in fit.pools if not pool.fits}
+    short = {pool.node for pool in fit.pools if not (pool.fits or pool.host)}
     choices = (
         topology.cpu_nodes,
         tuple(dict.fromkeys(each.node for each in plan.shards if each.memory_node not in short)),
@@ -83,7 +84,7 @@ def _other_nodes(plan: LoadPlan, fit: Fit, topology: Topology) -> Iterator[_Chan
 
 def _describe(change: _Change, settings: Settings) -> str:
     def phrase(key: str, value: object) -> str:
-        if key in ("cpu_experts", "device_layers"):
+        if key in ("cpu_experts", "device_layers", "host_layers"):
             return f"{key} auto"
         if not value:
             return f"no {key}"

@@ -1,6 +1,7 @@
 """Sizes the page pools that all sequences share."""
 
 from collections import Counter
+from dataclasses import replace
 
 from numadeck.architectures.operations import PagedCache
 from numadeck.errors import SettingsError
@@ -8,7 +9,7 @@ from numadeck.formats import KvFormat
 from numadeck.planning.division import cache_owners
 from numadeck.planning.executors import executor_named
 from numadeck.planning.executors.executor import Assignment
-from numadeck.planning.plan import PAGE, CachePlan, PoolPlan
+from numadeck.planning.plan import PAGE, CachePlan, LoadPlan, PoolPlan
 
 SNAPSHOT_EVERY = 8 * PAGE  # Tokens of a prompt.
 _MOST_SNAPSHOTS = 16
@@ -63,3 +64,11 @@ def plan_cache(
     each = executor_named(work.device.backend).slot_bytes(work, threads)
     shard_bytes = tuple(sizes[shard] + slots * size for shard, size in enumerate(each))
     return CachePlan(format, context, tokens, parallel, tuple(pools), shard_bytes, slots)
+
+
+def layer_cache_bytes(work: Assignment, whole: LoadPlan, layer: int) -> int:
+    """What one layer adds to the cache of the `whole` plan."""
+    program, cache = work.program, whole.cache
+    alone = replace(program, prologue=(), layers=(program.layers[layer],), epilogue=())
+    work = replace(work, program=alone)
+    return sum(plan_cache(work, cache.format, cache.context, whole.batch, (1,)).shard_bytes)

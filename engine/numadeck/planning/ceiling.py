@@ -38,15 +38,19 @@ class Ceiling(msgspec.Struct, frozen=True):
 def decode_ceiling(plan: LoadPlan, traffic: Traffic, bandwidth: Bandwidth) -> Ceiling | None:
     """None when the plan runs on a device, or on nodes, that were not measured.
 
-    The host and the accelerators take turns, so their times add up.
+    Machines and their accelerators take turns, so their times add up.
     """
-    devices, ceilings = [part.device for part in shard_parts(plan)], []
-    for device in dict.fromkeys(devices):
-        flows = [flow for flow in traffic.flows if devices[flow.shard] == device]
+    places, ceilings = [(part.host, part.device) for part in shard_parts(plan)], []
+    limits = {share.host: share.read_limit for share in plan.shares}
+    for host, device in dict.fromkeys(places):
+        flows = [flow for flow in traffic.flows if places[flow.shard] == (host, device)]
         size = sum(flow.weight_bytes + flow.cache_bytes for flow in flows)
         if not size:
             continue
-        if device == "cpu":
+        if host:
+            rate = limits[host] if device == "cpu" else None
+            ceiling = Ceiling(rate / size, size, f"the memory of {host}") if rate else None
+        elif device == "cpu":
             ceiling = _host_ceiling(plan, flows, bandwidth)
         else:
             rate = bandwidth.devices.get(device)
@@ -64,8 +68,8 @@ def decode_ceiling(plan: LoadPlan, traffic: Traffic, bandwidth: Bandwidth) -> Ce
 
 def host_ceiling(plan: LoadPlan, traffic: Traffic, bandwidth: Bandwidth) -> Ceiling | None:
     """Of what the plan reads from the host's memory alone."""
-    parts = shard_parts(plan)
-    flows = [flow for flow in traffic.flows if parts[flow.shard].device == "cpu"]
+    is_here = [part.device == "cpu" and not part.host for part in shard_parts(plan)]
+    flows = [flow for flow in traffic.flows if is_here[flow.shard]]
     return _host_ceiling(plan, flows, bandwidth)
 
 

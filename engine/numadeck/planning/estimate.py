@@ -120,6 +120,10 @@ class Estimator:
             for key, own in self._speeds.items()
         }
 
+    def token_s(self, key: str) -> list[float]:
+        """By operation and then for the head, what decoding takes on one executor."""
+        return self._seconds[key][0]
+
     def estimate(self, owners: Sequence[str], *, streams: bool) -> SpeedEstimate | None:
         """`owners` has the `speeds_key` of each operation, and then of the head."""
         if not self._speeds.keys() >= set(owners):

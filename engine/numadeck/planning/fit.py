@@ -1,16 +1,18 @@
 """Whether a plan fits each node, the host, its control group and its device."""
 
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Literal
 
 import msgspec
+from msgspec.structs import replace
 
 from numadeck.architectures.program import Program
 from numadeck.hardware.devices import HOST, ResolvedDevice
 from numadeck.hardware.machine import Topology
 from numadeck.planning.executors import executor_named
 from numadeck.planning.plan import LoadPlan
+from numadeck.settings import BackendName
 from numadeck.units import format_bytes
 
 # What the tokenizer, logits and sampler add for each token of the vocabulary. benchmarks/numa.py
@@ -26,6 +28,17 @@ class Credit(msgspec.Struct, frozen=True):
 
     node_bytes: dict[int, int] = {}
     device_bytes: dict[str, int] = {}
+    hosts: dict[str, "Credit"] = {}
+
+    def on(self, host: str) -> "Credit":
+        return self.hosts.get(host, Credit()) if host else self
+
+    def __add__(self, other: "Credit") -> "Credit":
+        nodes, devices = Counter(self.node_bytes), Counter(self.device_bytes)
+        nodes.update(other.node_bytes)
+        devices.update(other.device_bytes)
+        hosts = {host: self.on(host) + other.on(host) for host in self.hosts | other.hosts}
+        return Credit(dict(nodes), dict(devices), hosts)
 
 
 class Pool(msgspec.Struct, frozen=True):
@@ -39,6 +52,7 @@ class Pool(msgspec.Struct, frozen=True):
     headroom_bytes: int  # Includes the credit.
     total_bytes: int
     device: str = ""  # An accelerator's name.
+    host: str = ""  # Another machine, if it is there.
 
     @property
     def needed_bytes(self) -> int:
@@ -80,6 +94,12 @@ def credit_for(
     On the host, KV cache that was never used holds no pages, so the plan alone would promise too
     much. An accelerator allocates all of it at once.
     """
+    if plan.shares:  # Of a host's memory, only the weights are sure to be resident.
+        hosts = {
+            each.host: credit_for(each.plan, _node_needs(_by_memory(each.plan).get("cpu", []))[0])
+            for each in plan.shares[:-1]
+        }
+        return credit_for(plan.own, resident, draft) + Credit(hosts=hosts)
     groups = _by_memory(plan, draft)
     on_host = groups.pop("cpu", [])
     devices = {name: sum(e.total() for e in _node_needs(own)[:2]) for name, own in groups.items()}
@@ -106,37 +126,42 @@ def check_fit(
     device: ResolvedDevice,
     credit: Credit | None = None,
     draft: LoadPlan | None = None,
+    imported: Iterable[BackendName] = (),
 ) -> Fit:
+    """`imported` names executors whose libraries the process needs, beyond the plan's."""
     credit, groups = credit or Credit(), _by_memory(plan, draft)
     devices = {"cpu": HOST} | {each.name: each for each in device.each}
-    base = max(executor_named(each.backend).process_bytes for each in plan.segments)
-    base += _BYTES_PER_TOKEN * (program.vocabulary or 0)
+    base = process_bytes([*imported, *(e.backend for e in plan.segments)], program.vocabulary)
     if plan.parts:
         base += _CROSSING_BYTES * plan.batch * program.hidden_size
     fits = [_fit_on(devices[name], own, base, topology, credit) for name, own in groups.items()]
-    if len(fits) == 1:
-        return fits[0]
+    fit = join_fits(fits)
+    if len(fits) == 1 or not device.is_unified:
+        return fit
+    headroom = topology.headroom_bytes + sum(credit.node_bytes.values())
+    headroom += sum(credit.device_bytes.values())
+    if fit.peak_bytes > headroom:
+        problem = (
+            f"The GPU shares the host's memory: together they need {format_bytes(fit.peak_bytes)}, "
+            f"but {format_bytes(headroom)} is free."
+        )
+        fit = replace(fit, fits=False, problems=(*fit.problems, problem))
+    return replace(fit, headroom_bytes=headroom)
 
-    def total(name: str) -> int:
-        return sum(getattr(each, name) for each in fits)
 
-    sums = [total(f"{name}_bytes") for name in ("peak", "weight", "cache", "scratch", "base")]
-    problems, headroom = [text for each in fits for text in each.problems], total("headroom_bytes")
-    if device.is_unified:
-        headroom = topology.headroom_bytes + sum(credit.node_bytes.values())
-        headroom += sum(credit.device_bytes.values())
-        if sums[0] > headroom:
-            problems.append(
-                f"The GPU shares the host's memory: together they need {format_bytes(sums[0])}, "
-                f"but {format_bytes(headroom)} is free."
-            )
+def join_fits(fits: Sequence[Fit]) -> Fit:
+    """Of several memories, each of which must fit."""
+    sizes = ("peak", "weight", "cache", "scratch", "base", "headroom")
+    sums = {f"{size}_bytes": sum(getattr(each, f"{size}_bytes") for each in fits) for size in sizes}
+    problems = tuple(text for each in fits for text in each.problems)
     tightest = max(fits, key=lambda each: each.peak_bytes / max(1, each.headroom_bytes))
     pools = tuple(pool for each in fits for pool in each.pools)
-    peak, weights, cache, scratch, base = sums
-    return Fit(
-        not problems, peak, weights, cache, scratch, base,
-        headroom, tightest.limited_by, pools, tuple(problems),
-    )  # fmt: skip
+    return replace(tightest, **sums, fits=not problems, pools=pools, problems=problems)
+
+
+def process_bytes(backends: Iterable[BackendName], vocabulary: int | None) -> int:
+    libraries = max(executor_named(name).process_bytes for name in backends)
+    return libraries + _BYTES_PER_TOKEN * (vocabulary or 0)
 
 
 def _fit_on(

@@ -2,13 +2,12 @@
 
 from bisect import bisect_left
 from collections.abc import Iterator, Mapping
-from dataclasses import replace
 from typing import NamedTuple
 
 from numadeck.architectures.dividing import layer_places
 from numadeck.architectures.operations import Embed, RouteExperts
 from numadeck.architectures.program import weights_in
-from numadeck.planning.cache import plan_cache
+from numadeck.planning.cache import layer_cache_bytes
 from numadeck.planning.executors.executor import Assignment
 from numadeck.planning.plan import LoadPlan
 from numadeck.settings import Settings
@@ -53,7 +52,7 @@ class Offload:
         ]
         self.expert_layers = [at for at, own in enumerate(self._experts) if own]
         self._rest = [
-            size(layer) - experts + self._cache_bytes(at)
+            size(layer) - experts + layer_cache_bytes(work, whole, at)
             for at, (layer, experts) in enumerate(zip(program.layers, self._experts, strict=True))
         ]
         head = program.head.linear.weight if program.head else None
@@ -166,14 +165,6 @@ class Offload:
 
     def _overhead(self, division: Division) -> int:
         return self._scratch + (self.stream_bytes(division) if division.streams else 0)
-
-    def _cache_bytes(self, layer: int) -> int:
-        program, cache = self._work.program, self._whole.cache
-        alone = replace(program, prologue=(), layers=(program.layers[layer],), epilogue=())
-        work = replace(self._work, program=alone)
-        return sum(
-            plan_cache(work, cache.format, cache.context, self._whole.batch, (1,)).shard_bytes
-        )
 
 
 def _count(asked: Layers | None, most: int) -> int | None:

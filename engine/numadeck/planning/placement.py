@@ -56,3 +56,4 @@ class Placement(msgspec.Struct, frozen=True):
     by_weight: tuple[WeightPlacement, ...]
     workers: tuple[WorkerPlacement, ...]
     problems: tuple[str, ...]
+    hosts: dict[str, "Placement"] = {}  # Their own kernels' accounts, which `proven` includes.

@@ -71,10 +71,21 @@ class Segment(msgspec.Struct, frozen=True):
     device: str  # As torch spells it: "cpu", "cuda:0".
     dtype: Dtype
     shards: tuple[int, ...]  # Places in `LoadPlan.shards`.
+    host: str = ""  # Another machine, if it runs there.
 
     @property
     def abilities(self) -> Abilities:
         return ABILITIES[self.backend]
+
+
+class Share(msgspec.Struct, frozen=True):
+    """What one machine runs of a model that is spread over several."""
+
+    host: str  # Empty for the engine's own machine.
+    start: int  # It runs `Program.section(start, stop)`.
+    stop: int
+    plan: "LoadPlan"  # As that machine sees it.
+    read_limit: float | None = None  # Bytes a second that its nodes allow, as they were measured.
 
 
 class LoadPlan(msgspec.Struct, frozen=True):
@@ -89,10 +100,21 @@ class LoadPlan(msgspec.Struct, frozen=True):
     weights: tuple[WeightPlan, ...]  # In the order of `Program.weights`.
     cache: CachePlan
     scratch_bytes: tuple[int, ...]
-    # The plan of each executor and device. Any native one is first, and the last has the head.
+    # The plan of each executor and device. This machine's come first, led by any native one.
     parts: tuple["LoadPlan", ...] = ()
     has_kernels: bool = False  # Whether its weights are stored for the Triton kernels.
     stream_bytes: int = 0  # Of its scratch, the room for experts that visit during long prompts.
+    shares: tuple[Share, ...] = ()  # In the order of their layers, so this machine's is last.
+
+    @property
+    def own(self) -> "LoadPlan":
+        """What this machine runs."""
+        return self.shares[-1].plan if self.shares else self
+
+    @property
+    def host(self) -> str:
+        """Of a part."""
+        return self.segments[-1].host
 
     @property
     def each_part(self) -> tuple["LoadPlan", ...]:
@@ -102,7 +124,7 @@ class LoadPlan(msgspec.Struct, frozen=True):
     def placed_part(self) -> "LoadPlan | None":
         """The one whose shards are bound to nodes. They have the same places in the whole."""
         first = self.each_part[0]
-        return first if first.abilities.places_memory else None
+        return first if first.abilities.places_memory and not first.host else None
 
     @property
     def backend(self) -> BackendName:
@@ -123,9 +145,13 @@ class LoadPlan(msgspec.Struct, frozen=True):
         if self.parts:
             return " + ".join(part.label for part in self.parts)
         if self.device != "cpu":
-            return self.device
-        return "CPU" if self.abilities.places_memory else self.backend
+            return f"{self.host} {self.device}".strip()
+        if self.abilities.places_memory:
+            return self.host or "CPU"
+        return f"{self.host} {self.backend}".strip()
 
     @property
     def abilities(self) -> Abilities:
+        if self.shares:
+            return msgspec.structs.replace(self.own.abilities, replans=False, exports=False)
         return TOGETHER if self.parts and self.placed_part else self.segments[-1].abilities

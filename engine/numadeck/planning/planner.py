@@ -67,18 +67,18 @@ class Planner:
         self._shards = choose_shards(settings, topology).shards
         self._context = context_of(program, settings)
         self._batch = min(settings.batch, self._context) if program.is_causal else self._context
-        self._whole = self._plan_on(program, device)
+        self.whole = self._plan_on(program, device)  # With everything on the first device.
 
     @cached_property
     def offload(self) -> Offload | None:
         """None where there is nothing to divide, or nothing to divide it with."""
         work = self._work
         can_divide = work.device.abilities.accelerates and work.program.layers
-        return Offload(work, self._whole, self._spare) if can_divide else None
+        return Offload(work, self.whole, self._spare) if can_divide else None
 
     def plan(self) -> LoadPlan:
         if self._stays_whole() or (offload := self.offload) is None:
-            return self._whole
+            return self.whole
         division = offload.choose()
         owners = offload.owners(division)
         used = sorted(set(owners))
@@ -92,7 +92,7 @@ class Planner:
             for at in {visit.home for visit in divided.visits if visit.home is not None}:
                 scratch = (parts[at].scratch_bytes[0] + room,)
                 parts[at] = replace(parts[at], scratch_bytes=scratch, stream_bytes=room)
-        return join_parts(self._whole, parts, owners)
+        return join_parts(self.whole, parts, owners)
 
     def _stays_whole(self) -> bool:
         settings, device = self._work.settings, self._work.device
@@ -100,7 +100,7 @@ class Planner:
             return False
         if device.free_bytes is None:
             return True
-        whole = self._whole
+        whole = self.whole
         needed = sum((*shard_weight_bytes(whole), *whole.cache.shard_bytes, *whole.scratch_bytes))
         room = device.free_bytes + self._spare.get(device.name, 0)
         return needed <= min(room, device.cap_bytes or room)

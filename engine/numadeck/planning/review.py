@@ -31,10 +31,19 @@ from numadeck.planning.executors.executor import Assignment
 from numadeck.planning.fit import Credit, Fit, check_fit, shard_weight_bytes, spare_bytes
 from numadeck.planning.format_rules import FormatRules
 from numadeck.planning.holdings import Holding, list_holdings
+from numadeck.planning.machines import Machine
 from numadeck.planning.mixing import calibratable, choose_raised, raisable
 from numadeck.planning.plan import PAGE, LoadPlan
 from numadeck.planning.planner import Planner, build_plan, context_of
 from numadeck.planning.shards import choose_shards, describe_shards
+from numadeck.planning.spread_review import (
+    UNTRUSTED_NETWORK,
+    check_spread_fit,
+    describe_shares,
+    estimate_spread,
+    spread_holdings,
+)
+from numadeck.planning.spreading import SpreadPlanner
 from numadeck.planning.traffic import Traffic, count_traffic, token_bytes
 from numadeck.settings import Auto, Settings
 from numadeck.units import format_bytes
@@ -42,7 +51,7 @@ from numadeck.units import format_bytes
 _FILLED = 0.9
 Chosen = Literal[
     "nodes", "threads", "quant", "head_quant", "kv", "context", "cache_tokens", "parallel",
-    "device_layers", "cpu_experts",
+    "device_layers", "cpu_experts", "host_layers",
 ]  # fmt: skip
 
 
@@ -83,6 +92,7 @@ class PlanReview(msgspec.Struct, frozen=True):
     warnings: tuple[str, ...]
     on_disk: tuple[DiskTable, ...] = ()
     division: DivisionReview | None = None  # Where the model could be divided.
+    machines: tuple[Machine, ...] = ()  # One for each of the plan's shares.
 
     @property
     def largest_budget(self) -> int:
@@ -122,6 +132,7 @@ def review_plan(
     formats: Mapping[str, Format] | None = None,
     draft: tuple[Checkpoint, Program] | None = None,
     speeds: MachineSpeeds | None = None,
+    machines: tuple[Machine, ...] = (),
 ) -> PlanReview:
     """Plan and explain. A plan that does not fit is reported here and refused by `require_fit`."""
 
@@ -134,8 +145,10 @@ def review_plan(
                 return choose_raised(checkpoint, program, changed, topology, device, None)
         return None
 
-    def planner_for(changed: Settings) -> tuple[Planner, LoadPlan | None]:
-        def leaving_room(beside: LoadPlan | None) -> Planner:
+    def planner_for(changed: Settings) -> tuple[Planner | SpreadPlanner, LoadPlan | None]:
+        def leaving_room(beside: LoadPlan | None) -> Planner | SpreadPlanner:
+            if machines:
+                return SpreadPlanner(checkpoint, program, changed, machines, credit, beside)
             spare = spare_bytes(credit, beside)
             return Planner(checkpoint, program, changed, topology, device, own, spare)
 
@@ -152,10 +165,15 @@ def review_plan(
                 break
         return planner, beside
 
+    def fit_beside(plan: LoadPlan, beside: LoadPlan | None) -> Fit:
+        if machines:
+            return check_spread_fit(plan, program, machines, credit, beside)
+        return check_fit(plan, program, topology, device, credit, beside)
+
     def try_out(changed: Settings) -> tuple[LoadPlan, LoadPlan | None, Fit]:
         planner, beside = planner_for(changed)
         plan = planner.plan()
-        return plan, beside, check_fit(plan, program, topology, device, credit, beside)
+        return plan, beside, fit_beside(plan, beside)
 
     def fit_of(changed: Settings) -> Fit:
         return try_out(changed)[2]
@@ -163,18 +181,24 @@ def review_plan(
     def option(quant: Quant | Auto) -> FormatOption:
         plan, _, fit = try_out(replace(settings, quant=quant))
         size, read = sum(shard_weight_bytes(plan)), token_bytes(plan, program)
-        estimate = estimate_speed(plan, program, speeds, limit) if speeds else None
+        if machines:
+            estimate = estimate_spread(plan, program, machines)
+        else:
+            estimate = estimate_speed(plan, program, speeds, limit) if speeds else None
         return FormatOption(quant, size, fit.peak_bytes, fit.fits, read, estimate)
 
     planner, draft_plan = planner_for(settings)
     plan = planner.plan()
-    fit = check_fit(plan, program, topology, device, credit, draft_plan)
+    fit = fit_beside(plan, draft_plan)
     traffic = count_traffic(plan, program)
     limit = read_limit(plan, traffic, speeds)
     rules = FormatRules(checkpoint, program, settings, device)
     cpus = tuple(cpu for shard in plan.shards for cpu in shard.cpus)
     usable = plan.abilities.formats
-    holdings = list_holdings(Assignment(program, settings, device), plan)
+    if machines:
+        holdings = spread_holdings(plan, program, settings, machines)
+    else:
+        holdings = list_holdings(Assignment(program, settings, device), plan)
     if draft and draft_plan:
         holdings += list_holdings(Assignment(draft[1], settings, device), draft_plan, is_draft=True)
     division = None
@@ -189,7 +213,8 @@ def review_plan(
         fit=fit,
         would_fit=() if fit.fits else find_alternatives(settings, plan, fit, topology, fit_of),
         choices=_choices(plan, program, settings, topology, rules)
-        | (_division_choices(division) if division and plan.parts else {}),
+        | (_division_choices(division) if division and plan.parts else {})
+        | (_spread_choices(plan, settings) if machines else {}),
         holdings=holdings,
         formats=(option("auto"), *(option(each) for each in QUANTS if each in usable)),
         conversions=list_conversions(checkpoint, program, plan),
@@ -198,6 +223,7 @@ def review_plan(
         warnings=_warnings(plan, program, settings, fit, bool(formats)),
         on_disk=_disk_tables(checkpoint, program),
         division=division,
+        machines=machines,
     )
 
 
@@ -239,6 +265,12 @@ def _division_choices(division: DivisionReview) -> dict[Chosen, Choice]:
     if division.expert_layers:
         choices["cpu_experts"] = Choice(str(division.cpu_experts), division.experts_reason)
     return choices
+
+
+def _spread_choices(plan: LoadPlan, settings: Settings) -> dict[Chosen, Choice]:
+    why = "chosen explicitly" if settings.host_layers else "by free memory and measured speed"
+    reason = f"{why}; they add room and serve more users, but make one no faster"
+    return {"host_layers": Choice(describe_shares(plan), reason)}
 
 
 def _choices(
@@ -286,7 +318,9 @@ def _choices(
 def _warnings(
     plan: LoadPlan, program: Program, settings: Settings, fit: Fit, is_mixed: bool
 ) -> tuple[str, ...]:
-    found = []
+    found = [UNTRUSTED_NETWORK] if plan.shares else []
+    if settings.host_layers and not plan.shares:
+        found.append("host_layers has no effect without hosts.")
     if settings.overcommit and not fit.fits:
         found.append(" ".join((*fit.problems, "It may run out of memory: overcommit is set.")))
     if plan.cache.context > program.max_context:

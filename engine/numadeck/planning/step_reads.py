@@ -21,7 +21,7 @@ class StepReads:
         hosted = plan.placed_part or plan
         is_hosted = plan.placed_part or not plan.parts
         self.nodes = sorted({shard.memory_node for shard in hosted.shards}) if is_hosted else []
-        # The other memories: those of a divided plan's torch parts.
+        # The other memories: those of a divided plan's torch parts, and of its hosts.
         self.devices = [part.label for part in plan.parts if not part.placed_part]
         for own, part in with_programs(plan, program):
             pairs = zip(part.places, part.program.operations, strict=True)
@@ -40,6 +40,8 @@ class StepReads:
         reads = np.zeros((self._operations + 1, len(self.nodes) + len(self.devices)))
         for part, places, routings, column in self._parts:
             own = part.count(lengths, experts[routings])
+            if column >= len(self.nodes):  # A host's nodes count as one memory.
+                own = own.sum(1, keepdims=True)
             np.add.at(reads[:, column : column + own.shape[1]], places, own)
         return reads
 

@@ -67,7 +67,8 @@ def count_traffic(plan: LoadPlan, program: Program, depth: int = 0) -> Traffic:
             for flow in each.flows
         ),
         crossings=len(plan.segments) - 1,
-        crossing_bytes=sum(4 * own.width(leg.departures) for own, leg in legs),
+        crossing_bytes=sum(4 * own.width(leg.departures) for own, leg in legs)
+        + 4 * program.width(program.carried) * len(plan.shares[:-1]),
     )
 
 

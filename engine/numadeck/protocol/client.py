@@ -132,13 +132,17 @@ class EngineClient:
                 on_event(event)
         raise _closed()
 
-    def close(self) -> None:
-        """Cancel everything, end the engine and wait for it. Closing twice is harmless."""
+    def hang_up(self) -> None:
+        """The start of `close`, which does not wait."""
         with self._lock:
             self._is_closed = True
-            link = self._link
-        if link:
-            link.hang_up()
+            if self._link:
+                self._link.hang_up()
+
+    def close(self) -> None:
+        """Cancel everything, end the engine and wait for it. Closing twice is harmless."""
+        self.hang_up()
+        if link := self._link:
             link.join(_CLOSE_GRACE_S)
             link.kill()
             link.join()

@@ -6,8 +6,10 @@ import msgspec
 
 from numadeck.checkpoints.choices import ModelChoice
 from numadeck.planning.ceiling import Bandwidth
+from numadeck.planning.plan import Share
 from numadeck.protocol import trace_report
 from numadeck.protocol.bench_report import Workload
+from numadeck.protocol.hosts import Fingerprint
 from numadeck.protocol.quality_report import DEFAULT_TOKENS
 from numadeck.protocol.race_report import Entrant
 from numadeck.protocol.server_report import ServerOptions
@@ -263,6 +265,34 @@ class DescribeServer(Query, frozen=True):
     """`ServerDescribed`."""
 
 
+class DescribeHost(Command, frozen=True):
+    """`HostDescribed`, for planning another engine's model. It measures the machine once."""
+
+    settings: Settings
+
+
+class RunShare(Command, frozen=True):
+    """Loads some layers of another engine's model, says `ShareLoaded`, and runs them for good."""
+
+    settings: Settings
+    share: Share
+    expected: Fingerprint
+    rank: int  # Its place in the ring of machines.
+    size: int
+    may_download: bool
+
+
+class Introduce(Query, frozen=True):
+    """`Done`. Passes on what another machine of the ring has `Introduced`."""
+
+    key: str
+    value: bytes
+
+
+class ProveShare(Query, frozen=True):
+    """`PlacementProved`."""
+
+
 class KeepAlive(Command, frozen=True):
     """Has no result. From now on, the engine ends if it hears nothing for this long."""
 
@@ -272,6 +302,10 @@ class KeepAlive(Command, frozen=True):
 AnyCommand = (
     Cancel
     | KeepAlive
+    | DescribeHost
+    | RunShare
+    | Introduce
+    | ProveShare
     | Export
     | StartServer
     | StopServer

@@ -10,10 +10,12 @@ from numadeck.checkpoints.library_entry import LibraryEntry
 from numadeck.hardware.device_report import DeviceSample
 from numadeck.monitor import Unit
 from numadeck.planning.ceiling import Bandwidth
+from numadeck.planning.machines import Machine
 from numadeck.planning.placement import Placement
 from numadeck.protocol.activity import Activity
 from numadeck.protocol.bench_report import BenchReport
 from numadeck.protocol.export_report import ExportReport
+from numadeck.protocol.hosts import Headway, HostSample
 from numadeck.protocol.machine_report import MachineReport
 from numadeck.protocol.preview import ChoiceFit, LoadFacts, Preview
 from numadeck.protocol.quality_report import QualityReport
@@ -56,6 +58,8 @@ class Sample(Event, frozen=True):
     reply_tps: dict[int, float] = {}  # What each reply got of `decode_tps`, by its number.
     activity: Activity | None = None  # Only after `Watch`.
     further_devices: tuple[DeviceSample, ...] = ()
+    hosts: tuple[HostSample, ...] = ()
+    headway: Headway | None = None  # Of an engine that is another's host.
 
     @property
     def devices(self) -> tuple[DeviceSample, ...]:
@@ -86,6 +90,36 @@ class ModelUnloaded(Event, frozen=True):
 
     model: str = ""
     is_main: bool = True  # Or else it was loaded beside that one.
+
+
+class HostLost(Event, frozen=True):
+    """The model answers with this error until it is loaded again. Its hosts have been let go."""
+
+    model: str
+    cause: str
+    remedy: str
+    is_main: bool
+
+
+class Introduced(Event, frozen=True):
+    """How the other machines of a ring can reach this one, in gloo's own words."""
+
+    key: str
+    value: bytes
+
+
+class RingJoined(Event, frozen=True):
+    pass
+
+
+class RingBroken(Event, frozen=True):
+    """The fault may well be another machine's."""
+
+    cause: str
+
+
+class ShareLoaded(Event, frozen=True):
+    pass
 
 
 class LoadStarted(Event, frozen=True):
@@ -191,6 +225,11 @@ class MachineDescribed(Result, frozen=True):
     machine: MachineReport
 
 
+class HostDescribed(Result, frozen=True):
+    machine: Machine
+    torch_version: str
+
+
 class LibraryListed(Result, frozen=True):
     entries: tuple[LibraryEntry, ...]
 
@@ -272,6 +311,12 @@ class ServerDescribed(Result, frozen=True):
 
 AnyEvent = (
     Ready
+    | HostLost
+    | Introduced
+    | RingJoined
+    | RingBroken
+    | ShareLoaded
+    | HostDescribed
     | Exported
     | ServerChanged
     | ServerDescribed

@@ -32,6 +32,8 @@ def export_obstacle(preview: Preview) -> str | None:
         return f"{summary.family} cannot be exported; these can: {', '.join(ARCHITECTURES)}."
     if summary.task not in ("generate", "embed"):
         return f"A head for the task {summary.task} cannot be exported."
+    if preview.review.plan.shares:
+        return "A model that is spread over machines cannot be exported. Load it without hosts."
     if not preview.review.plan.abilities.exports:
         return "Only the native backend's weights can be exported. Load the model on the CPU."
     return None

@@ -6,17 +6,11 @@ from dataclasses import dataclass
 
 from numadeck.errors import EngineError, SettingsError
 from numadeck.protocol.client import EngineClient
+from numadeck.settings.hosts import ProgramPath, read_login
+from numadeck.settings.readers import Unreadable
 
-_CONNECT_S = 15
 _CANCEL_GRACE_S = 3.0  # A cancel has to cross the network twice.
 _SSH_FAILED, _NOT_RUNNABLE, _NOT_FOUND = 255, 126, 127
-# Nothing that ssh could take for an option, or that a ProxyCommand's shell would interpret.
-_ADDRESS = re.compile(
-    r"(?:(?P<user>\w[\w.@+-]*)@)?"
-    r"(?:(?P<name>\w[\w.-]*)|\[(?P<ipv6>[0-9a-f:.]+)\])"
-    r"(?::(?P<port>\d{1,5}))?",
-    re.ASCII | re.IGNORECASE,
-)
 _TRY_BY_HAND = "Run `{ssh}` in a terminal"
 # What ssh prints when it gives up, then the cause and the remedy.
 _SSH_FAILURES = (
@@ -67,27 +61,26 @@ class Remote:
 def parse_remote(address: str, program: str = "numadeck") -> Remote:
     """`address` is [USER@]HOST[:PORT], and `program` is numadeck's path on that machine."""
     address, program = address.strip(), program.strip() or "numadeck"
-    found = _ADDRESS.fullmatch(address.removeprefix("ssh://"))
-    if not found or not 0 < int(found["port"] or 22) < 1 << 16:
+    try:
+        login = read_login(address)
+    except Unreadable:
         raise SettingsError(
             f"{address!r:.80} is not a machine's address.",
             "Give USER@HOST, USER@HOST:PORT, or a name from your ssh configuration.",
-        )
-    # Shells disagree on backslashes inside quotes.
-    if not program.isprintable() or program.startswith("-") or "\\" in program:
+        ) from None
+    try:
+        return Remote(address, *login, ProgramPath().read(program))
+    except Unreadable:
         raise SettingsError(
             f"{program!r:.80} is not a program's path.", "Give one such as ~/venv/bin/numadeck."
-        )
-    user = f"{found['user']}@" if found["user"] else ""
-    port = int(found["port"]) if found["port"] else None
-    return Remote(address, user + (found["name"] or found["ipv6"]), port, program)
+        ) from None
 
 
-def connect(remote: Remote, patience_s: int = 20) -> EngineClient:
+def connect(remote: Remote, patience_s: int = 20, connect_s: int = 15) -> EngineClient:
     """A client whose engine runs there. Either side gives up after `patience_s` of silence."""
     options = {
         "BatchMode": "yes",  # There is no terminal to ask on.
-        "ConnectTimeout": _CONNECT_S,
+        "ConnectTimeout": connect_s,
         "ServerAliveInterval": max(patience_s // 4, 1),
         "ServerAliveCountMax": 3,
         "RemoteCommand": "none",

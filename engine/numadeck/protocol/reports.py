@@ -11,8 +11,9 @@ from numadeck.hardware.machine import Node, Topology
 from numadeck.planning.ceiling import Bandwidth, Ceiling, Link, decode_ceiling
 from numadeck.planning.division_review import DivisionOption, DivisionReview
 from numadeck.planning.fit import Pool, by_memory_node, shard_weight_bytes
+from numadeck.planning.machines import Machine
 from numadeck.planning.placement import Placement, Residency
-from numadeck.planning.plan import CachePlan, LoadPlan, Shard, WeightPlan
+from numadeck.planning.plan import CachePlan, LoadPlan, Shard, Share, WeightPlan
 from numadeck.planning.review import Choice, FormatOption, PlanReview
 from numadeck.planning.shards import MAX_THREADS, describe_shards
 
@@ -33,6 +34,7 @@ __all__ = [
     "LibraryEntry",
     "Link",
     "LoadPlan",
+    "Machine",
     "ModelChoice",
     "ModelSummary",
     "Node",
@@ -42,6 +44,7 @@ __all__ = [
     "Residency",
     "ResolvedDevice",
     "Shard",
+    "Share",
     "Topology",
     "WeightPlan",
     "by_memory_node",

@@ -7,7 +7,9 @@ import msgspec
 
 from numadeck.protocol.activity import Activity
 
-PartName = Literal["attention", "feed-forward", "experts", "head", "waiting", "sampling", "host"]
+PartName = Literal[
+    "attention", "feed-forward", "experts", "head", "waiting", "sampling", "host", "links"
+]
 PART_NAMES: tuple[PartName, ...] = get_args(PartName)
 DEFAULT_TOKENS = 32
 MOST_TOKENS = 512
@@ -49,7 +51,7 @@ class Lane(msgspec.Struct, frozen=True):
     node: int
     name: str
     marks: tuple[tuple[int, int, int], ...]  # Operation, and when it reached and left a barrier.
-    is_device: bool = False  # A torch part of a divided model, which belongs to no node.
+    is_device: bool = False  # A torch part of a divided model, or a host: it is no node here.
 
 
 class TraceReport(msgspec.Struct, frozen=True):
@@ -63,7 +65,7 @@ class TraceReport(msgspec.Struct, frozen=True):
     # The history keeps none of the following.
     operations: tuple[TimedOperation, ...] = ()
     lanes: tuple[Lane, ...] = ()
-    host: tuple[Stretch, ...] = ()  # Before and after the workers, in the lanes' token.
+    host: tuple[Stretch, ...] = ()  # Outside the workers, in the lanes' token.
     activity: Activity | None = None
 
     def stretches(self, lane: Lane) -> Iterator[Stretch]:

@@ -1,11 +1,14 @@
 """One model's steps. In each, the running requests' computed tokens catch up with their known."""
 
 import time
+from collections import deque
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
-from numadeck.backends.backend import Backend
-from numadeck.backends.batch import Output, StopFlag
+from numadeck.backends.backend import Backend, Finish
+from numadeck.backends.batch import Output, Span, StopFlag
 from numadeck.errors import CancelledError, FitError
 from numadeck.monitor import Monitor
 from numadeck.runtime.budget import ChunkBudget
@@ -14,7 +17,7 @@ from numadeck.runtime.drafter import Drafter
 from numadeck.runtime.meter import Meter
 from numadeck.runtime.requests import Paused, PromptProgress, Request
 from numadeck.runtime.seating import Seating, sequence_of
-from numadeck.runtime.sequences import Extent
+from numadeck.runtime.sequences import CachedSequence, Extent
 from numadeck.runtime.stepping import cache_for
 
 
@@ -27,6 +30,16 @@ class _Part:
     is_prompt: bool
     drafted: int = 0
     chosen: int = 0
+
+
+@dataclass(slots=True, eq=False)
+class _Flight:
+    """A step that has begun."""
+
+    parts: list[_Part]
+    sequences: list[CachedSequence]  # A request that is set back meanwhile gets another.
+    finish: Finish
+    started: float
 
 
 class _Stoppable(Monitor):
@@ -49,6 +62,8 @@ class Batcher:
         self._drafter = drafter
         self._meter = meter
         self._budget = ChunkBudget()
+        self._flights: deque[_Flight] = deque()
+        self._read_until = self._decoded_until = 0.0
 
     @property
     def has_work(self) -> bool:
@@ -61,52 +76,98 @@ class Batcher:
         return bool(stepping) and all(each.is_abandoned for each in stepping)
 
     def step(self, stop: StopFlag) -> None:
-        """A failure ends the requests that it touches. A stopped step changes nothing."""
+        """A failure ends the requests that it touches. A stopped step changes nothing.
+
+        Where steps can overlap, this begins as many as there is room for, and ends the oldest.
+        """
         started = time.perf_counter()
         self.seating.fill()
-        try:
-            self.stepping = tuple(self.seating.running)
-            parts = self._reserve(self._compose(stop))
-            self.stepping = tuple(part.request for part in parts)
-            outputs = self._run(parts, stop) if parts and not self.is_wasted else None
-        except Exception as error:
-            if not (isinstance(error, CancelledError) and stop.is_set):
-                for request in [each for each in self.stepping if each in self.seating.running]:
-                    self._fail(request, error)
-            return
-        finally:
-            self.stepping = ()
-        if outputs:
-            parts = [p for p, output in zip(parts, outputs, strict=True) if self._absorb(p, output)]
-            self._record(parts, time.perf_counter() - started)
-            for part in parts:
-                self._deliver(part)
+        while len(self._flights) < self.backend.overlap and self._begin(stop, started):
+            started = time.perf_counter()
+        if self._flights:
+            self._finish(self._flights.popleft(), stop)
 
     def vacate(self) -> None:
         """Empty the cache for another use. Running requests start again afterwards."""
         for request in self.seating.running.copy():
             self.seating.set_back(request)
+        self._flights.clear()
         self.seating.cache = cache_for(self.backend)
 
     def fail_all(self, error: Exception) -> None:
         seating = self.seating
         requests = [*seating.running, *seating.waiting]
         seating.running, seating.waiting = [], []
+        self._flights.clear()
         seating.cache = cache_for(self.backend)
         for request in requests:
             request.notify(error)
 
-    def _compose(self, stop: StopFlag) -> list[_Part]:
-        cache, rows = self.seating.cache, self.backend.plan.batch
-        parts: list[_Part] = []
+    def _begin(self, stop: StopFlag, started: float) -> bool:
+        with self._blaming(stop):
+            replies, readers = self._choose()
+            self.stepping = (*replies, *readers)
+            parts = self._reserve(self._compose(replies, readers, stop))
+            self.stepping = tuple(part.request for part in parts)
+            if parts and not self.is_wasted:
+                sequences = [sequence_of(part.request) for part in parts]
+                finish = self.backend.begin(self._spans(parts))
+                self._flights.append(_Flight(parts, sequences, finish, started))
+                return True
+        return False
+
+    def _finish(self, flight: _Flight, stop: StopFlag) -> None:
+        parts, outputs = self._standing(flight), None
+        with self._blaming(stop):
+            self.stepping = tuple(part.request for part in parts)
+            if parts and not self.is_wasted:
+                outputs = dict(zip(flight.parts, flight.finish(stop, None), strict=True))
+        if outputs:
+            parts = [part for part in parts if self._absorb(part, outputs[part])]
+            self._record(parts, flight.started)
+            for part in parts:
+                self._deliver(part)
+
+    @contextmanager
+    def _blaming(self, stop: StopFlag) -> Iterator[None]:
+        """An error ends the requests that are `stepping`."""
+        try:
+            yield
+        except Exception as error:
+            if not (isinstance(error, CancelledError) and stop.is_set):
+                for request in [each for each in self.stepping if each in self.seating.running]:
+                    self._fail(request, error)
+        finally:
+            self.stepping = ()
+
+    def _standing(self, flight: _Flight) -> list[_Part]:
+        running, pairs = self.seating.running, zip(flight.parts, flight.sequences, strict=True)
+        return [p for p, own in pairs if p.request.sequence is own and p.request in running]
+
+    def _choose(self) -> tuple[list[Decoding], list[Request[Any]]]:
+        """The replies and the readers of prompts. Steps that overlap get equal shares of them."""
+        flying = {part.request for flight in self._flights for part in self._standing(flight)}
         replies: list[Decoding] = []
         readers: list[Request[Any]] = []
-        for request in self.seating.running:
-            cache.aim(sequence_of(request), request.extent)
+        self.stepping = tuple(each for each in self.seating.running if each not in flying)
+        for request in self.stepping:
+            self.seating.cache.aim(sequence_of(request), request.extent)
             if isinstance(request, Decoding) and _is_decoding(request):
                 replies.append(request)
             else:
                 readers.append(request)
+        steps = self.backend.overlap
+        decoding = len(replies) + sum(isinstance(e, Decoding) and _is_decoding(e) for e in flying)
+        if not decoding:
+            return [], readers[: -(-len(self.seating.running) // steps)]
+        # A step of prompts alone would hold up the replies behind it.
+        return replies[: -(-decoding // steps)], readers if replies else []
+
+    def _compose(
+        self, replies: list[Decoding], readers: list[Request[Any]], stop: StopFlag
+    ) -> list[_Part]:
+        cache, rows = self.seating.cache, self.backend.plan.batch
+        parts: list[_Part] = []
         for at, reply in enumerate(replies):
             count = min(_behind(reply), rows - (len(replies) - at - 1))
             parts.append(_Part(reply, _next_inputs(reply, count), is_prompt=False))
@@ -150,7 +211,7 @@ class Batcher:
                 seating.set_back(seating.running[-1])
         return [part for part in parts if part.request in seating.running]
 
-    def _run(self, parts: list[_Part], stop: StopFlag) -> list[Output]:
+    def _spans(self, parts: list[_Part]) -> list[Span]:
         spans, drafts_from_hidden = [], bool(self._drafter and self._drafter.needs_hidden)
         for part in parts:
             request, sequence = part.request, sequence_of(part.request)
@@ -159,7 +220,7 @@ class Batcher:
             hidden |= self._follower(request) is not None
             spans.append(self.seating.cache.span(sequence, part.inputs, rows, hidden))
             spans[-1].second_text, spans[-1].shortlist = request.second_text, request.shortlist
-        return self.backend.run(spans, stop)
+        return spans
 
     def _absorb(self, part: _Part, output: Output) -> bool:
         request, sequence = part.request, sequence_of(part.request)
@@ -181,8 +242,10 @@ class Batcher:
         drafter = self._drafter
         return drafter if drafter and drafter.needs_states and request.is_reply else None
 
-    def _record(self, parts: list[_Part], seconds: float) -> None:
-        """Everyone in a step waits for all of it, so each is charged its whole time."""
+    def _record(self, parts: list[_Part], started: float) -> None:
+        """Everyone in a step waits for all of it. The model is charged overlapping time once."""
+        now = time.perf_counter()
+        seconds = now - started
         read = decoded = drafted = accepted = replies = 0
         for part in parts:
             if part.is_prompt:
@@ -194,9 +257,11 @@ class Batcher:
                 decoded, drafted = decoded + part.chosen, drafted + part.drafted
                 accepted, replies = accepted + kept, replies + 1
         if read:
-            self._meter.prefilled(read, seconds)
+            self._meter.prefilled(read, now - max(started, self._read_until))
+            self._read_until = now
         if replies:
-            self._meter.decoded(decoded, seconds, drafted, accepted, replies)
+            added, self._decoded_until = now - max(started, self._decoded_until), now
+            self._meter.decoded(decoded, added, drafted, accepted, replies * (seconds / added))
         self._budget.record(replies, read, seconds)
         if self._drafter and not read:
             self._drafter.record({part.request.number: part.chosen - 1 for part in parts}, seconds)

@@ -52,7 +52,7 @@ class Meter:
             self._parent.prefilled(tokens, seconds)
 
     def decoded(
-        self, tokens: int, seconds: float, drafted: int = 0, accepted: int = 0, replies: int = 1
+        self, tokens: int, seconds: float, drafted: int = 0, accepted: int = 0, replies: float = 1
     ) -> None:
         old = self.totals
         self.totals = Totals(
@@ -77,7 +77,7 @@ class ReplyMeter(Meter):
         self._sampled = Totals()
 
     def decoded(
-        self, tokens: int, seconds: float, drafted: int = 0, accepted: int = 0, replies: int = 1
+        self, tokens: int, seconds: float, drafted: int = 0, accepted: int = 0, replies: float = 1
     ) -> None:
         super().decoded(tokens, seconds, drafted, accepted, replies)
         rest = self.totals.since(self._sampled)

@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from numadeck.errors import EngineError
 from numadeck.monitor import Monitor
 from numadeck.planning.fit import Credit, by_memory_node, credit_for
+from numadeck.planning.plan import LoadPlan
 from numadeck.runtime.runner import Runner
 from numadeck.runtime.scheduler import POLL_S
 
@@ -65,23 +66,23 @@ class Models:
         """
         if not self._runners:
             return None
-        nodes, devices = Counter[int](), Counter[str]()
+        total = Credit()
         for runner in self.runners:
             review = runner.preview.review
             if replaces:
-                left = {node: size - nodes[node] for node, size in resident.items()}
-                freed = credit_for(review.plan, left, review.draft)
-                nodes.update(freed.node_bytes)
-                devices.update(freed.device_bytes)
+                left = {node: n - total.node_bytes.get(node, 0) for node, n in resident.items()}
+                total += credit_for(review.plan, left, review.draft)
             else:
-                nodes.subtract(_untouched_bytes(runner))
-        return Credit(dict(nodes), dict(devices))
+                total += _untouched(review.plan, runner.untouched_share)
+                total += _untouched(review.draft, 1.0) if review.draft else Credit()
+        return total
 
 
-def _untouched_bytes(runner: Runner) -> Counter[int]:
-    review, sizes = runner.preview.review, Counter[int]()
-    for plan, share in ((review.plan, runner.untouched_share), (review.draft, 1.0)):
-        for part in (each for each in (plan.each_part if plan else ()) if each.device == "cpu"):
-            sizes.update(by_memory_node(part, (int(share * n) for n in part.cache.shard_bytes)))
-            sizes.update(by_memory_node(part, part.scratch_bytes))
-    return sizes
+def _untouched(plan: LoadPlan, share: float) -> Credit:
+    """A debt: this share of its caches, and its scratch."""
+    sizes = Counter[int]()
+    for part in (each for each in plan.own.each_part if each.device == "cpu"):
+        sizes.subtract(by_memory_node(part, (int(share * n) for n in part.cache.shard_bytes)))
+        sizes.subtract(by_memory_node(part, part.scratch_bytes))
+    hosts = {each.host: _untouched(each.plan, share) for each in plan.shares[:-1]}
+    return Credit(dict(sizes), hosts=hosts)

@@ -11,12 +11,13 @@ from msgspec.structs import replace
 
 from numadeck.backends.backend import Backend
 from numadeck.backends.solo import SoloSequence, unknown_tokens
-from numadeck.errors import EngineError, PromptError, SettingsError
+from numadeck.errors import EngineError, NumadeckError, PromptError, SettingsError
 from numadeck.loading.embedding import Embedder, choose_recipe
 from numadeck.loading.heap import release_free_memory
 from numadeck.loading.inspection import Inspection
 from numadeck.monitor import Monitor
 from numadeck.planning.placement import Placement
+from numadeck.protocol.hosts import HostSample
 from numadeck.protocol.preview import LoadFacts, Preview
 from numadeck.protocol.results import Piece
 from numadeck.protocol.server_report import CacheUse
@@ -95,6 +96,14 @@ class Runner:
             return None
         seating = batcher.seating
         return CacheUse(*seating.cache.usage(), seating.prompt_tokens, seating.reused_tokens)
+
+    @property
+    def failure(self) -> NumadeckError | None:
+        """Why it has to be loaded again, if it has lost a host."""
+        return batcher.backend.failure if (batcher := self._batcher) else None
+
+    def sample_hosts(self) -> tuple[HostSample, ...]:
+        return batcher.backend.sample_hosts() if (batcher := self._batcher) else ()
 
     @property
     def untouched_share(self) -> float:

@@ -65,7 +65,7 @@ def prepare(settings: Settings, monitor: Monitor, credit: Credit | None = None) 
     started = time.perf_counter()
     inspection = inspect_settings(settings, monitor)
     draft = inspection.draft_for(settings, monitor)  # Opened here, where it can be cancelled.
-    preview = preview_load(inspection, settings, credit)
+    preview = preview_load(inspection, settings, credit, monitor=monitor)
     require_fit(preview.review, settings)
     for warning in preview.warnings:
         monitor.warn(warning)
@@ -74,7 +74,7 @@ def prepare(settings: Settings, monitor: Monitor, credit: Credit | None = None) 
         text = inspection.checkpoint.load_text(monitor)
         require_same_tokens(draft, inspection.mapped.program, text.tokenizer, monitor)
     seconds = time.perf_counter() - started
-    inspection.checkpoint.fetch(monitor)
+    inspection.checkpoint.fetch(monitor, inspection.tensors_here(preview.review.plan, draft))
     fetched = Prepared(inspection, replace(preview, download_bytes=0), seconds, text=text)
     return refine(fetched, monitor, credit)
 
@@ -129,8 +129,9 @@ def _load(prepared: Prepared, monitor: Monitor, meter: Meter) -> Runner:
         # The tokenizer's parser uses one core, and the weights' loader releases the GIL.
         with ThreadPoolExecutor(1) as pool:
             coming_text = pool.submit(lambda: prepared.text or checkpoint.load_text(monitor))
+            learned = prepared.importance, prepared.rounded
             request = LoadRequest(
-                checkpoint, program, plan, preview.settings, prepared.importance, prepared.rounded
+                checkpoint, program, plan, preview.settings, *learned, preview.review.machines
             )
             backend = create_backend(request, monitor)
             undo.callback(backend.close)
@@ -156,7 +157,8 @@ def _load_drafter(
 
     def load_backend(checkpoint: Checkpoint, program: Program) -> Backend:
         assert plan is not None
-        checkpoint.fetch(monitor)
+        if checkpoint is not prepared.inspection.checkpoint:
+            checkpoint.fetch(monitor)
         return create_backend(LoadRequest(checkpoint, program, plan, settings), monitor)
 
     draft = prepared.inspection.draft_for(settings, monitor)

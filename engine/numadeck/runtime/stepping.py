@@ -1,8 +1,9 @@
 """Steps of cached sequences without the scheduler, for work that has a backend to itself."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from functools import partial
 
-from numadeck.backends.backend import Backend
+from numadeck.backends.backend import Backend, Finish
 from numadeck.backends.batch import NO_PAGE, Output
 from numadeck.monitor import Monitor
 from numadeck.planning.plan import PAGE
@@ -28,6 +29,12 @@ class Stepper:
 
     def step(self, inputs: Mapping[CachedSequence, list[int]], monitor: Monitor) -> list[Output]:
         """Extend several sequences together, with logits for the last token of each."""
+        return self.begin(inputs, monitor)()
+
+    def begin(
+        self, inputs: Mapping[CachedSequence, list[int]], monitor: Monitor
+    ) -> Callable[[], list[Output]]:
+        """The first half of `step`. What it returns is the second."""
         cache = self.cache
         monitor.check()
         for sequence, tokens in inputs.items():
@@ -38,10 +45,15 @@ class Stepper:
             cache.span(sequence, tokens, [len(tokens) - 1] * has_head, hidden=False)
             for sequence, tokens in inputs.items()
         ]
-        outputs = self.backend.run(spans, monitor=monitor)
+        return partial(self._finish, inputs, self.backend.begin(spans), monitor)
+
+    def _finish(
+        self, inputs: Mapping[CachedSequence, list[int]], finish: Finish, monitor: Monitor
+    ) -> list[Output]:
+        outputs = finish(None, monitor)
         for (sequence, tokens), output in zip(inputs.items(), outputs, strict=True):
             self.backend.require_finite(output)
-            cache.advance(sequence, tokens, len(tokens))
+            self.cache.advance(sequence, tokens, len(tokens))
         return outputs
 
     def next_inputs(self, sequence: CachedSequence, tokens: list[int]) -> list[int]:

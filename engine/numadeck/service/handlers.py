@@ -22,6 +22,7 @@ from numadeck.runtime.scheduler import shared_scheduler
 from numadeck.service import chat, demo, workbench
 from numadeck.service.idle_torch import idle_torch_bytes, with_idle_torch
 from numadeck.service.job import Job
+from numadeck.service.share import describe_host
 from numadeck.service.state import EngineState
 from numadeck.tuning.bench import run_bench
 from numadeck.units import format_bytes
@@ -169,6 +170,23 @@ def _export(state: EngineState, job: Job, command: commands.Export) -> Result:
     return events.Exported(export_model(runner, command.path, command.overwrite, job))
 
 
+def _describe_host(state: EngineState, job: Job, command: commands.DescribeHost) -> Result:
+    return describe_host(command.settings, job)
+
+
+def _run_share(state: EngineState, job: Job, command: commands.RunShare) -> Result:
+    state.share.run(job, command)
+
+
+def _introduce(state: EngineState, job: Job, command: commands.Introduce) -> Result:
+    state.share.directory.add(command.key, command.value)
+    return events.Done()
+
+
+def _prove_share(state: EngineState, job: Job, command: commands.ProveShare) -> Result:
+    return events.PlacementProved(state.share.prove_placement())
+
+
 def _control_server(state: EngineState, job: Job, command: commands.Query) -> Result:
     if isinstance(command, commands.StartServer):
         state.hosting.start(command, state.meter)
@@ -211,4 +229,8 @@ _HANDLERS: dict[type[commands.Command], Callable[[EngineState, Job, Any], Result
     commands.ProbeBandwidth: _probe_bandwidth,
     commands.DeviceAction: _device_action,
     commands.ClearCompileCache: _clear_compile_cache,
+    commands.DescribeHost: _describe_host,
+    commands.RunShare: _run_share,
+    commands.Introduce: _introduce,
+    commands.ProveShare: _prove_share,
 }

@@ -13,7 +13,8 @@ def holds_torch() -> bool:
 
 
 def idle_torch_bytes(preview: Preview) -> int:
-    return TORCH_BYTES if holds_torch() and not preview.device.abilities.imports_torch else 0
+    is_counted = preview.device.abilities.imports_torch or preview.settings.hosts
+    return TORCH_BYTES if holds_torch() and not is_counted else 0
 
 
 def with_idle_torch(preview: Preview) -> Preview:

@@ -17,6 +17,7 @@ from numadeck.runtime.runner import Runner
 from numadeck.runtime.starting import load_prepared, prepare
 from numadeck.service.hosting import Hosting
 from numadeck.service.job import Job
+from numadeck.service.share import HostedShare
 from numadeck.service.watcher import Watcher
 from numadeck.settings import Settings
 
@@ -40,6 +41,7 @@ class EngineState:
         self.review: PlanReview | None = None  # Of the model that was last loaded, or is loading.
         self.meter = Meter()
         self.hosting = Hosting(self.models)
+        self.share = HostedShare()
         self.watcher = Watcher(self.models)
         self.topology = read_topology()
         self.memory = MemorySampler(self.topology)
@@ -54,7 +56,7 @@ class EngineState:
             job.check()
             entry.inspection = entry.inspection or inspect_settings(settings, job)
             entry.used_at = time.monotonic()
-            return preview_load(entry.inspection, settings, self.credit())
+            return preview_load(entry.inspection, settings, self.credit(), monitor=job)
 
     def load(self, settings: Settings, job: Job, beside_as: str = "") -> Runner:
         """Beside other models, only one of the same name is replaced."""

@@ -2,11 +2,13 @@
 
 import time
 from collections.abc import Callable, Iterator
+from weakref import WeakSet
 
 from numadeck.errors import DeviceError
 from numadeck.hardware.device_report import DeviceSample, sample_device
-from numadeck.protocol.events import Event, Log, Sample
+from numadeck.protocol.events import Event, HostLost, Log, Sample
 from numadeck.runtime.meter import Totals
+from numadeck.runtime.runner import Runner
 from numadeck.service.dispatcher import Dispatcher
 from numadeck.service.state import EngineState
 
@@ -26,6 +28,7 @@ class Telemetry:
         self._send = send
         self._totals = state.meter.totals
         self._replies: dict[int, Totals] = {}
+        self._reported = WeakSet[Runner]()
         self._devices: dict[str, None] = {}
         self._silent_devices: set[str] = set()
         topology = state.topology
@@ -39,6 +42,7 @@ class Telemetry:
             for job in jobs:
                 job.flush()
             self._state.hosting.report(self._send)
+            self._report_lost_hosts()
             sample = self._sample()
             has_moved = abs(sample.resident_bytes - resident) > _NOTABLE_BYTES
             has_rate = sample.prefill_tps or sample.decode_tps or sample.activity
@@ -66,7 +70,16 @@ class Telemetry:
             replies=work.replies,
             reply_tps=self._reply_rates(),
             activity=self._state.watcher.take(),
+            hosts=runner.sample_hosts() if (runner := self._state.models.find()) else (),
+            headway=self._state.share.headway,
         )
+
+    def _report_lost_hosts(self) -> None:
+        for runner in self._state.models.runners:
+            if (failure := runner.failure) and runner not in self._reported:
+                self._reported.add(runner)
+                is_main = runner is self._state.models.find()
+                self._send(HostLost(runner.name, failure.cause, failure.remedy, is_main))
 
     def _reply_rates(self) -> dict[int, float]:
         running = (each for runner in self._state.models.runners for each in runner.running)
@@ -79,7 +92,8 @@ class Telemetry:
 
     def _sample_devices(self) -> Iterator[DeviceSample]:
         """Every accelerator used so far, so that the chart also shows one being emptied."""
-        for part in review.plan.each_part if (review := self._state.review) else ():
+        plan = review.plan.own if (review := self._state.review) else self._state.share.plan
+        for part in plan.each_part if plan else ():
             self._devices[part.device] = None
         for name in sorted(self._devices.keys() - self._silent_devices - {"cpu"}):
             try:

@@ -6,6 +6,7 @@ from typing import Annotated, get_args
 import msgspec
 
 from numadeck.formats import ALIASES, Dtype, KvFormat, Quant
+from numadeck.settings.hosts import HostList, LayerCounts, ProgramPath
 from numadeck.settings.id_lists import MAX_CPUS, CpuLists, NodeIds
 from numadeck.settings.kinds import (
     Auto,
@@ -197,6 +198,23 @@ class Settings(msgspec.Struct, frozen=True, forbid_unknown_fields=True, omit_def
         "run. Off leaves everything to torch's own operations.",
         Switch(),
     )] = True
+
+    hosts: Annotated[tuple[str, ...], Setting(
+        "Machines", "Further machines", "Machines that take the first layers, in order, as for "
+        "ssh. They add room, and throughput for many users, but no speed for one. The network "
+        "must be trusted.",
+        HostList(), "HOSTS",
+    )] = ()
+    host_layers: Annotated[tuple[int, ...], Setting(
+        "Machines", "Layers on each", "How many layers each host takes; the rest stay here. By "
+        "default by their free memory and measured speed.",
+        LayerCounts(), "COUNTS",
+    )] = ()
+    host_program: Annotated[str | None, Setting(
+        "Machines", "numadeck's path there", "For hosts that do not have it on the PATH of ssh "
+        "commands.",
+        ProgramPath(), "PATH",
+    )] = None
 # fmt: on
 
 

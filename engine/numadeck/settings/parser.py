@@ -67,3 +67,17 @@ def _conflicts(settings: Settings) -> Iterable[SettingsError]:
             "Leave threads out: each listed CPU gets one thread.",
             setting="threads",
         )
+    hosts, counts = settings.hosts, settings.host_layers
+    if hosts and counts and len(counts) != len(hosts):
+        yield SettingsError(
+            f"host_layers has {len(counts)} number(s), but hosts has {len(hosts)}.",
+            "Give one for each host, or leave host_layers to Auto.",
+            setting="host_layers",
+        )
+    for name in ("calibrate", "weight_budget"):
+        if hosts and getattr(settings, name):
+            yield SettingsError(
+                f"{name} cannot be used with hosts: each machine reads only its own layers.",
+                f"Turn {name} off, and choose a GGUF file that is quantized already.",
+                setting=name,
+            )

@@ -7,7 +7,7 @@ import msgspec
 
 from numadeck.settings.readers import Reader
 
-Group = Literal["Model", "Device", "Formats", "Capacity", "Placement"]
+Group = Literal["Model", "Device", "Formats", "Capacity", "Placement", "Machines"]
 
 
 @dataclass(frozen=True)

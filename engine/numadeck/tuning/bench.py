@@ -3,6 +3,9 @@
 import random
 import statistics
 import time
+from collections import deque
+from collections.abc import Callable
+from itertools import product
 
 from numadeck.backends.backend import Backend
 from numadeck.errors import SettingsError
@@ -116,13 +119,26 @@ class _Users:
     def decode(self, count: int, meter: Meter) -> None:
         if count:
             self._return_to_depth()
-        users = len(self._texts)
-        for at in range(self._depth, self._depth + count):
-            started = time.perf_counter()
-            self._stepper.step(
-                {each: [text[at]] for each, text in self._texts.items()}, self._monitor
-            )
-            meter.decoded(users, time.perf_counter() - started, replies=users)
+        sequences, steps = list(self._texts), self._stepper.backend.overlap
+        groups = [group for first in range(steps) if (group := sequences[first::steps])]
+        under_way: deque[tuple[int, Callable[[], object]]] = deque()
+        since = time.perf_counter()
+
+        def finish_one() -> None:
+            nonlocal since
+            tokens, finish = under_way.popleft()
+            finish()
+            before, since = since, time.perf_counter()
+            meter.decoded(tokens, since - before, replies=len(sequences))
+
+        # As when users are served, each machine works on another group of them.
+        for at, group in product(range(self._depth, self._depth + count), groups):
+            inputs = {each: [self._texts[each][at]] for each in group}
+            under_way.append((len(group), self._stepper.begin(inputs, self._monitor)))
+            if len(under_way) == len(groups):
+                finish_one()
+        while under_way:
+            finish_one()
 
     def _return_to_depth(self) -> None:
         for sequence, text in self._texts.items():

@@ -36,6 +36,7 @@ def diagnose(
         straggler,
         None if straggler else _waiting(report, preview),
         _host(report),
+        _links(report),
         _division(report, preview),
         _deep_cache(report, names, preview, traffic),
         _weights(report, preview, traffic, topology),
@@ -105,7 +106,7 @@ def _straggler(report: TraceReport, timings: Timings) -> Finding | None:
 def _waiting(report: TraceReport, preview: Preview) -> Finding | None:
     if (share := _share(report, "waiting")) < _LARGE:
         return None
-    if preview.review.plan.parts:
+    if preview.review.plan.own.parts:
         return Finding(
             f"{share:.0%} of each token is spent waiting, at barriers and at "
             f"{preview.review.traffic.crossings} crossings between devices.",
@@ -119,6 +120,16 @@ def _waiting(report: TraceReport, preview: Preview) -> Finding | None:
     )
 
 
+def _links(report: TraceReport) -> Finding | None:
+    if (share := _share(report, "links")) < _NOTABLE:
+        return None
+    return Finding(
+        f"The links between machines take {share * report.token_s * 1e3:.3g} ms, {share:.0%} of "
+        "each token.",
+        "Use fewer hosts, or a network with less latency.",
+    )
+
+
 def _division(report: TraceReport, preview: Preview) -> Finding | None:
     if not (plan := preview.review.plan).parts:
         return None
@@ -128,6 +139,11 @@ def _division(report: TraceReport, preview: Preview) -> Finding | None:
     whole = sum(seconds.values())
     shares = ", ".join(f"{place} {own / whole:.0%}" for place, own in seconds.items())
     is_host = plan.placed_part and max(seconds, key=seconds.__getitem__) == plan.placed_part.label
+    if plan.shares:
+        return Finding(
+            f"The machines take turns, with these shares of the time: {shares}.",
+            "Several users keep them all at work. For one, give host_layers to the fastest.",
+        )
     return Finding(
         f"The parts take turns, with these shares of the time: {shares}.",
         "A smaller context, or kv q8_0, would leave the GPU room for more of the model."

@@ -55,7 +55,7 @@ class Space:
 
     def division(self, settings: Settings, plan: LoadPlan) -> list[Change]:
         """Auto's, all experts on the host, and whole layers there, which cross only once."""
-        if not plan.parts:
+        if not plan.own.parts:
             return []
         ways = (None, None), ("all", None), (0, None)
         return [{"cpu_experts": experts, "device_layers": layers} for experts, layers in ways]

@@ -124,10 +124,14 @@ def _report(
     chosen = (count_choices(program, steps) > 0).sum(2).mean(0)
     reads = counter.reads.count(steps[len(steps) // 2].lengths, chosen).sum(1)
     work, spans = timings.work().sum(0) / tokens, np.median(timings.spans(), 0)
+    # What a machine's first operation waits for is the link, which is a part of its own.
+    entries = [program.operations_before(share.start) for share in plan.shares]
+    spans[entries] = np.median(timings.work(), 0)[entries]
     # A rope that changes its frequencies makes one token take several steps.
     firsts = np.searchsorted([step.started_ns for step in steps], starts).tolist()
+    machines = [share.host or "this machine" for share in plan.shares]
     hosts = [
-        _host_stretches(timings, range(*own), *bounds, draw)
+        _host_stretches(timings, machines, range(*own), *bounds, draw)
         for own, bounds, draw in zip(pairwise(firsts), pairwise(starts), draws, strict=True)
     ]
 
@@ -139,6 +143,7 @@ def _report(
         sizes[name.part] += size
     for stretch in (stretch for host in hosts for stretch in host):
         seconds[stretch.part] += (stretch.end_ns - stretch.start_ns) / 1e9 / tokens
+    seconds["waiting"] -= seconds["links"]
 
     places = [plan.parts[at].label if plan.parts else "" for at in operation_owners(plan)]
     middle = int(np.argsort(np.diff(starts))[tokens // 2])
@@ -170,16 +175,20 @@ def _report(
 
 
 def _host_stretches(
-    timings: Timings, steps: range, start: int, end: int, draw: tuple[int, int]
+    timings: Timings, machines: list[str], steps: range, start: int, end: int, draw: tuple[int, int]
 ) -> list[Stretch]:
-    """From a token's start: all that is outside its steps' first and last marks."""
+    """From a token's start: all that is outside its steps' first and last marks, and links."""
     stretches, since = [], 0
     for at in steps:
         step = timings.steps[at]
         assert step.marks is not None
         left = step.marks[..., 2] + step.started_ns - start
         stretches.append(Stretch("preparing the step", "host", since, int(left[:, 0].min())))
-        since = int(left[:, -1].mean())
+        since, offset = int(left[:, -1].mean()), step.started_ns - start
+        stretches += (
+            Stretch(f"on the way to {name}", "links", offset + sent, offset + arrived)
+            for name, (sent, arrived) in zip(machines, step.links, strict=True)
+        )
     drawing, drawn = draw[0] - start, draw[1] - start
     return [
         *stretches,

@@ -8,7 +8,7 @@ from numadeck_gui.charts.memory import MemoryChart
 from numadeck_gui.charts.strip import Strip
 from numadeck_gui.charts.throughput import AcceptanceChart, ThroughputChart, explain_ceiling
 from numadeck_gui.charts.tiles import Tile
-from numadeck_gui.formatting import duration, rate
+from numadeck_gui.formatting import counted, duration, rate, short_time
 from numadeck_gui.link.session import Session
 from numadeck_gui.model.telemetry import is_shared
 from numadeck_gui.widgets.layout import column, row
@@ -42,7 +42,8 @@ class Dashboard(QWidget):
     def refresh(self) -> None:
         state = self._state
         users = f"{max(2, round(state.replies))} users" if is_shared(state.replies) else ""
-        self.decode.show_figure(rate(state.decode_tps), users if state.decode_tps else "")
+        note = users or (f"links {short_time(state.links_s)}" if state.links_s else "")
+        self.decode.show_figure(rate(state.decode_tps), note if state.decode_tps else "")
         self.prefill.show_figure(rate(state.prefill_tps))
         self.first_token.show_figure(duration(state.first_token_s) if state.first_token_s else "")
         self.memory.show_figure(*self._memory())
@@ -69,6 +70,10 @@ class Dashboard(QWidget):
             return "", ""
         used = [each for each in sample.devices if each.allocated_bytes]
         plan = self._state.model.preview.review.plan if self._state.model else None
+        if sample.hosts:
+            hosted = sum(e.resident_bytes + sum(e.device_bytes.values()) for e in sample.hosts)
+            here = sample.resident_bytes + sum(each.allocated_bytes for each in used)
+            return format_bytes(here + hosted), counted(len(sample.hosts) + 1, "machine")
         if used and plan and plan.parts:
             host = f"+ {format_bytes(sample.resident_bytes)} host"
             return format_bytes(sum(each.allocated_bytes for each in used)), host

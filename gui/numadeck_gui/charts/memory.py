@@ -10,9 +10,10 @@ from PySide6.QtGui import QBrush
 
 from numadeck.protocol.figures import round_limit
 from numadeck_gui.charts.chart import Chart, Key, pen, quarters, time_axis
+from numadeck_gui.formatting import host_name
 from numadeck_gui.model.state import State
 from numadeck_gui.model.telemetry import Mark
-from numadeck_gui.node_colours import device_colour, node_colour
+from numadeck_gui.node_colours import device_colour, host_colour, node_colour
 from numadeck_gui.shell import theme
 from numadeck_gui.widgets.text import text_width
 
@@ -36,9 +37,9 @@ class MemoryChart(Chart):
         sizes = [[point.node_bytes.get(node, 0) for point in points] for node in nodes]
         stacked = np.cumsum(np.array(sizes, float), axis=0)
         devices = sorted({name for point in points for name in point.device_bytes})
-        on_devices = np.array(
-            [[p.device_bytes.get(name) for name in devices] for p in points], float
-        )
+        hosts = list(dict.fromkeys(name for point in reversed(points) for name in point.host_bytes))
+        elsewhere = [point.device_bytes | point.host_bytes for point in points]
+        on_devices = np.array([[*map(each.get, devices + hosts)] for each in elsewhere], float)
         utilization = np.array([point.utilization for point in points], float)
 
         left, right, ticks = time_axis(times[-1], shortest=12, longest=600)
@@ -66,15 +67,22 @@ class MemoryChart(Chart):
         for node, area in self.areas.items():
             area.setVisible(node in nodes)
 
-        for name, own in zip(devices, on_devices.T, strict=True):
+        for name, own in zip(devices + hosts, on_devices.T, strict=True):
             if name not in self.device_curves:
                 curve = pg.PlotCurveItem(connect="finite", antialias=True)
                 self.device_curves[name] = self.add(curve, 2)
-            colour = device_colour(self._state.topology, name)
+            if name in hosts:
+                colour, label = (
+                    host_colour(self._state.topology, hosts.index(name)),
+                    host_name(name),
+                )
+            else:
+                colour = device_colour(self._state.topology, name)
+                label = name if devices[1:] else "GPU memory"
             self.device_curves[name].setData(times, own / size, pen=pen(colour, 2))
-            keys.append(Key(name if devices[1:] else "GPU memory", colour, "line"))
+            keys.append(Key(label, colour, "line"))
         for name, curve in self.device_curves.items():
-            curve.setVisible(name in devices)
+            curve.setVisible(name in devices + hosts)
         has_load = bool(np.isfinite(utilization[shown]).any())
         self.utilization_curve.setVisible(has_load)
         if has_load:

@@ -186,6 +186,7 @@ class Session(QObject):
         kept = self.preferences.of(remote)
         state.remote, state.settings, state.untuned = remote, kept.settings, kept.untuned
         state.machine = state.bandwidth = state.preview = state.refusal = state.rejected_edit = None
+        state.lost = None
         state.telemetry, self._lost_settings, self._is_restarting = Telemetry(), None, False
         self._awaits_first_plan = True
         self._forget_model()
@@ -196,7 +197,8 @@ class Session(QObject):
 
     def load(self) -> None:
         state, settings = self.state, self.state.settings
-        state.is_loading, state.ended, self._lost_settings = True, None, None
+        state.is_loading = True
+        state.ended = state.lost = self._lost_settings = None
         self.send(
             commands.Load(settings),
             partial(self._loaded, settings),
@@ -238,7 +240,7 @@ class Session(QObject):
 
     def prove_placement(self) -> None:
         model = self.state.model
-        if model and model.preview.review.plan.placed_part:
+        if model and model.preview.review.plan.placed_part and not self.state.lost:
             self.state.is_proving = True
             self.send(commands.ProvePlacement(), self._proved, on_failure=self._proved)
 
@@ -324,7 +326,7 @@ class Session(QObject):
                 state.preview, state.refusal = event.preview, None
                 state.idle_torch_bytes = event.idle_torch_bytes
                 self._measure_if_new(event.preview)
-            elif event.kind not in ("CancelledError", "EngineError"):
+            elif event.setting or event.kind not in ("CancelledError", "EngineError"):
                 state.preview, state.refusal = None, event
             else:
                 self._drop_outdated_plan()
@@ -408,6 +410,8 @@ class Session(QObject):
                 if event.finished:
                     state.first_token_s = event.finished[-1].first_token_s
                     self.measured.emit()
+            case events.HostLost():
+                self._lose(event)
             case events.EngineEnded():
                 self._ended(event)
 
@@ -418,6 +422,9 @@ class Session(QObject):
             if sample.decode_tps:
                 state.decode_tps, state.replies = sample.decode_tps, sample.replies
             state.prefill_tps = sample.prefill_tps or state.prefill_tps
+        state.host_times |= {
+            each.host: each for each in sample.hosts if each.step_s and state.model
+        }
         if state.telemetry.add(sample) and not self._measure_timer.isActive():
             self._measure_timer.start()
 
@@ -428,12 +435,22 @@ class Session(QObject):
         state.model = state.proof = state.incoming = None
         state.first_token_s = state.decode_tps = state.prefill_tps = None
         self._speeds_are_final = False
-        state.loaded_weights = set()
+        state.loaded_weights, state.host_times = set(), {}
         self.changed.emit()
         self.measured.emit()
 
+    def _lose(self, event: events.HostLost) -> None:
+        """The layers that are here are of no use alone."""
+        self.log(f"{event.cause} {event.remedy}", "bad")
+        if self.state.is_loading:
+            return
+        self.state.lost = event if event.is_main else self.state.lost
+        self.send(commands.Unload(event.model), lambda _: None, title="Unloading")
+        self.changed.emit()
+
     def _ended(self, event: events.EngineEnded) -> None:
         state = self.state
+        state.lost = None
         had_model, state.model, state.telemetry.latest = state.model is not None, None, None
         self._lost_settings = state.model_settings if had_model else None
         is_restarting, self._is_restarting = self._is_restarting, False

@@ -13,7 +13,7 @@ from numadeck.settings import Settings
 from numadeck.settings.parser import parse_settings
 
 # A risk that was accepted, and counts of its layers.
-_FOR_ONE_MODEL = {"overcommit": False, "cpu_experts": None, "device_layers": None}
+_FOR_ONE_MODEL = dict.fromkeys(("overcommit", "cpu_experts", "device_layers", "host_layers"))
 
 
 def differences(one: Settings, other: Settings) -> set[str]:

@@ -4,7 +4,8 @@ from collections import deque
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
-from numadeck.protocol.events import EngineEnded, Failed, Loaded
+from numadeck.protocol.events import EngineEnded, Failed, HostLost, Loaded
+from numadeck.protocol.hosts import HostSample
 from numadeck.protocol.machine_report import MachineReport
 from numadeck.protocol.preview import Preview
 from numadeck.protocol.remote import Remote
@@ -48,6 +49,7 @@ class State:
     machine: MachineReport | None = None
     bandwidth: Bandwidth | None = None
     ended: EngineEnded | None = None  # Set from the engine's death until its restart.
+    lost: HostLost | None = None  # Set from a host's failure until the next load.
     is_silent: bool = False  # It has not ended, but nothing has come from it for seconds.
     untuned: Settings | None = None  # `settings` without Tune's choices, if it made any.
 
@@ -70,6 +72,7 @@ class State:
     decode_tps: float | None = None
     replies: float = 1.0  # That shared `decode_tps`, on average.
     prefill_tps: float | None = None
+    host_times: dict[str, HostSample] = field(default_factory=dict)  # The latest that saw steps.
     telemetry: Telemetry = field(default_factory=Telemetry)
 
     log: deque[LogEntry] = field(default_factory=lambda: deque(maxlen=_MOST_LOG_ENTRIES))
@@ -94,6 +97,11 @@ class State:
     @property
     def ceiling(self) -> Ceiling | None:
         return self.ceiling_of(self.model.preview if self.model else None)
+
+    @property
+    def links_s(self) -> float | None:
+        """What a step of a spread model lately spent between its machines."""
+        return next((each.links_s for each in self.host_times.values()), None)
 
     @property
     def can_chat(self) -> bool:

@@ -17,6 +17,7 @@ class MemoryPoint(NamedTuple):
     node_bytes: dict[int, int]
     device_bytes: dict[str, int]
     utilization: float | None  # Of the busiest device.
+    host_bytes: dict[str, int]  # In each host's nodes and devices together.
 
 
 class WorkPoint(NamedTuple):
@@ -86,7 +87,8 @@ class Telemetry:
     def _add_memory(self, sample: Sample, time_s: float) -> bool:
         reserved = {each.name: each.reserved_bytes for each in sample.devices}
         loads = (each.utilization for each in sample.devices if each.utilization is not None)
-        point = MemoryPoint(time_s, sample.node_bytes, reserved, max(loads, default=None))
+        hosts = {e.host: e.resident_bytes + sum(e.device_bytes.values()) for e in sample.hosts}
+        point = MemoryPoint(time_s, sample.node_bytes, reserved, max(loads, default=None), hosts)
         # A level stretch needs only its two ends.
         is_level = len(self.memory) > 1 and all(
             _is_level(self.memory[at], point) for at in (-2, -1)
@@ -108,9 +110,10 @@ def _is_close(first: int, second: int) -> bool:
 def _is_level(first: MemoryPoint, second: MemoryPoint) -> bool:
     return (
         first.utilization == second.utilization
+        and first.host_bytes.keys() == second.host_bytes.keys()
         and all(
-            _is_close(first.device_bytes.get(name, 0), size)
-            for name, size in second.device_bytes.items()
+            _is_close((first.device_bytes | first.host_bytes).get(name, 0), size)
+            for name, size in (second.device_bytes | second.host_bytes).items()
         )
         and all(
             _is_close(size, second.node_bytes.get(node, 0))

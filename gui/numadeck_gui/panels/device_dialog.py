@@ -6,6 +6,7 @@ from numadeck_gui.link.session import Session
 from numadeck_gui.panels.accelerator_page import AcceleratorPage
 from numadeck_gui.panels.backend_page import BackendPage
 from numadeck_gui.panels.form import DEVICE_SETTINGS, failure_among, show_failure
+from numadeck_gui.panels.hosts_page import HostsPage
 from numadeck_gui.panels.numa_page import NumaPage
 from numadeck_gui.widgets.advice import AdviceList
 from numadeck_gui.widgets.dialog import Dialog
@@ -21,9 +22,14 @@ class DeviceDialog(Dialog):
         self._session, self._state = session, session.state
         self.backend, self.numa = BackendPage(session), NumaPage(session)
         self.accelerators, self.advice = AcceleratorPage(session), AdviceList()
-        self.notice = Notice()
+        self.hosts, self.notice = HostsPage(session), Notice()
         self.tabs = QTabWidget()
-        pages = {"Backend": self.backend, "NUMA": self.numa, "Devices": self.accelerators}
+        pages = {
+            "Backend": self.backend,
+            "NUMA": self.numa,
+            "Devices": self.accelerators,
+            "Machines": self.hosts,
+        }
         for title, page in pages.items():
             self.tabs.addTab(scrolled(column(page, margins=_MARGINS)), title)
         self.tabs.addTab(scrolled(column(self.advice, STRETCH, margins=_MARGINS)), "Advice")
@@ -32,7 +38,7 @@ class DeviceDialog(Dialog):
         self.follow(session.changed)
 
     def refresh(self) -> None:
-        for page in (self.backend, self.numa, self.accelerators):
+        for page in (self.backend, self.numa, self.accelerators, self.hosts):
             page.refresh()
         self.advice.show_advice(self._state.advice)
         show_failure(self.notice, failure_among(self._state, DEVICE_SETTINGS), self._session)

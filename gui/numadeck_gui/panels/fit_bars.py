@@ -1,4 +1,4 @@
-"""A bar for each node and device: what the plan needs of what is free."""
+"""A bar for each node, device and host: what the plan needs of what is free."""
 
 import math
 
@@ -8,7 +8,8 @@ from PySide6.QtWidgets import QWidget
 
 from numadeck.protocol.reports import Pool, Topology
 from numadeck.units import format_bytes
-from numadeck_gui.node_colours import device_colour, node_colour
+from numadeck_gui.formatting import host_name
+from numadeck_gui.node_colours import device_colour, host_colour, node_colour
 from numadeck_gui.shell import theme
 from numadeck_gui.widgets.bars import draw_bar
 from numadeck_gui.widgets.text import RIGHT, draw_text, text_width, tip
@@ -36,7 +37,7 @@ class FitBars(QWidget):
         self.update()
 
     def paintEvent(self, event: QPaintEvent) -> None:
-        labels = [pool.device.upper().replace(":", " ") or pool.label for pool in self.pools]
+        labels = [self._label(pool) for pool in self.pools]
         is_brief = (columns := self._columns()) > 1
         amounts = [_amount(pool, is_brief) for pool in self.pools]
         left = min(max((text_width(label, "small") for label in labels), default=0), 90)
@@ -53,12 +54,22 @@ class FitBars(QWidget):
                 )
                 self._draw_track(painter, pool, line.adjusted(left + 6, 4, -right - 6, -4))
 
+    def _label(self, pool: Pool) -> str:
+        own = pool.device.upper().replace(":", " ")
+        if not pool.host:
+            return own or pool.label
+        is_alone = sum(each.host == pool.host for each in self.pools) == 1
+        return f"{host_name(pool.host)} {'' if is_alone else own or pool.node}".strip()
+
     def _columns(self) -> int:
         return 2 if len(self.pools) > 2 else 1
 
     def _draw_track(self, painter: QPainter, pool: Pool, track: QRectF) -> None:
         colour = node_colour(self._topology, pool.node)
-        if pool.device:
+        if pool.host:
+            place = list(dict.fromkeys(each.host for each in self.pools)).index(pool.host)
+            colour = host_colour(self._topology, place, pool.device)
+        elif pool.device:
             colour = device_colour(self._topology, pool.device)
         parts = (
             (pool.weight_bytes, colour),

@@ -1,6 +1,6 @@
 """The notice above the charts, for what belongs to no panel."""
 
-from numadeck.protocol.events import EngineEnded, Failed
+from numadeck.protocol.events import EngineEnded, Failed, HostLost
 from numadeck_gui.link.session import Session
 from numadeck_gui.widgets.notice import Notice
 
@@ -9,7 +9,7 @@ class Banner(Notice):
     def __init__(self, session: Session) -> None:
         super().__init__()
         self._session = session
-        self._ended: EngineEnded | None = None
+        self._ended: EngineEnded | HostLost | None = None
         self._failure: Failed | None = None
         self._was_loading = False
         self._settings = session.state.settings
@@ -38,14 +38,16 @@ class Banner(Notice):
         is_edited, self._settings = state.settings != self._settings, state.settings
         is_outdated = is_edited and self._failure and self._failure.kind == "FitError"
         is_over = has_begun or is_repeat or is_outdated
-        if (is_over or self._ended) and not state.ended:
+        ended = state.ended or state.lost
+        if (is_over or self._ended) and not ended:
             self._failure = None
             self.hide()
-        if state.ended and state.ended is not self._ended:
-            remedy = f"{state.ended.remedy} Your settings and the chat are kept."
+        if ended and ended is not self._ended:
+            remedy = f"{ended.remedy} Your settings and the chat are kept."
             restart = state.restart_verb, self._session.start_engine
-            self.report(state.ended.cause, remedy, action=restart, closable=False)
-        self._ended = state.ended
+            action = restart if state.ended else ("Reconnect", self._session.load)
+            self.report(ended.cause, remedy, action=action, closable=False)
+        self._ended = ended
 
     def _can_override(self, failure: Failed) -> bool:
         state = self._session.state

@@ -60,7 +60,7 @@ DARK = Theme(
     accent="#9aa0ff", accent_fill="#5a5fe6", accent_wash="#282c52", good="#54d19f",
     warning="#f2c14e", warning_wash="#2b2617", bad="#ff8585", bad_wash="#2f1a20",
     nodes=("#56b4e9", "#e69f00", "#1fb78c", "#cc79a7", "#f0e442", "#2f84c6", "#e0691a", "#b4b9c6"),
-    parts=("#8489f5", "#4fd1c5", "#f08fc0", "#b9d96a", "#4a5270", "#f2c14e", "#c4cadb"),
+    parts=("#8489f5", "#4fd1c5", "#f08fc0", "#b9d96a", "#4a5270", "#f2c14e", "#c4cadb", "#ff9466"),
 )  # fmt: skip
 LIGHT = Theme(
     "light", background="#eef0f6", surface="#ffffff", raised="#f4f5fa", border="#dde1ec",
@@ -68,7 +68,7 @@ LIGHT = Theme(
     accent="#4a4fd6", accent_fill="#5257e0", accent_wash="#e7e8fd", good="#087a55",
     warning="#94600a", warning_wash="#fdf5e0", bad="#c22d3a", bad_wash="#fdeced",
     nodes=("#2f9bdb", "#e69f00", "#009e73", "#cc79a7", "#c9bb12", "#005a91", "#d55e00", "#6c7385"),
-    parts=("#5257e0", "#1aa89b", "#d9589b", "#86ab2b", "#c3c9d9", "#d99a12", "#5a637a"),
+    parts=("#5257e0", "#1aa89b", "#d9589b", "#86ab2b", "#c3c9d9", "#d99a12", "#5a637a", "#e2603a"),
 )  # fmt: skip
 
 _FONTS: dict[TextStyle, tuple[int, QFont.Weight]] = {

@@ -100,13 +100,19 @@ def _status(state: State) -> tuple[str, Tone]:
         return f"Connecting to {state.remote.label}…", "warning"
     if state.is_silent:
         return "The engine is not answering", "warning"
+    if state.lost:
+        return "A host was lost", "bad"
     if state.is_loading:
         return f"Loading {short_name((state.incoming or state).settings.model)}…", "warning"
     if state.model is None:
         return "No model loaded", "muted"
     plan = state.model.preview.review.plan
     where, shards = f"{plan.device.upper()}, {plan.backend}", plan.shards
-    if plan.parts:
+    if plan.shares:
+        where = (
+            f"{plan.own.label.replace('cuda', 'CUDA')} + {counted(len(plan.shares) - 1, 'host')}"
+        )
+    elif plan.parts:
         where = " + ".join(part.label.replace("cuda", "CUDA") for part in plan.parts)
     elif plan.placed_part:
         threads = counted(sum(len(shard.cpus) for shard in shards), "thread")

@@ -12,7 +12,7 @@ from numadeck.protocol.reports import LoadPlan
 from numadeck_gui.charts.chart import pen
 from numadeck_gui.link.watch import MOST_READINGS, ActivityWatch
 from numadeck_gui.model.state import State
-from numadeck_gui.node_colours import device_colour, node_colour
+from numadeck_gui.node_colours import node_colour, part_colour
 from numadeck_gui.shell import theme
 from numadeck_gui.widgets.text import CENTRE, RIGHT, draw_text, tip
 
@@ -58,12 +58,14 @@ class MachineView(QWidget):
                 self._draw_node(painter, plan, node, box)
 
     def _draw_node(self, painter: QPainter, plan: LoadPlan, node: int | str, box: QRectF) -> None:
-        """A name stands for a torch part of a divided model."""
+        """A name stands for a torch part of a divided model, or a host."""
         latest, device = self._watch.latest, node if isinstance(node, str) else plan.device
         is_node = isinstance(node, int) and (plan.device == "cpu" or bool(plan.parts))
-        colour = device_colour(self._state.topology, device)
         if is_node and isinstance(node, int):
             colour = node_colour(self._state.topology, node)
+        else:
+            part = next((each for each in plan.parts if each.label == node), plan)
+            colour = part_colour(self._state.topology, plan, part)
         painter.setPen(Qt.PenStyle.NoPen)
         painter.setBrush(QColor(theme.current().raised))
         painter.drawRoundedRect(box, 8, 8)
@@ -108,6 +110,9 @@ class MachineView(QWidget):
                 draw_text(painter, label.translated(0, 14), f"CPU {load.cpu}", align=CENTRE)
 
     def _limit(self, memory: int | str) -> float:
+        shares = model.preview.review.plan.shares if (model := self._state.model) else ()
+        if share := next((each for each in shares if each.host == memory), None):
+            return (share.read_limit or 0) / 1e9
         if (bandwidth := self._state.bandwidth) is None:
             return 0
         if isinstance(memory, str):

@@ -15,6 +15,7 @@ from numadeck_gui.model.prompts import PROMPTS
 from numadeck_gui.model.state import State
 from numadeck_gui.shell.theme import Tone
 from numadeck_gui.views.heat_map import HeatMap
+from numadeck_gui.views.host_map import HostMap
 from numadeck_gui.views.live_view import LiveView
 from numadeck_gui.views.node_map import NodeMap, cards_in_a_row
 from numadeck_gui.views.tensor_map import TensorMap
@@ -39,6 +40,7 @@ class PlacementView(QWidget):
         self.verdict = Label(wrap=True)
         self.check = Button("Check again", session.prove_placement, kind="link")
         self.nodes, self.tensors, self._legend = NodeMap(), TensorMap(), Legend()
+        self.hosts = HostMap()
         self.live = LiveView(session, watch)
         self.shows_live = Button("Live", self._choose_view, kind="link")
         self.shows_live.setCheckable(True)
@@ -53,6 +55,7 @@ class PlacementView(QWidget):
 
         main = column(
             row((self.verdict, 1), self.check, self.reply, self.shows_live, spacing=4),
+            self.hosts,
             (self.live, 100),
             self.nodes,
             self._legend,
@@ -70,6 +73,7 @@ class PlacementView(QWidget):
         self.setLayout(column(self.page))
         for signal in (session.changed, session.placement_changed, session.requests.work_changed):
             signal.connect(self.refresh)
+        session.measured.connect(self._show_hosts)
         watch.changed.connect(self._follow_work)
 
     def showEvent(self, event: QShowEvent) -> None:
@@ -96,6 +100,7 @@ class PlacementView(QWidget):
         self.verdict.set_tone(tone)
         can_prove = state.model is not None and bool(state.model.preview.review.plan.placed_part)
         self.check.setVisible(can_prove and (state.proof is not None or not state.is_proving))
+        self._show_hosts()
         self.nodes.show_nodes(state.topology, plan, state.proof)
         is_live = self.shows_live.isChecked() and state.model is not None
         self.live.setVisible(is_live)
@@ -113,6 +118,12 @@ class PlacementView(QWidget):
         self.ceiling.setText(_ceiling(state))
         self.advice.show_advice(state.advice)
         set_available(self.measure, self._session.obstacle_to_probe)
+
+    def _show_hosts(self) -> None:
+        state = self._session.state
+        preview = state.model.preview if state.model else state.incoming or state.preview
+        is_live = self.shows_live.isChecked() and state.model is not None
+        self.hosts.show_machines(preview.review if preview and not is_live else None, state)
 
     def _measure(self) -> None:
         self._session.measure_bandwidth()

@@ -9,7 +9,7 @@ from PySide6.QtWidgets import QToolTip, QWidget
 from numadeck.protocol.reports import LoadPlan, Placement, Residency, Topology, WeightPlan
 from numadeck.units import format_bytes
 from numadeck_gui.charts.chart import Key
-from numadeck_gui.node_colours import device_colour, node_colour, shard_colours, shard_names
+from numadeck_gui.node_colours import node_colour, part_colour, shard_colours, shard_names
 from numadeck_gui.shell import theme
 from numadeck_gui.widgets.text import CENTRE, draw_text, tip
 
@@ -53,14 +53,18 @@ class TensorMap(QWidget):
         self.update()
 
     def keys(self) -> list[Key]:
-        """One for each shard."""
+        return list({key.text: key for key in self._shard_keys()}.values())
+
+    def _shard_keys(self) -> list[Key]:
         keys = []
-        for part in self._plan.each_part if self._plan else ():
+        for part in plan.each_part if (plan := self._plan) else ():
             if part.placed_part:
                 colours = shard_colours(self._topology, part.shards)
                 keys += [Key(*each) for each in zip(shard_names(part.shards), colours, strict=True)]
-            else:
-                keys.append(Key(part.label, device_colour(self._topology, part.device)))
+            elif plan:
+                keys += [Key(part.label, part_colour(self._topology, plan, part))] * len(
+                    part.shards
+                )
         return keys
 
     def event(self, event: QEvent) -> bool:
@@ -72,7 +76,7 @@ class TensorMap(QWidget):
         return True
 
     def paintEvent(self, event: QPaintEvent) -> None:
-        colours = [key.colour for key in self.keys()]
+        colours = [key.colour for key in self._shard_keys()]
         faint = [theme.blend(colour, 0.22) for colour in colours]
         with QPainter(self) as painter:
             for role in self._roles:
@@ -107,7 +111,7 @@ class TensorMap(QWidget):
         return list(zip(sizes, colours, strict=True))
 
     def _describe(self, weight: WeightPlan) -> str:
-        shares = zip(self.keys(), weight.shard_bytes, strict=True)
+        shares = zip(self._shard_keys(), weight.shard_bytes, strict=True)
         lines = [f"{weight.name}: {weight.format}, {weight.store}"]
         lines += [f"    {key.text}: {format_bytes(size)}" for key, size in shares if size]
         if stray := self._strays.get(weight.name):

@@ -16,6 +16,7 @@ _NOTES = {
     "waiting": "at barriers, for other workers",
     "sampling": "drawing the token from the logits",
     "host": "scheduling, and turning the token into text",
+    "links": "on the way from one machine to the next",
 }
 
 

@@ -9,10 +9,11 @@ import numpy as np
 import torch
 
 from numadeck.arrays import Floats
-from numadeck.backends.backend import Backend, LoadRequest
+from numadeck.backends.backend import LoadRequest
 from numadeck.backends.batch import Batch
 from numadeck.backends.divided.observing import JoinedObservation
 from numadeck.backends.divided.streaming import Streaming
+from numadeck.backends.local import LocalBackend
 from numadeck.backends.native.backend import NativeBackend
 from numadeck.backends.torch.backend import TorchBackend
 from numadeck.backends.torch.transfers import host_buffer
@@ -23,13 +24,13 @@ from numadeck.planning.parts import divide_as_planned
 from numadeck.planning.placement import Placement
 
 
-class DividedBackend(Backend):
+class DividedBackend(LocalBackend):
     def __init__(self, request: LoadRequest, monitor: Monitor) -> None:
         super().__init__(request)
         self._divided = divided = divide_as_planned(self.plan, self.program)
         self._host: NativeBackend | None = None
         self._devices: dict[int, TorchBackend] = {}
-        self._parts: list[Backend] = []
+        self._parts: list[LocalBackend] = []
         self.streaming: Streaming | None = None
         kinds = list(self.program.caches)
         self._pools = [[*map(kinds.index, each.program.caches)] for each in divided.parts]

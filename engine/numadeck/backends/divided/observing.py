@@ -8,7 +8,7 @@ from torch import Tensor
 from numadeck.architectures.dividing import Divided, Visit
 from numadeck.architectures.operations import RouteExperts
 from numadeck.architectures.program import Program
-from numadeck.backends.observing import Counts, Delay, Observation
+from numadeck.backends.observing import Counts, Delay, Observation, end_to_end
 from numadeck.backends.torch.transfers import to_host
 
 
@@ -65,19 +65,7 @@ class JoinedObservation:
         if chosen:
             whole.choices[:] = np.concatenate([chosen[place] for place in sorted(chosen)])
         if self._marks:
-            whole.marks = _end_to_end(self._marks)
+            whole.marks = end_to_end(self._marks)
 
     def _places(self, at: int) -> list[int]:
         return [*self._parts[at].places, len(self._program.operations)]
-
-
-def _end_to_end(legs: list[Counts]) -> Counts:
-    """The time between two legs is the crossing, which counts as waiting for the later one."""
-    workers, joined = max(map(len, legs)), list[Counts]()
-    for leg in legs:
-        marks = np.repeat(leg, workers // len(leg), 0)
-        since = joined[-1][:, -1:, 2:] if joined else 0
-        marks[:, :1, 1:2] = since
-        marks[..., 1:] = np.maximum(marks[..., 1:], since)
-        joined.append(marks)
-    return np.concatenate(joined, 1)

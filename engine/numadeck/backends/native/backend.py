@@ -13,8 +13,9 @@ import numpy as np
 
 from numadeck import _native
 from numadeck.arrays import Bytes, Floats, TokenIds
-from numadeck.backends.backend import Backend, LoadRequest
+from numadeck.backends.backend import LoadRequest
 from numadeck.backends.batch import Batch
+from numadeck.backends.local import LocalBackend
 from numadeck.backends.native.loading import LoadedWeight, WeightLoader
 from numadeck.backends.native.proof import Region, prove_placement
 from numadeck.backends.observing import Delay
@@ -53,7 +54,7 @@ def choose_isa(wanted: str) -> str:
     return wanted
 
 
-class NativeBackend(Backend):
+class NativeBackend(LocalBackend):
     def __init__(self, request: LoadRequest, monitor: Monitor) -> None:
         super().__init__(request)
         self.isa = choose_isa(request.settings.isa)

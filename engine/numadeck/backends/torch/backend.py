@@ -8,8 +8,9 @@ import numpy as np
 import torch
 
 from numadeck.arrays import Floats
-from numadeck.backends.backend import Backend, LoadRequest
+from numadeck.backends.backend import LoadRequest
 from numadeck.backends.batch import Batch, SpanError
+from numadeck.backends.local import LocalBackend
 from numadeck.backends.solo import SoloSequence
 from numadeck.backends.torch import graphs
 from numadeck.backends.torch.compiler import Inductor, Script, compile_banned, obstacles
@@ -30,7 +31,7 @@ from numadeck.settings import CompileMode
 _WARM_UP_STEPS = (7, 3, 1)  # Rows: many, few enough for the int8 matmul, and one.
 
 
-class TorchBackend(Backend):
+class TorchBackend(LocalBackend):
     def __init__(self, request: LoadRequest, monitor: Monitor) -> None:
         super().__init__(request)
         self._kind = target(self.plan.device).kind

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from numadeck.arrays import Bytes, Floats
 from numadeck.checkpoints.adapters.adapter import Adapter, Update
-from numadeck.checkpoints.checkpoint import Checkpoint, FileSpan, RowTaker
+from numadeck.checkpoints.checkpoint import Checkpoint, FileSpan, RowTaker, Wanted
 from numadeck.checkpoints.stored.tensors import matrix_shape
 from numadeck.checkpoints.text.file_names import vocabulary_files
 from numadeck.formats import PLAIN_FORMATS
@@ -34,7 +34,7 @@ class AdaptedCheckpoint(Checkpoint):
     def __init__(self, base: Checkpoint, adapter: Adapter) -> None:
         self._base, self._adapter = base, adapter
         self.name = f"{base.name}+{adapter.name.rpartition('/')[2]}"
-        self.config, self.ignorable = base.config, base.ignorable
+        self.config, self.ignorable, self.revision = base.config, base.ignorable, base.revision
         self.keeps_formats, self.embedding = base.keeps_formats, base.embedding
         self.warnings = tuple(each for each in base.warnings if "LoRA adapter" not in each)
         self.tensors = self._tensors = dict(base.tensors)
@@ -59,17 +59,17 @@ class AdaptedCheckpoint(Checkpoint):
             self._tensors[name] = replace(info, encoding=f"{info.encoding}+lora")
         self._patches.setdefault(name, []).append(patch)
 
-    @property
-    def download_bytes(self) -> int:
-        return self._base.download_bytes + self._adapter.stored.download_bytes
+    def missing_bytes(self, tensors: Wanted = None) -> int:
+        base = self._base.missing_bytes(self._in_base(tensors))
+        return base + self._adapter.stored.missing_bytes()
 
     @property
     def text_source(self) -> Checkpoint:
         return self if vocabulary_files(self._adapter.files) else self._base
 
-    def fetch(self, monitor: Monitor) -> None:
+    def fetch(self, monitor: Monitor, tensors: Wanted = None) -> None:
         self._adapter.stored.fetch(monitor)
-        self._base.fetch(monitor)
+        self._base.fetch(monitor, self._in_base(tensors))
 
     def load_text(self, monitor: Monitor) -> ModelText:
         """A tokenizer that was saved with the adapter is the one that it was trained with."""
@@ -116,6 +116,9 @@ class AdaptedCheckpoint(Checkpoint):
 
     def _origin(self, name: str) -> tuple[Checkpoint, str]:
         return self._origins.get(name, (self._base, name))
+
+    def _in_base(self, tensors: Wanted) -> Wanted:
+        return tensors and [own for owner, own in map(self._origin, tensors) if owner is self._base]
 
     def _merged(self, name: str, rows: Rows, values: Floats) -> Floats:
         if name not in self._patches:

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from numadeck import limits
 from numadeck.arrays import Bytes, Floats
-from numadeck.checkpoints.checkpoint import Checkpoint, FileSpan, RowTaker, TensorInfo
+from numadeck.checkpoints.checkpoint import Checkpoint, FileSpan, RowTaker, TensorInfo, Wanted
 from numadeck.checkpoints.embedding import EmbeddingRecipe, Pooling
 from numadeck.checkpoints.files import ModelFiles
 from numadeck.checkpoints.gguf.header import GgufTensor, read_header
@@ -39,7 +39,7 @@ class GgufCheckpoint(Checkpoint):
     keeps_formats = True
 
     def __init__(self, files: ModelFiles, entry: str, monitor: Monitor) -> None:
-        self._files = files
+        self._files, self.revision = files, files.revision
         self._parts = numbered_shards(entry)
         files.require_shards(self._parts)
         self.metadata, stored = _read_parts(files, self._parts, monitor)
@@ -70,12 +70,11 @@ class GgufCheckpoint(Checkpoint):
                 cause = f"{factors} in {self.metadata.label} does not fit its tensor."
                 raise CheckpointError(cause, limits.DAMAGED)
 
-    @property
-    def download_bytes(self) -> int:
-        return self._files.missing_bytes(self._parts)
+    def missing_bytes(self, tensors: Wanted = None) -> int:
+        return self._files.missing_bytes(self._holders(tensors))
 
-    def fetch(self, monitor: Monitor) -> None:
-        self._files.fetch(self._parts, monitor)
+    def fetch(self, monitor: Monitor, tensors: Wanted = None) -> None:
+        self._files.fetch(self._holders(tensors), monitor)
 
     def load_text(self, monitor: Monitor) -> ModelText:
         from numadeck.checkpoints.gguf.text import load_text
@@ -112,6 +111,12 @@ class GgufCheckpoint(Checkpoint):
     def file_span(self, name: str) -> FileSpan | None:
         tensor = self._stored[name]
         return FileSpan(self._files.folder / tensor.file, tensor.offset)
+
+    def _holders(self, tensors: Wanted) -> list[str]:
+        if tensors is None:
+            return self._parts
+        factors = (self._factors[name] for name in tensors if name in self._factors)
+        return sorted({self._stored[name].file for name in (*tensors, *factors)})
 
     def _scaled(self, name: str, rows: NDArray[np.int64], values: Floats) -> Floats:
         if name not in self._factors:

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from numadeck.arrays import Bytes, Floats
-from numadeck.checkpoints.checkpoint import Checkpoint, FileSpan, RowTaker, TensorInfo
+from numadeck.checkpoints.checkpoint import Checkpoint, FileSpan, RowTaker, TensorInfo, Wanted
 from numadeck.checkpoints.prequantized.layers import GptqLayer
 from numadeck.checkpoints.prequantized.methods import find_layers
 from numadeck.checkpoints.stored.checkpoint import StoredCheckpoint
@@ -25,7 +25,7 @@ _ACTIVATION_SCALES = {
 class PrequantizedCheckpoint(Checkpoint):
     def __init__(self, stored: StoredCheckpoint, options: Mapping[str, Any]) -> None:
         self._stored = stored
-        self.name = stored.name
+        self.name, self.revision = stored.name, stored.revision
         self.config = stored.config
         self.warnings, self.embedding = stored.warnings, stored.embedding
         self._layers = {layer.name: layer for layer in find_layers(stored, options)}
@@ -42,12 +42,11 @@ class PrequantizedCheckpoint(Checkpoint):
         gptq = (layer for layer in self._layers.values() if isinstance(layer, GptqLayer))
         self.ignorable = frozenset(f"{layer.prefix}.bias" for layer in gptq if layer.has("bias"))
 
-    @property
-    def download_bytes(self) -> int:
-        return self._stored.download_bytes
+    def missing_bytes(self, tensors: Wanted = None) -> int:
+        return self._stored.missing_bytes(self._parts_of(tensors))
 
-    def fetch(self, monitor: Monitor) -> None:
-        self._stored.fetch(monitor)
+    def fetch(self, monitor: Monitor, tensors: Wanted = None) -> None:
+        self._stored.fetch(monitor, self._parts_of(tensors))
 
     def load_text(self, monitor: Monitor) -> ModelText:
         return self._stored.load_text(monitor)
@@ -78,3 +77,11 @@ class PrequantizedCheckpoint(Checkpoint):
 
     def input_order(self, name: str) -> NDArray[np.int32] | None:
         return self._layers[name].input_order() if name in self._layers else None
+
+    def _parts_of(self, tensors: Wanted) -> Wanted:
+        layers = self._layers
+        return tensors and [
+            part
+            for name in tensors
+            for part in (layers[name].claimed if name in layers else [name])
+        ]

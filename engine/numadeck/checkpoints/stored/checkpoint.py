@@ -1,6 +1,7 @@
 """A config beside one or more weight files."""
 
 import re
+from collections.abc import Collection
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from operator import countOf
@@ -10,7 +11,7 @@ from numpy.typing import NDArray
 
 from numadeck import limits
 from numadeck.arrays import Floats
-from numadeck.checkpoints.checkpoint import Checkpoint, FileSpan, RowTaker
+from numadeck.checkpoints.checkpoint import Checkpoint, FileSpan, RowTaker, Wanted
 from numadeck.checkpoints.files import ModelFiles
 from numadeck.checkpoints.stored.config import Config
 from numadeck.checkpoints.stored.layout import WeightFiles
@@ -36,7 +37,7 @@ class StoredCheckpoint(Checkpoint):
     def __init__(
         self, files: ModelFiles, config: Config, weights: WeightFiles, monitor: Monitor
     ) -> None:
-        self.name = files.name
+        self.name, self.revision = files.name, files.revision
         self.config = config.values
         self.warnings = weights.warnings
         self.embedding = read_recipe(files)
@@ -51,15 +52,14 @@ class StoredCheckpoint(Checkpoint):
             self.config = {**self.config, "tie_word_embeddings": True}
             self.tensors = {name: info for name, info in self.tensors.items() if name != _HEAD}
 
-    @property
-    def download_bytes(self) -> int:
-        return self._files.missing_bytes(self._weights.names)
+    def missing_bytes(self, tensors: Wanted = None) -> int:
+        return self._files.missing_bytes(self._holders(tensors))
 
-    def fetch(self, monitor: Monitor) -> None:
-        if self.download_bytes:  # Leaves the cache complete, for use offline.
+    def fetch(self, monitor: Monitor, tensors: Wanted = None) -> None:
+        if self.missing_bytes(tensors):  # Leaves the cache complete, for use offline.
             fetch_text_files(self._files, monitor)
         small = (*self._config.files, *self.embedding.files, *self._weights.index)
-        self._files.fetch([*small, *self._weights.names], monitor)
+        self._files.fetch([*small, *self._holders(tensors)], monitor)
         if not self._offsets_known:
             self._stored = _read_headers(self._files, self._weights, monitor)
             self._offsets_known = True
@@ -98,6 +98,11 @@ class StoredCheckpoint(Checkpoint):
         if in_rows and tensor.info.encoding in PLAIN_FORMATS:
             return FileSpan(self._files.folder / tensor.file, tensor.offset)
         return None
+
+    def _holders(self, tensors: Wanted) -> Collection[str]:
+        if tensors is None or not self._offsets_known:
+            return self._weights.names
+        return sorted({self._stored[name].file for name in tensors})
 
 
 def _read_headers(
