@@ -24,18 +24,19 @@ from PySide6.QtWidgets import QApplication
 from window import PROMPT, finish_work
 
 from numadeck.protocol.bench_report import Workload
-from numadeck.protocol.commands import Bench
-from numadeck.protocol.events import Benched, Event, Replied
+from numadeck.protocol.commands import AskTogether, Bench
+from numadeck.protocol.events import Benched, Event, Replied, Voices
 from numadeck.protocol.results import ReplyStats
 from numadeck.records.history import History
 from numadeck.settings import DEFAULT_MODEL, Settings
 from numadeck.settings.parser import parse_settings
 from numadeck.settings.sampling import Sampling
 from numadeck_gui.link.worker import Worker
+from numadeck_gui.model.prompts import PROMPTS
 from numadeck_gui.shell.window import Window, open_window
 
 BOUND_MB = 30
-REPLY_TOKENS, REPLIES_IN_A_CHAT, SOAK_CONTEXT = 192, 3, 1024
+REPLY_TOKENS, REPLIES_IN_A_CHAT, SOAK_CONTEXT, USERS = 192, 3, 1024, 8
 SCALING_CONTEXT, PROMPT_WORDS, CHAT_TURNS, RUNS = 4096, 300, 15, 200
 NOISE = 1.25  # How far a measured ratio may exceed that of the work.
 
@@ -45,8 +46,9 @@ Figures = dict[str, float]
 class Operator:
     """Works the real window's controls."""
 
-    def __init__(self, window: Window) -> None:
+    def __init__(self, window: Window, other_model: str) -> None:
         self.window, self.session = window, window.session
+        self._models = other_model, self.session.state.settings.model
         self.tokens = 0
         self._stats: ReplyStats | None = None
         self._tabs = itertools.cycle(range(window.tabs.count()))
@@ -62,7 +64,11 @@ class Operator:
 
     def cycle(self) -> None:
         self.window.tabs.setCurrentIndex(next(self._tabs))
-        self.load()
+        for model in self._models:  # The second replaces the first.
+            self.session.edit(model=model)
+            finish_work(self.window)
+            self.load()
+            assert self.session.state.model_settings == self.session.state.settings
         self.unload()
 
     def ask(self, text: str, max_tokens: int) -> ReplyStats:
@@ -80,6 +86,19 @@ class Operator:
         self.window.tasks.chat.dialogue.start()
         for _ in range(REPLIES_IN_A_CHAT):
             self.ask(PROMPT, REPLY_TOKENS)
+
+    def crowd(self) -> None:
+        """Eight users, whose replies together overflow the cache and are set back."""
+        ended: dict[int, ReplyStats] = {}
+        self.session.send(
+            AskTogether(PROMPTS[:USERS], REPLY_TOKENS),
+            lambda _: None,
+            title="Serving",
+            on_event=lambda event: ended.update(event.ended if isinstance(event, Voices) else {}),
+        )
+        finish_work(self.window)
+        assert len(ended) == USERS
+        self.tokens += sum(stats.generated_tokens for stats in ended.values())
 
     def bench(self, workload: Workload) -> Benched:
         results: list[Benched] = []
@@ -125,6 +144,7 @@ def soak(operator: Operator, cycles: int, minutes: float) -> dict[str, object]:
         operator.cycle()
     operator.load()
     operator.chat()
+    operator.crowd()
     operator.unload()
     start = operator.megabytes()
     for _ in range(cycles):
@@ -137,6 +157,7 @@ def soak(operator: Operator, cycles: int, minutes: float) -> dict[str, object]:
     deadline = time.monotonic() + 60 * minutes
     while time.monotonic() < deadline:
         operator.chat()
+        operator.crowd()
     after_generation = operator.megabytes()
     operator.unload()
     grown = {
@@ -145,7 +166,7 @@ def soak(operator: Operator, cycles: int, minutes: float) -> dict[str, object]:
         "both": growth(start, operator.megabytes()),
     }
     return {
-        "warm_up": f"one load and unload for each of the {tabs} tabs, then one chat; "
+        "warm_up": f"one cycle for each of the {tabs} tabs, then one chat and one crowd; "
         "the KV cache is filled once before generation",
         "counted": "anonymous and shared memory, resident or swapped",
         "cycles": cycles,
@@ -246,7 +267,7 @@ def measure(settings: Settings, options: argparse.Namespace) -> dict[str, object
     try:
         window.resize(1366, 768)
         finish_work(window)
-        operator = Operator(window)
+        operator = Operator(window, options.other_model)
         if options.only != "scaling":
             report["memory"] = soak(operator, options.cycles, options.minutes)
         if options.only != "memory":
@@ -264,9 +285,10 @@ def measure(settings: Settings, options: argparse.Namespace) -> dict[str, object
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default=DEFAULT_MODEL)
+    parser.add_argument("--other-model", default="random:small", help="to swap with")
     parser.add_argument("--quant", default="q8_0")
     parser.add_argument("--threads", default="auto")
-    parser.add_argument("--cycles", type=int, default=100, help="loads and unloads")
+    parser.add_argument("--cycles", type=int, default=50, help="of a load, a swap and an unload")
     parser.add_argument("--minutes", type=float, default=20, help="of generation")
     parser.add_argument("--only", choices=("memory", "scaling"))
     options = parser.parse_args()

@@ -47,10 +47,6 @@ class FormatInfo:
         return self.name in QUANTS
 
     @property
-    def is_kv(self) -> bool:
-        return self.name in KV_FORMATS
-
-    @property
     def bits_per_weight(self) -> float:
         return 8 * self.block_bytes / self.block_values
 

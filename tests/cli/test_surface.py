@@ -26,6 +26,7 @@ SETTINGS = """
     --cpus --placement --role-placement --calibrate --no-calibrate --overcommit --no-overcommit
     --calibration --calibration-text
     --parallel --cache-tokens --adapter --cpu-experts --device-layers --kernels --no-kernels
+    --hosts --host-layers --host-program
 """
 FLAGS = {
     "gui": f"{SETTINGS} --host --remote-program --demo",

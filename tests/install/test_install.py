@@ -58,6 +58,11 @@ def constraints(versions, folder):
 )
 def test_an_installed_copy_runs_the_window_and_generates(way, versions, tmp_path):
     source = f"git+{ROOT.as_uri()}" if way == "git" else built(way, tmp_path)
+    if way == "wheel":  # It needs no library that manylinux does not promise.
+        audit = json.loads(
+            run(sys.executable, "-m", "auditwheel", "show", "--json", source, cwd=ROOT)
+        )
+        assert (audit["overall_tag"].startswith("manylinux"), audit["external_libs"]) == (True, {})
     home = tmp_path / "venv"
     venv.create(home, with_pip=True)
     python, numadeck = home / "bin/python", home / "bin/numadeck"

@@ -12,7 +12,6 @@ from numadeck_gui.panels.format_chips import can_refine
 from numadeck_gui.panels.paths import ask_engine_path
 from numadeck_gui.widgets.controls import Button, Choice, Entry, Number, set_available
 from numadeck_gui.widgets.layout import STRETCH, column, frame, row
-from numadeck_gui.widgets.text import tip
 
 _USUAL = "q4_k"  # What calibration chooses, when it would do nothing for the present format.
 _MIB = 2**20
@@ -28,7 +27,6 @@ class Refinements(QWidget):
         self.budget = Number(1, 1 << 24, blank="No budget")
         self.budget.setSuffix(" MiB")
         self.budget.setAccessibleName(SETTINGS["weight_budget"].title)
-        self.budget.setToolTip(tip(SETTINGS["weight_budget"].help))
         self.budget.edited.connect(lambda mib: self._edit(weight_budget=mib and mib * _MIB))
         self.method, self.text = Choice(options_of("calibration")), Entry("Bundled")
         self.browse = Button("Choose a sample text", self._ask_for_text, kind="icon", icon="folder")
@@ -48,7 +46,12 @@ class Refinements(QWidget):
         self._form.show("calibration_text", settings.calibration_text)
         self._details.setVisible(settings.calibrate or settings.calibration_text is not None)
         hint = "Choose the best weights that fit in the memory that is free now."
-        set_available(self.fill, "" if review else "The model has not been read yet.", hint)
+        spread = "With hosts, no machine reads the whole model." if settings.hosts else ""
+        set_available(
+            self.fill, spread or ("" if review else "The model has not been read yet."), hint
+        )
+        set_available(self.calibrate, spread, SETTINGS["calibrate"].help)
+        set_available(self.budget, spread, SETTINGS["weight_budget"].help)
         sizes = {each.quant: each.weight_bytes for each in review.formats} if review else {}
         if "q4_0" in sizes and settings.weight_budget is None:
             start = sizes[settings.quant if can_refine(settings.quant) else "q4_0"]
