@@ -5,37 +5,20 @@ from contextlib import closing
 from typing import Annotated
 
 import msgspec
-import typer
 
-from numadeck.cli.exits import UsageError
+from numadeck.cli.exits import checking_flags
 from numadeck.cli.flags import AsJson, model_argument
 from numadeck.cli.output import print_facts, print_json
-from numadeck.errors import SettingsError
 from numadeck.monitor import Monitor
 from numadeck.protocol.bench_report import Workload
 from numadeck.settings import Settings
-
-USUAL = Workload()
-
-
-Prefill = Annotated[int, typer.Option(help="Prompt tokens; 0 skips.")]
-Decode = Annotated[int, typer.Option(help="Decoded tokens; 0 skips.")]
-Depth = Annotated[int, typer.Option(help="Tokens already in the cache.")]
-Repeats = Annotated[int, typer.Option(help="How often to measure.")]
-WarmUp = Annotated[bool, typer.Option(help="Run once, briefly, before measuring.")]
-Users = Annotated[int, typer.Option(help="Sequences that run together. The rates count them all.")]
 
 
 def bench(
     model: Annotated[str, model_argument()],
     settings: Settings,
     monitor: Monitor,
-    prefill: Prefill = USUAL.prefill,
-    decode: Decode = USUAL.decode,
-    depth: Depth = USUAL.depth,
-    repeats: Repeats = USUAL.repeats,
-    warm_up: WarmUp = True,
-    users: Users = USUAL.users,
+    workload: Workload,
     as_json: AsJson = False,
 ) -> None:
     """Measure prefill and decode speed. The context is by default just large enough."""
@@ -43,11 +26,8 @@ def bench(
     from numadeck.tuning.bench import run_bench, with_room
     from numadeck.tuning.recording import Recorder
 
-    try:
-        workload = Workload(prefill, decode, depth, repeats, warm_up, users)
+    with checking_flags():
         settings = with_room(settings, workload)
-    except SettingsError as error:
-        raise UsageError(error.cause, error.remedy) from None
     if settings.draft:
         monitor.warn("The benchmark measures the model alone, so draft is ignored.")
     runner = load_without_text(msgspec.structs.replace(settings, draft=None), monitor)
@@ -64,13 +44,14 @@ def bench(
     if as_json:
         print_json({**msgspec.structs.asdict(report), "setup": setup})
         return
+    users, depth, repeats = workload.users, workload.depth, workload.repeats
     each_user = report.decode_tps / users if report.decode_tps and users > 1 else None
     print_facts("Setup", setup)
     print_facts(
         f"Median of {repeats}, at depth {depth:,}" + f", for {users} users together" * (users > 1),
         {
-            f"prefill {prefill:,}": _rate(report.prefill_tps, report.prefill_samples),
-            f"decode {decode:,}": _rate(report.decode_tps, report.decode_samples),
+            f"prefill {workload.prefill:,}": _rate(report.prefill_tps, report.prefill_samples),
+            f"decode {workload.decode:,}": _rate(report.decode_tps, report.decode_samples),
             "each user": _rate(each_user, ()),
             "memory read": f"{report.read_gbps:,.1f} GB/s" if report.read_gbps else None,
             "load": f"{report.load_s:.2f} s",

@@ -6,8 +6,7 @@ from typing import Annotated, Any
 
 import typer
 
-from numadeck.cli.exits import UsageError
-from numadeck.errors import SettingsError
+from numadeck.cli.exits import UsageError, checking_flags
 from numadeck.settings.chat import ChatOptions, parse_chat_options
 from numadeck.text_files import read_text_file
 
@@ -53,10 +52,8 @@ def read_chat_flags(
         given["response_format"] = {"type": "grammar", "grammar": read_text_file(grammar)[0]}
     elif regex is not None:
         given["response_format"] = {"type": "regex", "regex": regex}
-    try:
+    with checking_flags():
         return parse_chat_options(given)
-    except SettingsError as error:
-        raise UsageError(error.cause, error.remedy) from None
 
 
 def _json(text: str, source: str) -> object:

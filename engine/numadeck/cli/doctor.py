@@ -9,8 +9,9 @@ import typer
 import numadeck
 from numadeck.cli.flags import AsJson
 from numadeck.cli.output import print_facts, print_json
-from numadeck.errors import NumadeckError
+from numadeck.errors import DeviceError, NumadeckError, StorageError
 from numadeck.settings import Settings
+from numadeck.units import format_bytes
 
 # Named one by one, so that no key or token ends up in a bug report.
 _VARIABLES = (
@@ -93,9 +94,7 @@ def _check_kernels() -> str:
 
 
 def _check_machine() -> str:
-    from numadeck.errors import DeviceError
     from numadeck.service.machine import describe_machine
-    from numadeck.units import format_bytes
 
     machine = describe_machine(Settings())
     if machine.problem or machine.resolved is None:
@@ -121,7 +120,6 @@ def _check_engine() -> str:
 
 
 def _check_folders() -> str:
-    from numadeck.errors import StorageError
     from numadeck.folders import user_folder
 
     folders = user_folder("config"), user_folder("data"), user_folder("cache")

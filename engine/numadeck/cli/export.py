@@ -9,6 +9,7 @@ from numadeck.cli.flags import AsJson, model_argument
 from numadeck.cli.output import print_json
 from numadeck.monitor import Monitor
 from numadeck.settings import Settings
+from numadeck.units import format_bytes
 
 
 def export(
@@ -21,7 +22,6 @@ def export(
 ) -> None:
     """Write the model, in the formats that it loads in, as a GGUF file for llama.cpp."""
     from numadeck.export.writing import load_and_export
-    from numadeck.units import format_bytes
 
     report = load_and_export(settings, output, overwrite, monitor)
     if as_json:

@@ -5,12 +5,13 @@ import inspect
 from collections.abc import Callable, Iterable
 from typing import Annotated, Any, NewType, cast
 
+import msgspec
 import typer
 
-from numadeck.cli.exits import UsageError
+from numadeck.cli.exits import UsageError, checking_flags
 from numadeck.cli.terminal import TerminalMonitor, run_interruptibly
-from numadeck.errors import SettingsError
 from numadeck.monitor import Monitor
+from numadeck.protocol.bench_report import Workload
 from numadeck.settings import SETTINGS, Settings
 from numadeck.settings.parser import parse_settings
 from numadeck.settings.readers import OneOf, Switch
@@ -20,23 +21,32 @@ from numadeck.settings.sizes import Size
 # Only the settings that the user gave, validated.
 GivenSettings = NewType("GivenSettings", dict[str, object])
 AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
+WORKLOAD_HELP = {
+    "prefill": "Prompt tokens; 0 skips.",
+    "decode": "Decoded tokens; 0 skips.",
+    "depth": "Tokens already in the cache.",
+    "repeats": "How often to measure.",
+    "warm_up": "Run once, briefly, before measuring.",
+    "users": "Sequences that run together. The rates count them all.",
+}
 
 
 def command(function: Callable[..., None]) -> Callable[..., None]:
     """Fills in a command's parameters by their types.
 
     `Settings` and `GivenSettings` become the settings flags, joined by the command's own `model`
-    parameter if it has one. `SamplingKeywords` becomes the sampling flags. A `Monitor` shows
-    progress and is cancelled by Ctrl-C.
+    parameter if it has one. `SamplingKeywords` becomes the sampling flags, and `Workload` those of
+    a benchmark. A `Monitor` shows progress and is cancelled by Ctrl-C.
     """
     own = list(inspect.signature(function).parameters.values())
     filled = {
         each.annotation: each.name
         for each in own
-        if each.annotation in (Settings, GivenSettings, SamplingKeywords, Monitor)
+        if each.annotation in (Settings, GivenSettings, SamplingKeywords, Workload, Monitor)
     }
     setting_flags = list(_setting_flags()) if filled.keys() & {Settings, GivenSettings} else []
     sampling_flags = list(_sampling_flags()) if SamplingKeywords in filled else []
+    workload_flags = list(_workload_flags()) if Workload in filled else []
     needs_model = any(each.name == "model" and each.default is each.empty for each in own)
 
     @functools.wraps(function)
@@ -53,11 +63,11 @@ def command(function: Callable[..., None]) -> Callable[..., None]:
                 raise UsageError("No model was given.", "Name one, or give --profile.")
             values["model"] = given["model"]
         sampling = cast(SamplingKeywords, _take_given(values, sampling_flags))
-        try:
+        with checking_flags():
             settings = parse_settings(given)
             parse_sampling(sampling)  # The model's own defaults join them once it has loaded.
-        except SettingsError as error:
-            raise UsageError(error.cause, error.remedy) from None
+            if workload_flags:
+                values[filled[Workload]] = Workload(**_take_given(values, workload_flags))
         parsed = {Settings: settings, GivenSettings: given, SamplingKeywords: sampling}
         values |= {name: parsed[kind] for kind, name in filled.items() if kind in parsed}
         if Monitor in filled:
@@ -65,15 +75,14 @@ def command(function: Callable[..., None]) -> Callable[..., None]:
         else:
             function(**values)
 
-    kept = [
-        # Keywords may come in any order, which lets a profile's model stand in for the argument.
-        each.replace(
-            kind=each.KEYWORD_ONLY,
-            default=None if each.name == "model" and needs_model else each.default,
-        )
-        for each in own
-        if each.name not in filled.values()
-    ]
+    kept = []
+    for each in own:
+        if each.annotation is Workload:
+            kept += workload_flags
+        elif each.name not in filled.values():
+            # Keywords may come in any order, which lets a profile's model replace the argument.
+            default = None if each.name == "model" and needs_model else each.default
+            kept.append(each.replace(kind=each.KEYWORD_ONLY, default=default))
     parameters = [*kept, *sampling_flags, *setting_flags]
     invoke.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
     invoke.__annotations__ = {each.name: each.annotation for each in parameters}
@@ -84,7 +93,7 @@ def model_argument() -> Any:
     return typer.Argument(metavar=SETTINGS["model"].metavar, help=SETTINGS["model"].help)
 
 
-def _take_given(values: dict[str, Any], flags: list[inspect.Parameter]) -> dict[str, object]:
+def _take_given(values: dict[str, Any], flags: list[inspect.Parameter]) -> dict[str, Any]:
     return {flag.name: value for flag in flags if (value := values.pop(flag.name)) is not None}
 
 
@@ -116,3 +125,12 @@ def _sampling_flags() -> Iterable[inspect.Parameter]:
         kind = option.rule.kind
         metavar = "NUMBER" if kind in (int, float) else "TEXT"
         yield _flag(name, kind, "Sampling", option.help, metavar)
+
+
+def _workload_flags() -> Iterable[inspect.Parameter]:
+    for field in msgspec.structs.fields(Workload):
+        kind: Any = field.type
+        annotation = Annotated[kind, typer.Option(help=WORKLOAD_HELP[field.name])]
+        yield inspect.Parameter(
+            field.name, inspect.Parameter.KEYWORD_ONLY, default=field.default, annotation=annotation
+        )

@@ -4,9 +4,8 @@ from typing import Annotated
 
 import typer
 
-from numadeck.cli.exits import UsageError
+from numadeck.cli.exits import UsageError, checking_flags
 from numadeck.cli.flags import GivenSettings, model_argument
-from numadeck.errors import SettingsError
 from numadeck.settings.parser import parse_settings
 
 
@@ -30,8 +29,6 @@ def gui(
         if remote_program is not None:
             raise UsageError("--remote-program needs --host.", "Say which machine it is on.")
         raise typer.Exit(main(settings, demo=demo))
-    try:
+    with checking_flags():
         remote = parse_remote(host, remote_program or "")
-    except SettingsError as error:
-        raise UsageError(error.cause, error.remedy) from None
     raise typer.Exit(main(settings, host=remote, demo=demo))

@@ -12,6 +12,7 @@ from numadeck.cli.exits import UsageError
 from numadeck.cli.flags import AsJson
 from numadeck.cli.output import print_facts, print_json, print_table
 from numadeck.monitor import Monitor
+from numadeck.units import format_bytes
 
 if TYPE_CHECKING:
     from numadeck.protocol.runs import Run
@@ -67,8 +68,6 @@ def _when(run: "Run") -> str:
 
 
 def _figure(run: "Run", key: str) -> str:
-    from numadeck.units import format_bytes
-
     if (value := run.metrics.get(key)) is None:
         return ""
     if "bytes" in key:

@@ -4,12 +4,12 @@ import re
 import sys
 
 from numadeck.storage import write_atomically
+from numadeck.units import format_bytes
 
 
 def clear_compile_cache() -> None:
     """Delete what torch.compile has cached for numadeck."""
     from numadeck.hardware import compiling
-    from numadeck.units import format_bytes
 
     print(f"Freed {format_bytes(compiling.clear_compile_cache())}.")
 

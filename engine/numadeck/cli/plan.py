@@ -13,6 +13,7 @@ from numadeck.errors import CheckpointError
 from numadeck.monitor import Monitor
 from numadeck.protocol.figures import rough_rate
 from numadeck.settings import Settings
+from numadeck.units import format_bytes
 
 
 def plan(
@@ -50,7 +51,6 @@ def _show_choices(
     choices: Sequence[ModelChoice], settings: Settings, monitor: Monitor, as_json: bool
 ) -> None:
     from numadeck.loading.choosing import fit_choices
-    from numadeck.units import format_bytes
 
     fits = list(fit_choices(sorted(choices, key=lambda each: each.size_bytes), settings, monitor))
     if as_json:

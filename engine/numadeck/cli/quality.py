@@ -12,6 +12,7 @@ from numadeck.monitor import Monitor
 from numadeck.protocol.figures import describe_kl
 from numadeck.protocol.quality_report import DEFAULT_TOKENS, MOST_TOKENS, Estimate, QualityReport
 from numadeck.settings import Settings
+from numadeck.units import format_bytes
 
 _WORST = 8
 _TOKENS_BEFORE = 6
@@ -37,7 +38,6 @@ def quality(
     from numadeck.text_files import read_text_file
     from numadeck.tuning.quality import measure_quality
     from numadeck.tuning.recording import Recorder
-    from numadeck.units import format_bytes
 
     content, guess = read_text_file(text, encoding) if text else (None, None)
     if guess:

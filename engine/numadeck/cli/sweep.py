@@ -4,11 +4,10 @@ from typing import Annotated
 
 import typer
 
-from numadeck.cli.bench import USUAL, Decode, Depth, Prefill, Repeats, Users, WarmUp
-from numadeck.cli.exits import UsageError
+from numadeck.cli.exits import checking_flags
 from numadeck.cli.flags import AsJson, model_argument
 from numadeck.cli.output import print_json, print_table
-from numadeck.errors import FitError, SettingsError
+from numadeck.errors import FitError
 from numadeck.monitor import Monitor
 from numadeck.protocol.bench_report import Workload
 from numadeck.protocol.figures import plain_number, with_error
@@ -24,12 +23,7 @@ def sweep(
     settings: Settings,
     monitor: Monitor,
     vary: Annotated[list[str], typer.Option(metavar="NAME=A,B", help=_VARY)],
-    prefill: Prefill = USUAL.prefill,
-    decode: Decode = USUAL.decode,
-    depth: Depth = USUAL.depth,
-    repeats: Repeats = USUAL.repeats,
-    warm_up: WarmUp = True,
-    users: Users = USUAL.users,
+    workload: Workload,
     as_json: AsJson = False,
 ) -> None:
     """Benchmark every combination of the values of one or two things."""
@@ -38,12 +32,9 @@ def sweep(
     from numadeck.tuning import sweep as sweeping
     from numadeck.tuning.recording import Recorder
 
-    try:
-        workload = Workload(prefill, decode, depth, repeats, warm_up, users)
+    with checking_flags():
         request = SweepRequest(tuple(map(parse_axis, vary)), workload)
         sweeping.itinerary(settings, request)
-    except SettingsError as error:
-        raise UsageError(error.cause, error.remedy) from None
     bandwidth = bandwidth_if_possible(resolve_device(settings).names, monitor)
     report = sweeping.sweep(settings, request, bandwidth, Recorder(monitor), monitor)
     if as_json:

@@ -7,11 +7,9 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from numadeck.cli.bench import Depth
-from numadeck.cli.exits import UsageError
-from numadeck.cli.flags import AsJson, model_argument
+from numadeck.cli.exits import checking_flags
+from numadeck.cli.flags import WORKLOAD_HELP, AsJson, model_argument
 from numadeck.cli.output import print_facts, print_json, print_table
-from numadeck.errors import SettingsError
 from numadeck.monitor import Monitor
 from numadeck.settings import Settings
 from numadeck.settings.parser import parse_settings
@@ -28,7 +26,7 @@ def trace(
     model: Annotated[str, model_argument()],
     settings: Settings,
     monitor: Monitor,
-    depth: Depth = 0,
+    depth: Annotated[int, typer.Option(help=WORKLOAD_HELP["depth"])] = 0,
     tokens: Annotated[int, typer.Option(help="How many to time.")] = 32,
     output: Annotated[
         Path | None,
@@ -44,11 +42,9 @@ def trace(
     from numadeck.tuning.recording import Recorder
     from numadeck.tuning.trace import needed_context, run_trace
 
-    try:
+    with checking_flags():
         context = needed_context(depth, tokens)
         own = parse_settings({"context": settings.context or context, "draft": None}, settings)
-    except SettingsError as error:
-        raise UsageError(error.cause, error.remedy) from None
     if settings.draft:
         monitor.warn("The trace times the model alone, so draft is ignored.")
     bandwidth = bandwidth_if_possible(resolve_device(settings).names, monitor)

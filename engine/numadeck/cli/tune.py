@@ -6,16 +6,17 @@ from typing import Annotated, get_args
 import msgspec
 import typer
 
-from numadeck.cli.exits import UsageError
+from numadeck.cli.exits import UsageError, checking_flags
 from numadeck.cli.flags import AsJson, model_argument
 from numadeck.cli.output import print_facts, print_json, print_table
-from numadeck.errors import FitError, SettingsError
+from numadeck.errors import FitError
 from numadeck.monitor import Monitor
 from numadeck.protocol.figures import BALANCED_KL, describe_kl
 from numadeck.protocol.quality_report import Estimate
 from numadeck.protocol.tune_report import Goal, Trial, TuneReport, TuneRequest
 from numadeck.settings import Settings
 from numadeck.settings.parser import parse_size
+from numadeck.units import format_bytes
 
 _SETUP = (
     "backend",
@@ -64,13 +65,11 @@ def tune(
     goals: dict[str, Goal] = {name: name for name in get_args(Goal)}
     if (wanted := goals.get(goal.strip().lower())) is None:
         raise UsageError(f"goal cannot be {goal!r}.", f"Give one of {', '.join(goals)}.")
-    try:
+    with checking_flags():
         cap = None if memory_cap is None else parse_size("memory_cap", memory_cap)
         request = TuneRequest(wanted, budget, cap, max_kl, users)
         if save is not None:
             profile_path(save)  # A bad name is better refused before the search.
-    except SettingsError as error:
-        raise UsageError(error.cause, error.remedy) from None
     recorder = Recorder(monitor)
     report = search.tune(settings, request, monitor, lambda now: recorder.tune(settings, now))
     if as_json:
@@ -112,8 +111,6 @@ def _unheeded_loss(report: TuneReport, winner: Trial) -> str:
 
 
 def print_search(report: TuneReport) -> None:
-    from numadeck.units import format_bytes
-
     def verdict(trial: Trial) -> str:
         marks = {
             "best": trial.number == report.best,

@@ -1,1 +1,1 @@
-"""What users keep: the history and profiles."""
+"""What is kept on disk: the history, profiles, conversations, reports and the machine's speeds."""

@@ -20,7 +20,7 @@ _TELLING = {
 
 def rate_of(run: Run, rate: str) -> Estimate | None:
     """A run without samples has no error to show."""
-    if (value := run.metrics.get(rate)) is None or not value:
+    if not (value := run.metrics.get(rate)):
         return None
     samples = run.samples.get(rate)
     return Estimate(value, estimate_rate(samples).error if samples else 0.0)
