@@ -7,11 +7,11 @@ from typing import Any, Literal, NamedTuple
 import pyqtgraph as pg
 from PySide6.QtCore import QEvent, QPointF, QRectF, Qt
 from PySide6.QtGui import QColor, QGuiApplication, QPainter, QPaintEvent, QPen, QShowEvent
-from PySide6.QtWidgets import QFrame, QSizePolicy, QStackedLayout, QWidget
+from PySide6.QtWidgets import QFrame, QSizePolicy, QWidget
 
 from numadeck_gui.formatting import clock
 from numadeck_gui.shell import theme
-from numadeck_gui.widgets.layout import column, row
+from numadeck_gui.widgets.layout import column, row, stack
 from numadeck_gui.widgets.text import CENTRE, RIGHT, Label, Line, draw_text, text_width
 
 _INTERVALS = 4
@@ -114,9 +114,7 @@ class Chart(QFrame):
 
         empty = Label(empty_text, tone="muted", wrap=True)
         empty.setAlignment(CENTRE)
-        self._pages = QStackedLayout()
-        self._pages.addWidget(empty)
-        self._pages.addWidget(self.view)
+        self._pages = stack(empty, self.view)
         self.x_caption = Label(x_caption, "small", "muted")
         heading = row(Label(title, "strong"), self.unit, (self.legend, 1), spacing=6)
         self.footer = row(self.x_caption, (self.note, 1), spacing=12)

@@ -29,7 +29,7 @@ class Dashboard(QWidget):
         self.memory_chart, self.throughput_chart = MemoryChart(state), ThroughputChart(session)
         self.acceptance_chart = AcceptanceChart(state)
         self.acceptance_chart.hide()
-        tiles = self.decode, self.prefill, self.first_token, self.memory, self.share
+        self._tiles = tiles = self.decode, self.prefill, self.first_token, self.memory, self.share
         self.strip = Strip(tiles)  # The window places it.
         charts = (self.memory_chart, 3), (self.throughput_chart, 3), (self.acceptance_chart, 2)
         figures = row(*((tile, 1) for tile in tiles), spacing=10)
@@ -49,7 +49,7 @@ class Dashboard(QWidget):
         self.memory.show_figure(*self._memory())
         self.share.show_figure(*self._share())
         if state.is_silent:
-            for tile in (self.decode, self.prefill, self.first_token, self.memory, self.share):
+            for tile in self._tiles:
                 tile.show_figure("")  # Nothing is being measured.
         self.strip.refresh()
         self.share.setToolTip(tip(explain_ceiling(state)))

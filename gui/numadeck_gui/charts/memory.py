@@ -72,10 +72,8 @@ class MemoryChart(Chart):
                 curve = pg.PlotCurveItem(connect="finite", antialias=True)
                 self.device_curves[name] = self.add(curve, 2)
             if name in hosts:
-                colour, label = (
-                    host_colour(self._state.topology, hosts.index(name)),
-                    host_name(name),
-                )
+                colour = host_colour(self._state.topology, hosts.index(name))
+                label = host_name(name)
             else:
                 colour = device_colour(self._state.topology, name)
                 label = name if devices[1:] else "GPU memory"

@@ -25,9 +25,8 @@ class Archive(QObject):
         super().__init__(parent)
         self.store, self.disk = ChatStore(), Disk()
         self._stamp: tuple[int, int] | None = None
-        self._unsaved: set[str] = (
-            set()
-        )  # Turns whose saving failed. Only the disk's thread uses it.
+        # Turns whose saving failed. Only the disk's thread uses it.
+        self._unsaved: set[str] = set()
 
     def read(self, job: Callable[[], _Value], then: Callable[[_Value], object]) -> None:
         self.disk.run(job, then, self.failed.emit)

@@ -201,9 +201,8 @@ class Dialogue(QObject):
 
     def _remember(self) -> None:
         preferences, own = self._session.preferences, self.conversation
-        if preferences.conversation != (
-            id := own.id if own.turns and not self.is_temporary else ""
-        ):
+        id = own.id if own.turns and not self.is_temporary else ""
+        if preferences.conversation != id:
             preferences.conversation = id
             self._session.preferences_changed.emit()
 

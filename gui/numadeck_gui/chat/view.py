@@ -4,7 +4,6 @@ from functools import partial
 
 from PySide6.QtCore import QTimer
 from PySide6.QtGui import QDragEnterEvent, QDropEvent, QHideEvent, QShowEvent, QTextCursor
-from PySide6.QtWidgets import QStackedLayout
 
 from numadeck.errors import NumadeckError
 from numadeck.protocol.events import Failed
@@ -24,7 +23,7 @@ from numadeck_gui.link.session import Session
 from numadeck_gui.model.conversation import Draft
 from numadeck_gui.views.prompt_view import PromptView
 from numadeck_gui.widgets.controls import Button, set_available
-from numadeck_gui.widgets.layout import STRETCH, column, frame, row, scrolled
+from numadeck_gui.widgets.layout import STRETCH, column, frame, row, scrolled, stack
 from numadeck_gui.widgets.text import Label, Line, tip
 
 _LOOK_INTERVAL_MS = 2000
@@ -45,10 +44,8 @@ class ChatView(PromptView):
         self.tray, self.meter = Tray(session), ContextMeter(session, dialogue, self.draft)
         self.offer = ContextOffer(session, dialogue, self.meter, self.draft)
         self.reasoning = ReasoningSwitch(session, dialogue)
-        self.shading, self.compare = (
-            ShadingMenu(self.transcript.shade),
-            CompareMenu(session, self.rival),
-        )
+        self.shading = ShadingMenu(self.transcript.shade)
+        self.compare = CompareMenu(session, self.rival)
         self.new_chat = Button("New chat", dialogue.start, kind="link")
         self.attach = Button("Attach", self.tray.choose, kind="link")
         self.attach.setToolTip(tip("Text, source or PDF files. You can also drop or paste them."))
@@ -136,9 +133,7 @@ class ChatView(PromptView):
         self.composer.insertFromMimeData(event.mimeData())
 
     def _arrange(self) -> None:
-        self._pages = QStackedLayout()
-        self._pages.addWidget(self.welcome)
-        self._pages.addWidget(self.transcript)
+        self._pages = stack(self.welcome, self.transcript)
         editing = Label(
             "Editing an earlier message. Its other versions are kept.", "small", "accent"
         )
@@ -228,7 +223,7 @@ class ChatView(PromptView):
 
     def _report(self, error: NumadeckError) -> None:
         self.session.log(str(error), "bad")
-        self.notice.report(error.cause, error.remedy)
+        self.notice.report_error(error)
 
 
 def _both(first: Draft, second: Draft) -> Draft:

@@ -122,10 +122,8 @@ class LaneCard(QFrame):
             name = QFontMetrics(title).elidedText(self.name, Qt.TextElideMode.ElideRight, room)
             write(name, 32, title, colours.tone("text"))
             write(self._model, 58, sized("body", 13), muted)
-            figure, large = (
-                plain_number(self._speed) if self._speed else "–",
-                sized("figure", 68),
-            )
+            figure = plain_number(self._speed) if self._speed else "–"
+            large = sized("figure", 68)
             write(figure, 102, large, own if self._speed else QColor(colours.faint))
             write(self.status, 176, sized("body", 15), muted)
             if self._speed:

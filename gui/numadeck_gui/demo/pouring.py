@@ -17,6 +17,7 @@ from numadeck_gui.views.tensor_map import TensorMap
 from numadeck_gui.widgets.layout import STRETCH, column, frame, row
 from numadeck_gui.widgets.text import Label
 
+_ABOUT = "Each weight is read, rounded and put on its nodes in one pass."
 _REPLAY_S = 6.0
 _LIVE_FRAME_MS = 100  # The load has the cores.
 
@@ -26,8 +27,7 @@ class Pouring(Scene):
 
     def __init__(self, session: Session) -> None:
         super().__init__(session)
-        self.caption = "Each weight is read, rounded and put on its nodes in one pass."
-        self._about = self.caption
+        self.caption = _ABOUT
         self._preview: Preview | None = None
         self._names: list[str] = []  # In the order of their arrival.
         self._arrivals: list[tuple[float, int]] = [(0, 0)]  # Seconds, and how many had come.
@@ -51,7 +51,7 @@ class Pouring(Scene):
         if self.session.obstacle_to_work:
             self.finish()
             return
-        self.say(self._about, LIVE)
+        self.say(_ABOUT, LIVE)
         self.session.load()
 
     def stop(self) -> None:
@@ -83,7 +83,7 @@ class Pouring(Scene):
             if state.preview and (not self._preview or self._preview.settings != state.settings):
                 self._preview, self._names, self._arrivals = state.preview, [], [(0, 0)]
                 self._show(0)
-                self.say(self._about)
+                self.say(_ABOUT)
         elif not (state.is_loading or self._slower):
             seconds = self._arrivals[-1][0]
             if state.model and self._preview and 0 < seconds < _REPLAY_S / 2:

@@ -167,7 +167,7 @@ class Demo(QDialog):
 
     def _report(self, failure: Failed) -> None:
         if self.isVisible():
-            self.notice.report(failure.cause, failure.remedy)
+            self.notice.report_error(failure)
 
     def _refresh(self) -> None:
         scene, session = self.scene, self._session

@@ -28,8 +28,9 @@ class Draft(NamedTuple):
 def turns_before(conversation: Conversation, draft: Draft) -> list[Turn]:
     path = conversation.path()
     parents = [turn.parent for turn in path]
-    is_edit = draft.replaces and draft.replaces.parent in parents
-    return path[: parents.index(draft.replaces.parent)] if draft.replaces and is_edit else path
+    if draft.replaces and draft.replaces.parent in parents:
+        return path[: parents.index(draft.replaces.parent)]
+    return path
 
 
 def read_turns(conversation: Conversation, before: Sequence[Turn]) -> list[Turn]:

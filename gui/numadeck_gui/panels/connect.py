@@ -77,7 +77,7 @@ class ConnectDialog(Dialog):
         try:
             self._try(parse_remote(self.address.text(), self.program.text()))
         except SettingsError as error:
-            self.notice.report(error.cause, error.remedy)
+            self.notice.report_error(error)
 
     def _connect_to(self, address: str, program: str) -> None:
         self.address.setText(address)

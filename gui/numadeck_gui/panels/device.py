@@ -71,8 +71,8 @@ class DevicePanel(Panel):
             self.devices.show_faces(faces, columns=5)
             nodes = [self._node_face(machine.topology, node) for node in machine.topology.nodes]
             self.node_cards.show_faces(nodes, columns=min(len(nodes), 2 if len(nodes) < 3 else 4))
-        summary, tone, detail = self._explanation()
-        self.why.show_text(summary, tone, detail)
+        summary, detail = self._explanation()
+        self.why.show_text(summary, detail=detail)
         self.division.refresh(detail)
         # The slider needs their room. Its tool tip and the Nodes field say the same.
         for widget in (self.why, self.node_cards):
@@ -91,12 +91,12 @@ class DevicePanel(Panel):
         self.form.show("placement", settings.placement, why_unused(state, "placement"))
         show_failure(self.notice, failure_among(state, DEVICE_SETTINGS), self.session)
 
-    def _explanation(self) -> tuple[str, None, str]:
+    def _explanation(self) -> tuple[str, str]:
         state = self.session.state
         if state.machine is None:
-            return "" if state.ended else "Looking at the machine…", None, ""
+            return "" if state.ended else "Looking at the machine…", ""
         if (device := state.device) is None:
-            return "The chosen device cannot be used.", None, ""
+            return "The chosen device cannot be used.", ""
         isa = state.machine.isas[0] if state.settings.isa == "auto" else state.settings.isa
         how = f"{device.backend}, {isa if device.abilities.takes('isa') else device.dtype}"
         detail = [f"{device.label}: {device.device_reason}"]
@@ -107,7 +107,7 @@ class DevicePanel(Panel):
                 f"GPU kernels {'on' if device.has_kernels else 'off'}: {device.kernels_reason}"
             ]
         summary = f"{' + '.join(device.names).upper()}: {device.device_reason}"
-        return joined(summary, how), None, "\n".join(detail)
+        return joined(summary, how), "\n".join(detail)
 
     def _device_faces(self, machine: MachineReport) -> list[Face]:
         asked, device = self.session.state.settings.device, machine.resolved

@@ -123,7 +123,7 @@ class ExportDialog(Dialog):
             self.outcome.setText("Cancelled. No file was left.")
             self.outcome.set_tone("muted")
         elif self.isVisible():
-            self.notice.report(failure.cause, failure.remedy)
+            self.notice.report_error(failure)
         else:
             self._session.failed.emit(failure)
         self.refresh()

@@ -6,14 +6,7 @@ from functools import partial
 from msgspec.structs import replace
 from PySide6.QtCore import QEvent, QObject, Qt
 from PySide6.QtGui import QKeyEvent
-from PySide6.QtWidgets import (
-    QApplication,
-    QCheckBox,
-    QFileDialog,
-    QLineEdit,
-    QStackedLayout,
-    QWidget,
-)
+from PySide6.QtWidgets import QApplication, QCheckBox, QFileDialog, QLineEdit, QWidget
 
 from numadeck.protocol.commands import ListLibrary, RateModels, SearchHub
 from numadeck.protocol.events import Event, Failed, LibraryListed, ModelRated, Result
@@ -27,7 +20,7 @@ from numadeck_gui.panels.paths import ask_engine_path
 from numadeck_gui.timers import single_shot
 from numadeck_gui.widgets.controls import Button, Number, set_available
 from numadeck_gui.widgets.dialog import Dialog
-from numadeck_gui.widgets.layout import STRETCH, EmptyState, clear, column, frame, row
+from numadeck_gui.widgets.layout import STRETCH, EmptyState, clear, column, frame, row, stack
 from numadeck_gui.widgets.table import Table
 from numadeck_gui.widgets.text import Label, Line, tip
 
@@ -65,9 +58,7 @@ class LibraryDialog(Dialog):
         self.table = Table("Models")
         self.table.activated.connect(self._use)
         self._empty = EmptyState()
-        self._pages = QStackedLayout()
-        self._pages.addWidget(self._empty)
-        self._pages.addWidget(self.table)
+        self._pages = stack(self._empty, self.table)
         self._folders = column(spacing=0)
         add = Button("Add a folder…", self._ask_for_folder, icon="folder")
         self.use = Button("Use", self._use, kind="primary")
@@ -199,10 +190,8 @@ class LibraryDialog(Dialog):
     def _show_rows(self) -> None:
         """Ratings arrive while the user looks, so the selection and the view stay put."""
         at, least = self.table.selected(), self.least.number() or 0
-        selected, scrolled_to = (
-            at is not None and self._models[at],
-            self.table.verticalScrollBar().value(),
-        )
+        selected = at is not None and self._models[at]
+        scrolled_to = self.table.verticalScrollBar().value()
         listed = [*self._local, *self._on_the_hub]
         if self.fits.isChecked() or least:
             listed = [each for each in listed if self._way(each.model)]

@@ -1,6 +1,6 @@
 """Which model to load, and what numadeck makes of it."""
 
-from functools import cached_property
+from functools import cached_property, partial
 
 from PySide6.QtWidgets import QFileDialog, QMenu
 
@@ -42,8 +42,8 @@ class ModelPanel(Panel):
 
         self.task, self.draft = Choice(), Choice()
         self.pooling, self.adapter = Choice(), Choice()
-        self.adapter.edited.connect(self._choose_adapter)
-        self.draft.edited.connect(self._choose_draft)
+        self.adapter.edited.connect(partial(self._choose_companion, "adapter", "an adapter"))
+        self.draft.edited.connect(partial(self._choose_companion, "draft", "a draft"))
         fields = (
             (self.form.add("task", self.task), 1),
             (self.form.add("pooling", self.pooling), 1),
@@ -154,16 +154,9 @@ class ModelPanel(Panel):
         mode = QFileDialog.FileMode.ExistingFile
         ask_engine_path(self, self.session, "Open a model file", mode, self.choose)
 
-    def _choose_draft(self, draft: object) -> None:
-        if draft is _ANOTHER_MODEL:
+    def _choose_companion(self, setting: str, noun: str, value: object) -> None:
+        if value is _ANOTHER_MODEL:
             self.refresh()
-            self.library.ask("Choose a draft", lambda model: self.session.edit(draft=model))
+            self.library.ask(f"Choose {noun}", lambda found: self.session.edit(**{setting: found}))
         else:
-            self.session.edit(draft=draft)
-
-    def _choose_adapter(self, adapter: object) -> None:
-        if adapter is _ANOTHER_MODEL:
-            self.refresh()
-            self.library.ask("Choose an adapter", lambda found: self.session.edit(adapter=found))
-        else:
-            self.session.edit(adapter=adapter)
+            self.session.edit(**{setting: value})

@@ -5,6 +5,7 @@ from PySide6.QtGui import QHideEvent, QResizeEvent, QShowEvent
 from PySide6.QtWidgets import QCheckBox, QWidget
 
 from numadeck.protocol import commands
+from numadeck.protocol.preview import Preview
 from numadeck.protocol.reports import describe_shards
 from numadeck.units import format_bytes
 from numadeck_gui.charts.chart import Legend
@@ -92,8 +93,7 @@ class PlacementView(QWidget):
             return
         self._note_crowding()
         state = self._session.state
-        real = state.model.preview if state.model else state.incoming
-        preview = real or state.preview
+        preview = _shown(state)
         plan = preview.review.plan if preview else None
         text, tone = _verdict(state)
         self.verdict.setText(text)
@@ -121,7 +121,7 @@ class PlacementView(QWidget):
 
     def _show_hosts(self) -> None:
         state = self._session.state
-        preview = state.model.preview if state.model else state.incoming or state.preview
+        preview = _shown(state)
         is_live = self.shows_live.isChecked() and state.model is not None
         self.hosts.show_machines(preview.review if preview and not is_live else None, state)
 
@@ -157,11 +157,16 @@ class PlacementView(QWidget):
             self.crowding_changed.emit()
 
 
+def _shown(state: State) -> Preview | None:
+    """What is loaded, or else loading, or else planned."""
+    return state.model.preview if state.model else state.incoming or state.preview
+
+
 def _verdict(state: State) -> tuple[str, Tone]:
     if proof := state.proof:
         problems = [problem for problem in proof.problems if problem not in proof.summary]
         return " ".join((proof.summary, *problems)), "good" if proof.proven else "warning"
-    preview = state.model.preview if state.model else state.incoming or state.preview
+    preview = _shown(state)
     if preview is None:
         return "Choose a model to see where its tensors would go.", "muted"
     plan, device = preview.review.plan, preview.device
@@ -182,12 +187,10 @@ def _ceiling(state: State) -> str:
     if state.bandwidth is None:
         return "Measure how fast each node reads each node's memory, to learn the decode ceiling."
     ceiling = state.ceiling if state.model else state.ceiling_of(state.preview)
+    if ceiling is None:
+        return state.bandwidth.problem or ""
     limit = (
-        ""
-        if ceiling is None
-        else (
-            f"At {format_bytes(ceiling.bytes_per_token)} a token, decode is limited to "
-            f"{rate(ceiling.tokens_per_second)} by {ceiling.bottleneck}."
-        )
+        f"At {format_bytes(ceiling.bytes_per_token)} a token, decode is limited to "
+        f"{rate(ceiling.tokens_per_second)} by {ceiling.bottleneck}."
     )
     return " ".join(filter(None, (limit, state.bandwidth.problem)))

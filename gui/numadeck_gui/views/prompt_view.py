@@ -57,7 +57,7 @@ class PromptView(QWidget):
 
     def finish(self, failure: Failed | None = None) -> None:
         if failure and not was_cancelled(failure):
-            self.notice.report(failure.cause, failure.remedy)
+            self.notice.report_error(failure)
         self.refresh()
 
     def reason_against(self) -> str:

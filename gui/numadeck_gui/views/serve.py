@@ -202,7 +202,7 @@ class ServeView(QWidget):
     def _failed(self, failure: events.Failed) -> None:
         self._is_switching = False
         if not was_cancelled(failure):
-            self.notice.report(failure.cause, failure.remedy)
+            self.notice.report_error(failure)
         self.refresh()
 
     def _notice(self, event: events.Event) -> None:

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 
 from PySide6.QtCore import Qt
 from PySide6.QtGui import QShowEvent
-from PySide6.QtWidgets import QStackedLayout, QTabWidget, QWidget
+from PySide6.QtWidgets import QTabWidget, QWidget
 
 from numadeck.protocol.server_report import ServedModel, ServedRequest, ServerStatus
 from numadeck.units import format_bytes
@@ -14,7 +14,7 @@ from numadeck_gui.formatting import duration, joined, large_count
 from numadeck_gui.shell.theme import Tone
 from numadeck_gui.timers import single_shot
 from numadeck_gui.views.cache_gauge import CacheGauge
-from numadeck_gui.widgets.layout import EmptyState, column, frame, row
+from numadeck_gui.widgets.layout import EmptyState, column, frame, row, stack
 from numadeck_gui.widgets.table import Figure, Row, Table
 from numadeck_gui.widgets.text import Line
 
@@ -54,10 +54,8 @@ class ServedTraffic(QWidget):
         cells = self.served, self.failed, self.rejected, self.running, self.waiting, self.tokens
         self.table = Table("Served requests")
         self.table.setTextElideMode(Qt.TextElideMode.ElideRight)
-        self._pages = QStackedLayout()
         hint = "They are listed without their text. The charts show their speed."
-        self._pages.addWidget(EmptyState("No requests yet", hint))
-        self._pages.addWidget(self.table)
+        self._pages = stack(EmptyState("No requests yet", hint), self.table)
         self.cache = CacheGauge()
         counts = row(*((cell, 1) for cell in cells))
         figures = frame(column(counts, self.cache, spacing=3, margins=(12, 7, 12, 7)), "inset")

@@ -4,7 +4,7 @@ from functools import partial
 from typing import Literal
 
 from PySide6.QtCore import Signal
-from PySide6.QtWidgets import QStackedLayout, QStackedWidget
+from PySide6.QtWidgets import QStackedWidget
 
 from numadeck.protocol import commands
 from numadeck.protocol.events import Classified, Embedded, Failed, Loaded, Rewarded
@@ -14,7 +14,7 @@ from numadeck_gui.link.session import Session
 from numadeck_gui.views.prompt_view import PromptView
 from numadeck_gui.views.task_results import EmbeddingRows, LabelBars, RewardText
 from numadeck_gui.widgets.controls import copy_button
-from numadeck_gui.widgets.layout import STRETCH, EmptyState, column, frame, row, scrolled
+from numadeck_gui.widgets.layout import STRETCH, EmptyState, column, frame, row, scrolled, stack
 
 Job = Task | Literal["rerank"]
 
@@ -45,9 +45,10 @@ class HeadView(PromptView):
         result = column(self.display, margins=(8, 6, 8, 0))
         # A reward's text scrolls by itself.
         area = frame(result) if task == "reward" else scrolled(result, "Result")
-        self._pages = QStackedLayout()
-        self._pages.addWidget(EmptyState(_INVITATIONS[task][0], "Type below and press Enter."))
-        self._pages.addWidget(frame(column((area, 1), row(STRETCH, copy))))
+        self._pages = stack(
+            EmptyState(_INVITATIONS[task][0], "Type below and press Enter."),
+            frame(column((area, 1), row(STRETCH, copy))),
+        )
         self.arrange((self._pages, 1))
 
     @property

@@ -1,1 +1,1 @@
-"""Small themed controls that know nothing of the engine."""
+"""Small themed controls that know nothing of the session."""

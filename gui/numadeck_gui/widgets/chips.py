@@ -61,10 +61,8 @@ class Chip(QAbstractButton):
             if self.isEnabled():
                 painter.setBrush(theme.blend(own, 0.14) if face.checked else QColor(colours.raised))
             painter.drawRoundedRect(QRectF(self.rect()).adjusted(0.5, 0.5, -0.5, -0.5), 7, 7)
-            title, detail = (
-                QRectF(9, 4, self.width() - 14, 16),
-                QRectF(9, 20, self.width() - 12, 15),
-            )
+            title = QRectF(9, 4, self.width() - 14, 16)
+            detail = QRectF(9, 20, self.width() - 12, 15)
             if face.colour:
                 painter.setPen(Qt.PenStyle.NoPen)
                 painter.setBrush(own)

@@ -11,6 +11,7 @@ from PySide6.QtWidgets import (
     QHBoxLayout,
     QLayout,
     QScrollArea,
+    QStackedLayout,
     QVBoxLayout,
     QWidget,
 )
@@ -54,6 +55,14 @@ def grid(widgets: Iterable[QWidget], columns: int) -> QGridLayout:
     for at, widget in enumerate(widgets):
         result.addWidget(widget, *divmod(at, columns))
         result.setColumnStretch(at % columns, 1)
+    return result
+
+
+def stack(*pages: QWidget) -> QStackedLayout:
+    """Shows one page at a time, and the first to begin with."""
+    result = QStackedLayout()
+    for page in pages:
+        result.addWidget(page)
     return result
 
 

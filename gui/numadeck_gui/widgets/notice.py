@@ -5,6 +5,8 @@ from typing import Literal
 
 from PySide6.QtWidgets import QFrame
 
+from numadeck.errors import NumadeckError
+from numadeck.protocol.events import Failed
 from numadeck_gui.widgets.controls import Button
 from numadeck_gui.widgets.layout import column, row
 from numadeck_gui.widgets.text import Label, set_style_property, tip
@@ -49,6 +51,9 @@ class Notice(QFrame):
             self.action.setAccessibleName(action[0])
             self._act = action[1]
         self.show()
+
+    def report_error(self, error: NumadeckError | Failed) -> None:
+        self.report(error.cause, error.remedy)
 
 
 def _shortened(text: str) -> str:

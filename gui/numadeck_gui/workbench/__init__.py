@@ -1,1 +1,1 @@
-"""Tune, Quality, History, Bench, profiles and the demo."""
+"""The Trace, Sweep, Tune, Quality and History tabs, with Bench and the profiles."""

@@ -8,9 +8,8 @@ from pathlib import Path
 
 from PySide6.QtCore import QBuffer, Qt
 from PySide6.QtGui import QImage, QShortcut, QShowEvent
-from PySide6.QtWidgets import QFileDialog, QLineEdit, QMenu, QStackedLayout, QWidget
+from PySide6.QtWidgets import QFileDialog, QLineEdit, QMenu, QWidget
 
-from numadeck.errors import NumadeckError
 from numadeck.monitor import WarningCollector
 from numadeck.protocol.runs import Run, RunKind
 from numadeck.records.history import History
@@ -23,7 +22,7 @@ from numadeck_gui.shell import theme
 from numadeck_gui.timers import single_shot
 from numadeck_gui.widgets.controls import Button, Choice, Option, set_available
 from numadeck_gui.widgets.dialog import ask_for_path
-from numadeck_gui.widgets.layout import EmptyState, column, frame, row
+from numadeck_gui.widgets.layout import EmptyState, column, frame, row, stack
 from numadeck_gui.widgets.notice import Notice
 from numadeck_gui.widgets.table import Figure, Row
 from numadeck_gui.widgets.text import Line
@@ -53,9 +52,7 @@ class HistoryView(QWidget):
         self.reload_timer = single_shot(self, _RELOAD_MS, self._reload)
         self.notice, self.empty = Notice(), EmptyState()
         controls = self._build_controls()
-        self._pages = QStackedLayout()
-        self._pages.addWidget(self.empty)
-        self._pages.addWidget(self._build_results())
+        self._pages = stack(self.empty, self._build_results())
         self.setLayout(column(controls, self.notice, (self._pages, 1), margins=(12, 12, 12, 12)))
 
     def note_new_run(self) -> None:
@@ -67,10 +64,8 @@ class HistoryView(QWidget):
 
     def export_to(self, suffix: str, name: str, *, everything: bool = False) -> None:
         path = Path(name if name.lower().endswith(suffix) else name + suffix)
-        runs, matching = (
-            self._chosen(),
-            partial(History().runs, self._kind, self.search.text().strip()),
-        )
+        runs = self._chosen()
+        matching = partial(History().runs, self._kind, self.search.text().strip())
         picture = self._picture() if suffix == ".png" else None
 
         def write() -> None:
@@ -90,7 +85,7 @@ class HistoryView(QWidget):
                     f"The report has only the first {MOST_RUNS} of {len(runs)} runs."
                 )
 
-        self._disk.run(write, tell, self._report_error)
+        self._disk.run(write, tell, self.notice.report_error)
 
     def _build_controls(self) -> QWidget:
         self.search = QLineEdit(placeholderText="Filter by model")
@@ -120,9 +115,7 @@ class HistoryView(QWidget):
 
     def _build_results(self) -> QWidget:
         self.chart, self.comparison = OverlayChart(), Comparison()
-        self._charts = QStackedLayout()
-        self._charts.addWidget(self.comparison)
-        self._charts.addWidget(self.chart)
+        self._charts = stack(self.comparison, self.chart)
         self.table = KeyedTable("Runs", several=True)
         self.table.picked.connect(self._picked)
         self.detail = Line()
@@ -146,10 +139,7 @@ class HistoryView(QWidget):
     def _reload(self) -> None:
         problems, model = WarningCollector(), self.search.text().strip()
         read = partial(History().runs, self._kind, model, self._limit, problems)
-        self._disk.run(read, partial(self._show, problems), self._report_error)
-
-    def _report_error(self, error: NumadeckError) -> None:
-        self.notice.report(error.cause, error.remedy)
+        self._disk.run(read, partial(self._show, problems), self.notice.report_error)
 
     def _show(self, problems: WarningCollector, runs: list[Run]) -> None:
         if problems.warnings:
@@ -234,7 +224,7 @@ class HistoryView(QWidget):
     def _delete(self, ids: list[str]) -> None:
         self.notice.hide()
         self.table.setFocus()
-        self._disk.run(partial(History().delete, ids), lambda _: None, self._report_error)
+        self._disk.run(partial(History().delete, ids), lambda _: None, self.notice.report_error)
         self._reload()
 
     def _ask_where(self, suffix: str, everything: bool) -> None:

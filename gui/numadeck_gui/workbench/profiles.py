@@ -3,18 +3,18 @@
 from collections.abc import Callable
 from functools import cached_property, partial
 
-from PySide6.QtWidgets import QFileDialog, QLineEdit, QMenu, QStackedLayout, QWidget
+from PySide6.QtWidgets import QFileDialog, QLineEdit, QMenu, QWidget
 
-from numadeck.errors import NumadeckError
 from numadeck.protocol.runs import describe_machine
 from numadeck.records import profiles
 from numadeck.records.profiles import Profile, ProfileEntry
+from numadeck.settings import Settings
 from numadeck_gui.formatting import joined, short_name
 from numadeck_gui.link.session import Session
 from numadeck_gui.model.state import State
 from numadeck_gui.widgets.controls import Button, set_available
 from numadeck_gui.widgets.dialog import Dialog, ask_for_path
-from numadeck_gui.widgets.layout import STRETCH, EmptyState, column, row
+from numadeck_gui.widgets.layout import STRETCH, EmptyState, column, row, stack
 from numadeck_gui.widgets.notice import Notice
 from numadeck_gui.widgets.text import Label
 from numadeck_gui.workbench.disk import Disk
@@ -40,8 +40,8 @@ class ProfileMenu(QMenu):
         self._disk.run(partial(profiles.load_profile, path), self._use, self._session.report_error)
 
     def _use(self, profile: Profile) -> None:
-        adapted, notes = _adapt(profile, self._session.state)
-        self._session.use_settings(adapted.settings)
+        settings, notes = _adapt(profile, self._session.state)
+        self._session.use_settings(settings)
         self._session.log(f"Opened the profile {profile.name}. Press Load to use it")
         if notes:
             self._session.warn("\n".join(notes))
@@ -83,9 +83,9 @@ class ProfilesDialog(Dialog):
         self.delete, self.use = Button("Delete…", self._ask_to_delete), Button("Open", self._open)
         self.table.picked.connect(self._show_choice)
         self.table.activated.connect(self.use.click)
-        self._pages = QStackedLayout()
-        self._pages.addWidget(EmptyState("No profiles yet", "Type a name above, and press Save."))
-        self._pages.addWidget(self.table)
+        self._pages = stack(
+            EmptyState("No profiles yet", "Type a name above, and press Save."), self.table
+        )
         body = column(row((self.name, 1), self.save), self.notice, (self._pages, 1), self.about)
         self.arrange(body, self.delete, STRETCH, self.use)
         self.resize(760, 440)
@@ -103,10 +103,7 @@ class ProfilesDialog(Dialog):
 
     def refresh(self) -> None:
         self.notice.hide()
-        self._disk.run(profiles.list_profiles, self._show, self._report_error)
-
-    def _report_error(self, error: NumadeckError) -> None:
-        self.notice.report(error.cause, error.remedy)
+        self._disk.run(profiles.list_profiles, self._show, self.notice.report_error)
 
     def _show(self, entries: list[ProfileEntry]) -> None:
         self.entries = {entry.name: entry for entry in entries}
@@ -157,7 +154,9 @@ class ProfilesDialog(Dialog):
             else:
                 self._save(name)
 
-        self._disk.run(lambda: profiles.profile_path(name).exists(), decide, self._report_error)
+        self._disk.run(
+            lambda: profiles.profile_path(name).exists(), decide, self.notice.report_error
+        )
 
     def _save(self, name: str) -> None:
         state = self._session.state
@@ -167,7 +166,7 @@ class ProfilesDialog(Dialog):
             self._session.log(f"Saved the profile {name} as {path}")
             self.accept()
 
-        self._disk.run(save, done, self._report_error)
+        self._disk.run(save, done, self.notice.report_error)
 
     def _open(self) -> None:
         if entry := self._entry():
@@ -177,7 +176,9 @@ class ProfilesDialog(Dialog):
     def _ask_to_delete(self) -> None:
         if entry := self._entry():
             delete = partial(profiles.delete_profile, entry.name)
-            action = partial(self._disk.run, delete, lambda _: self.refresh(), self._report_error)
+            action = partial(
+                self._disk.run, delete, lambda _: self.refresh(), self.notice.report_error
+            )
             self._confirm(f"Delete the profile {entry.name}?", "Delete", action)
 
     def _confirm(self, question: str, verb: str, action: Callable[[], object]) -> None:
@@ -189,12 +190,11 @@ def _machine(state: State) -> str:
     return describe_machine(state.topology) if state.topology else ""
 
 
-def _adapt(profile: Profile, state: State) -> tuple[Profile, tuple[str, ...]]:
+def _adapt(profile: Profile, state: State) -> tuple[Settings, tuple[str, ...]]:
     """Without what the engine's machine cannot follow, and a sentence for each such setting."""
     if (machine := state.machine) is None:
-        return profile, (
+        return profile.settings, (
             "The engine has not answered, so the profile was not checked against its machine.",
         )
     devices = [card.name for card in machine.devices.cards]
-    settings, notes = profiles.adapt_profile(profile, machine.topology, devices, machine.isas)
-    return Profile(profile.name, settings, profile.machine), notes
+    return profiles.adapt_profile(profile, machine.topology, devices, machine.isas)

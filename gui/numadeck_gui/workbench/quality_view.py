@@ -5,9 +5,8 @@ from pathlib import Path
 
 from PySide6.QtCore import QRectF, QSize
 from PySide6.QtGui import QPainter, QPaintEvent
-from PySide6.QtWidgets import QFileDialog, QStackedLayout, QWidget
+from PySide6.QtWidgets import QFileDialog, QWidget
 
-from numadeck.errors import NumadeckError
 from numadeck.protocol import commands, events
 from numadeck.protocol.events import Event, Failed
 from numadeck.protocol.figures import describe_kl, with_error
@@ -24,7 +23,7 @@ from numadeck_gui.shell import theme
 from numadeck_gui.widgets.bars import draw_bar
 from numadeck_gui.widgets.controls import Button, Choice, Field, Number, Option, set_available
 from numadeck_gui.widgets.dialog import ask_for_path
-from numadeck_gui.widgets.layout import STRETCH, EmptyState, column, frame, row
+from numadeck_gui.widgets.layout import STRETCH, EmptyState, column, frame, row, stack
 from numadeck_gui.widgets.notice import Notice
 from numadeck_gui.widgets.text import Line
 from numadeck_gui.workbench.disk import Disk
@@ -86,9 +85,7 @@ class QualityView(QWidget):
         tokens = Field("Tokens at most", self.tokens, "More tokens give smaller error bars.")
         controls = row((text, 3), (tokens, 1), column(STRETCH, self.start))
         self.notice, self.empty = Notice(), EmptyState()
-        self._pages = QStackedLayout()
-        self._pages.addWidget(self.empty)
-        self._pages.addWidget(self._build_results())
+        self._pages = stack(self.empty, self._build_results())
         self.setLayout(column(controls, self.notice, (self._pages, 1), margins=(12, 10, 12, 12)))
         session.changed.connect(self._refresh)
         session.requests.work_changed.connect(self._refresh)
@@ -96,7 +93,7 @@ class QualityView(QWidget):
 
     def open_text(self, path: str) -> None:
         then = partial(self._use_text, Path(path).name.encode(errors="replace").decode())
-        self._disk.run(partial(read_text_file, Path(path)), then, self._report_error)
+        self._disk.run(partial(read_text_file, Path(path)), then, self.notice.report_error)
 
     def _build_results(self) -> QWidget:
         self.kl = EstimateTile("KL divergence", "How far the predictions moved; 0 is unchanged.")
@@ -124,9 +121,6 @@ class QualityView(QWidget):
         self.text.set_value("own")
         self.notice.hide()
 
-    def _report_error(self, error: NumadeckError | Failed) -> None:
-        self.notice.report(error.cause, error.remedy)
-
     def _start_or_stop(self) -> None:
         session, settings = self._session, self._session.state.settings
         if self._number is not None:
@@ -151,7 +145,7 @@ class QualityView(QWidget):
     def _fail(self, failure: Failed) -> None:
         self._number = None
         if not was_cancelled(failure):
-            self._report_error(failure)
+            self.notice.report_error(failure)
 
     def _show(self, settings: Settings, event: events.QualityMeasured) -> None:
         self.report = report = event.report

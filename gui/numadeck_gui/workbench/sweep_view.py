@@ -3,9 +3,9 @@
 from functools import partial
 
 from msgspec.structs import replace
-from PySide6.QtWidgets import QStackedLayout, QWidget
+from PySide6.QtWidgets import QWidget
 
-from numadeck.errors import NumadeckError, SettingsError
+from numadeck.errors import SettingsError
 from numadeck.protocol import commands, events
 from numadeck.protocol.events import Event, Failed
 from numadeck.protocol.sweep_report import SweepReport, SweepRequest, parse_axis
@@ -15,7 +15,7 @@ from numadeck_gui.formatting import joined, short_name
 from numadeck_gui.link.requests import was_cancelled
 from numadeck_gui.link.session import Session
 from numadeck_gui.widgets.controls import Button, Choice, Entry, Field, Option, set_available
-from numadeck_gui.widgets.layout import STRETCH, EmptyState, column, frame, row
+from numadeck_gui.widgets.layout import STRETCH, EmptyState, column, frame, row, stack
 from numadeck_gui.widgets.notice import Notice
 from numadeck_gui.widgets.table import Figure, Table
 from numadeck_gui.widgets.text import Line
@@ -61,9 +61,7 @@ class SweepView(QWidget):
         self.charts = SweepChart("Decode", "decode_tps"), SweepChart("Prefill", "prefill_tps")
         self.table, self.summary = Table("Points"), Line()
         charts = row(*((chart, 1) for chart in self.charts))
-        self._pages = QStackedLayout()
-        self._pages.addWidget(self.empty)
-        self._pages.addWidget(frame(column((charts, 9), (self.table, 5), self.summary)))
+        self._pages = stack(self.empty, frame(column((charts, 9), (self.table, 5), self.summary)))
         parts = controls, self.workload, self.notice, (self._pages, 1)
         self.setLayout(column(*parts, margins=(12, 10, 12, 12)))
         session.changed.connect(self._refresh)
@@ -105,7 +103,7 @@ class SweepView(QWidget):
         try:
             request = SweepRequest(tuple(map(parse_axis, texts)), session.preferences.workload)
         except SettingsError as error:
-            self._report_error(error)
+            self.notice.report_error(error)
             return
         self.notice.hide()
         session.mark("sweep")
@@ -123,12 +121,9 @@ class SweepView(QWidget):
         if isinstance(event, events.SweepUpdated):
             self._show(event.report)
 
-    def _report_error(self, error: NumadeckError | Failed) -> None:
-        self.notice.report(error.cause, error.remedy)
-
     def _fail(self, failure: Failed) -> None:
         if not was_cancelled(failure):
-            self._report_error(failure)
+            self.notice.report_error(failure)
         self._finish(self.report)
 
     def _finish(self, report: SweepReport | None) -> None:

@@ -56,14 +56,12 @@ class TokenBar(QFrame):
                 track.moveTop(_ROWS_TOP + at * _RISE + 5)
                 self._draw_part(painter, report, part, track, most)
             if limit := report.limit_gbps:
-                x, readers = track.left() + track.width() * limit / most, len(self._readers(report))
+                x = track.left() + track.width() * limit / most
+                readers = sum(bool(part.read_gbps) for part in report.parts)
                 painter.setPen(pen(colours.muted, dashed=True))
                 painter.drawLine(round(x), _ROWS_TOP - 3, round(x), _ROWS_TOP + readers * _RISE)
                 label = f"Measured limit of memory, {plain_number(limit)} GB/s"
                 draw_text(painter, QRectF(x - 260, _ROWS_TOP - 20, 260, 16), label, align=RIGHT)
-
-    def _readers(self, report: TraceReport) -> list[Part]:
-        return [part for part in report.parts if part.read_gbps]
 
     def _draw_part(
         self, painter: QPainter, report: TraceReport, part: Part, track: QRectF, most: float

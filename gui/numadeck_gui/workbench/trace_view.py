@@ -3,7 +3,7 @@
 from functools import partial
 from pathlib import Path
 
-from PySide6.QtWidgets import QFileDialog, QStackedLayout, QWidget
+from PySide6.QtWidgets import QFileDialog, QWidget
 
 from numadeck.errors import NumadeckError
 from numadeck.protocol import commands, events
@@ -17,7 +17,7 @@ from numadeck_gui.link.requests import was_cancelled
 from numadeck_gui.link.session import Session
 from numadeck_gui.widgets.controls import Button, Field, Number, set_available
 from numadeck_gui.widgets.dialog import ask_for_path
-from numadeck_gui.widgets.layout import STRETCH, EmptyState, clear, column, frame, row
+from numadeck_gui.widgets.layout import STRETCH, EmptyState, clear, column, frame, row, stack
 from numadeck_gui.widgets.notice import Notice
 from numadeck_gui.widgets.text import Label, Line
 from numadeck_gui.workbench.disk import Disk
@@ -52,9 +52,7 @@ class TraceView(QWidget):
         verdict = frame(
             row(figures, (self.findings, 1), spacing=18, margins=(14, 8, 12, 8)), "inset"
         )
-        self._pages = QStackedLayout()
-        self._pages.addWidget(self.empty)
-        self._pages.addWidget(frame(column(verdict, self.bar, (self.timeline, 1))))
+        self._pages = stack(self.empty, frame(column(verdict, self.bar, (self.timeline, 1))))
         self.setLayout(column(controls, self.notice, (self._pages, 1), margins=(12, 10, 12, 12)))
         session.changed.connect(self._refresh)
         session.requests.work_changed.connect(self._refresh)
@@ -83,7 +81,7 @@ class TraceView(QWidget):
 
     def _report_error(self, error: NumadeckError | Failed) -> None:
         if not (isinstance(error, Failed) and was_cancelled(error)):
-            self.notice.report(error.cause, error.remedy)
+            self.notice.report_error(error)
 
     def _show(self, subject: str, event: events.Traced) -> None:
         self.report = report = event.report

@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from msgspec.structs import replace
 from PySide6.QtGui import QShowEvent
-from PySide6.QtWidgets import QStackedLayout, QWidget
+from PySide6.QtWidgets import QWidget
 
 from numadeck.protocol import commands, events
 from numadeck.protocol.events import Event, Failed
@@ -18,7 +18,7 @@ from numadeck_gui.link.requests import was_cancelled
 from numadeck_gui.link.session import Session
 from numadeck_gui.timers import single_shot
 from numadeck_gui.widgets.controls import Button, Choice, Field, Number, Option, set_available
-from numadeck_gui.widgets.layout import STRETCH, EmptyState, column, frame, row
+from numadeck_gui.widgets.layout import STRETCH, EmptyState, column, frame, row, stack
 from numadeck_gui.widgets.notice import Notice
 from numadeck_gui.widgets.table import Figure
 from numadeck_gui.widgets.text import Label, Line, tip
@@ -72,9 +72,7 @@ class TuneView(QWidget):
         self.start.setMinimumWidth(96)
         self.notice = Notice()
         self.empty = EmptyState()
-        self._pages = QStackedLayout()
-        self._pages.addWidget(self.empty)
-        self._pages.addWidget(self._build_results())
+        self._pages = stack(self.empty, self._build_results())
         controls = row(*((field, 1) for field in self._build_fields()), column(STRETCH, self.start))
         self.setLayout(column(controls, self.notice, (self._pages, 1), margins=(12, 10, 12, 12)))
         session.changed.connect(self._refresh)
@@ -198,7 +196,7 @@ class TuneView(QWidget):
 
     def _fail(self, failure: Failed) -> None:
         if not was_cancelled(failure):
-            self.notice.report(failure.cause, failure.remedy)
+            self.notice.report_error(failure)
         self._finish(self.report or self._earlier)
 
     def _finish(self, report: TuneReport | None) -> None:
