@@ -1,5 +1,4 @@
 // Usage: numadeck_checks [MODELS]. Checks each instruction set, with that many random models.
-#include <cstring>
 #include <iostream>
 
 #include "checks/checks.h"

@@ -8,8 +8,6 @@
 
 namespace numadeck {
 
-inline constexpr int kNoPage = -1;
-
 struct PoolPlan {
   int pages;
   std::vector<int> owners;  // The shard of each KV head of each page.

@@ -112,7 +112,6 @@ class Pool {
 
   // Since the pool was made. Waits for a running job, so a job must ask its Worker instead.
   WorkCounts counts(int shard = 0);
-  const Arena& barrier_memory(int shard) const { return arenas_.at(shard); }
 
   const std::vector<Shard>& shards() const { return shards_; }
   int shard_count() const { return static_cast<int>(shards_.size()); }

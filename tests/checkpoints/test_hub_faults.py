@@ -333,7 +333,7 @@ open_repository(HubAddress("acme/tiny"), bool, Monitor()).fetch([{NAME!r}], Moni
     ],
     ids=["part", "whole", "damaged", "overgrown"],
 )
-def test_what_version_0_1_left_unfinished_is_used_if_sound(hub, blobs, left, needed):
+def test_an_unfinished_blob_under_the_plain_name_is_used_if_sound(hub, blobs, left, needed):
     (blobs / f"{HASH}.incomplete").write_bytes(left)
     listing = f'{{"size":{len(DATA)},"blob_id":"{"a" * 40}","lfs_sha256":"{HASH}"}}'
     stored = {

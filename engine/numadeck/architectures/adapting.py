@@ -35,10 +35,8 @@ _BY_VALUE_HEAD = ("state_value", "state_gate", "state_step", "state_strength", "
 def adapt(
     base: Checkpoint, adapter: Adapter, task: Task | Auto, monitor: Monitor
 ) -> tuple[Checkpoint, MappedModel]:
-    adapted, plain = (
-        AdaptedCheckpoint(base, adapter),
-        map_checkpoint(base, "auto", WarningCollector()),
-    )
+    adapted = AdaptedCheckpoint(base, adapter)
+    plain = map_checkpoint(base, "auto", WarningCollector())
     task = _TASKS.get(adapter.options.task_type, task) if task == "auto" else task
     if plain.spec.names.gguf:
         if adapter.whole:

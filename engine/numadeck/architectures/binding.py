@@ -180,7 +180,7 @@ class Binder:
         return self._matrix_name(module) in self.ledger.stored
 
     def _packing(self, part: str, rows: Mapping[str, int]) -> Packed | None:
-        fitting = [each for each in self.names.packed.holding(part) if set(each.parts) <= set(rows)]
+        fitting = [each for each in self.names.holding(part) if set(each.parts) <= set(rows)]
         for each in fitting:
             # Some files keep a gate's rows in the module that otherwise has only the up rows.
             is_own = each.module == self.names.modules.get(each.parts[-1])

@@ -64,9 +64,8 @@ class Ledger:
             monitor.warn(message)
 
 
-def _listed(entries: Iterable[str]) -> str:
+def _listed(entries: list[str]) -> str:
     """Name a few in full. Of many, name one of each kind and count those like it."""
-    entries = list(entries)
     if len(entries) <= _MOST_LISTED:
         return "; ".join(entries)
     kinds: dict[str, list[str]] = {}

@@ -15,7 +15,6 @@ from numadeck.architectures.gguf.keys import check_keys
 from numadeck.architectures.ledger import Ledger
 from numadeck.architectures.lowering import lower
 from numadeck.architectures.nesting import nested, text_config
-from numadeck.architectures.operations import RouteExperts
 from numadeck.architectures.prediction import has_prediction
 from numadeck.architectures.program import Program
 from numadeck.architectures.registry import Resolution, gguf_forms, resolve, resolve_gguf
@@ -183,7 +182,7 @@ def _own_code(config: Config) -> str | None:
 def _summarize(
     resolution: Resolution, task: Task, spec: DecoderSpec, program: Program, labels: tuple[str, ...]
 ) -> ModelSummary:
-    routed = [op for op in program.operations if isinstance(op, RouteExperts)]
+    routed = program.routings
     once = {weight.sources: weight for weight in program.weights}.values()
     learned = (weight for weight in once if weight.sources[0].transform != "identity")
     tables = sum(math.prod(lookup.shape) for lookup in program.lookups)

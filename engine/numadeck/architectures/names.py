@@ -1,7 +1,7 @@
 """What a family calls its tensors on disk."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 
 QKV = ("query", "key", "value")
 STATE_QKV = ("state_query", "state_key", "state_value")
@@ -32,19 +32,6 @@ class Packed:
         shares = [rows[name] // groups for name in parts]
         starts = range(sum(shares[:index]), sum(shares) * groups, sum(shares))
         return tuple((start, start + shares[index]) for start in starts)
-
-
-class PackedMap:
-    """Looks up the modules that can hold a part."""
-
-    def __init__(self, *packed: Packed) -> None:
-        self.entries = packed
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, PackedMap) and self.entries == other.entries
-
-    def holding(self, part: str) -> list[Packed]:
-        return [entry for entry in self.entries if part in entry.parts]
 
 
 @dataclass(frozen=True, slots=True)
@@ -92,7 +79,7 @@ class TensorNames:
     layer: str  # Prefixes a layer's modules; "{}" is its number.
     head: str
     modules: Mapping[str, str]  # By part. A part that is always packed has no entry.
-    packed: PackedMap = field(default_factory=PackedMap)
+    packed: tuple[Packed, ...] = ()
     transposed: bool = False  # Layer matrices are stored [inputs, outputs].
     experts: tuple[ExpertNames, ...] = ()  # Alternatives, the family's usual one first.
     other_bases: tuple[str, ...] = ()
@@ -104,4 +91,7 @@ class TensorNames:
 
     def packing(self, *packed: Packed) -> "TensorNames":
         """These come before the packings that it has already."""
-        return replace(self, packed=PackedMap(*packed, *self.packed.entries))
+        return replace(self, packed=(*packed, *self.packed))
+
+    def holding(self, part: str) -> list[Packed]:
+        return [each for each in self.packed if part in each.parts]

@@ -25,7 +25,7 @@ class TensorInfo:
     name: str
     shape: tuple[int, ...]
     # The `formats.Format` that holds the values as they are ("bf16", "q4_k"), else the source's
-    # own lower-case type name ("i64", "q5_k", "fp8").
+    # own lower-case type name ("i64", "tq1_0", "fp8").
     encoding: str
     stored_bytes: int
 

@@ -32,7 +32,7 @@ class Tensor:
     loaded_as: Format
     type: TensorType
     is_reordered: bool  # Loaded with its inputs in a quantizer's order.
-    interleaved_head: int  # As in `views.View`.
+    interleaved_head: int  # As in `Source`.
 
     @property
     def shape(self) -> tuple[int, ...]:

@@ -16,9 +16,9 @@ from numadeck.folders import user_folder
 from numadeck.hardware.devices import explicit_or_environment, has_python_headers
 from numadeck.hardware.probe import DeviceKind
 from numadeck.settings import CompileMode
+from numadeck.settings.readers import SWITCH_WORDS
 
 _OLDEST_TORCH = (2, 11)
-_SWITCHES = {"1": "on", "true": "on", "yes": "on", "0": "off", "false": "off", "no": "off"}
 
 
 class CompileCheck(msgspec.Struct, frozen=True):
@@ -39,7 +39,7 @@ def requested_compile(asked: str) -> CompileMode | None:
     """The explicit mode, else `NUMADECK_COMPILE`, else None."""
     text, origin = explicit_or_environment(asked, "NUMADECK_COMPILE")
     mode = text.strip().lower()
-    mode = _SWITCHES.get(mode, mode)
+    mode = SWITCH_WORDS.get(mode, mode)
     if mode in ("", "auto"):
         return None
     if mode not in get_args(CompileMode):

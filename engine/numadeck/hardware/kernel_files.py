@@ -2,8 +2,9 @@
 
 import re
 from collections.abc import Iterable
-from itertools import groupby
 from pathlib import Path
+
+from numadeck.settings.id_lists import format_ranges
 
 _COUNTER = re.compile(r"([\w()]+):?[ \t]+(\d+)( kB)?$", re.MULTILINE)
 
@@ -44,6 +45,4 @@ def parse_ids(text: str) -> tuple[int, ...]:
 
 def format_ids(ids: Iterable[int]) -> str:
     """The inverse of `parse_ids`."""
-    runs = groupby(enumerate(sorted(set(ids))), lambda pair: pair[1] - pair[0])
-    spans = ([number for _, number in run] for _, run in runs)
-    return ",".join(f"{span[0]}-{span[-1]}" if len(span) > 1 else str(span[0]) for span in spans)
+    return format_ranges(sorted(set(ids)))

@@ -2,15 +2,7 @@
 
 from numadeck.formats import Dtype, Format, KvFormat, Quant
 from numadeck.settings.declarations import DEFAULT_MODEL, SETTINGS, Settings, settings_in
-from numadeck.settings.kinds import (
-    Auto,
-    BackendName,
-    CompileMode,
-    Role,
-    Store,
-    Task,
-    WeightLayout,
-)
+from numadeck.settings.kinds import Auto, BackendName, CompileMode, Role, Store, Task, WeightLayout
 
 __all__ = [
     "DEFAULT_MODEL",

@@ -13,7 +13,7 @@ MAX_SHARDS = 1024
 
 def format_cpus(cpus: Iterable[Iterable[int]]) -> str:
     """CPU lists as `CpuLists` reads them: "0-3,8;4-7"."""
-    return ";".join(_format_ranges(group) for group in cpus)
+    return ";".join(map(format_ranges, cpus))
 
 
 class NodeIds(Reader):
@@ -62,7 +62,8 @@ def _ids(value: object, most: int) -> tuple[int, ...]:
     return tuple(ids)
 
 
-def _format_ranges(ids: Iterable[int]) -> str:
+def format_ranges(ids: Iterable[int]) -> str:
+    """As "0-3,8", keeping the order and any repeats."""
     runs: list[list[int]] = []
     for number in ids:
         if runs and runs[-1][1] == number - 1:

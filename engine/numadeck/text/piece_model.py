@@ -26,11 +26,8 @@ def piece_model(pieces: Iterable[Piece], space_first: bool) -> bytes:
         piece = _message(1, token.encode()) + b"\x15" + struct.pack("<f", score) + _number(3, kind)
         fields.append(_message(1, piece))
         has_bytes |= kind == TokenKind.BYTE
-    byte_pairs, byte_fallback, keep_spaces = (
-        _number(3, 2),
-        _number(35, has_bytes),
-        _number(4, False),
-    )
+    byte_pairs, byte_fallback = _number(3, 2), _number(35, has_bytes)
+    keep_spaces = _number(4, False)
     trainer = _message(2, byte_pairs + byte_fallback)
     return b"".join([*fields, trainer, _message(3, _number(3, space_first) + keep_spaces)])
 

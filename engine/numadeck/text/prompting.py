@@ -132,10 +132,8 @@ class Prompter:
     def _opening(self, said: list[Json], variables: Json, monitor: Monitor) -> ChatPrompt:
         if self._template is None:
             return ChatPrompt(self._text.encode_chat(said, monitor=monitor))
-        text, marks = (
-            self._template.render(said, True, monitor, variables),
-            self.style.thoughts or THINK,
-        )
+        text = self._template.render(said, True, monitor, variables)
+        marks = self.style.thoughts or THINK
         if text.rstrip().endswith(marks.open):
             return ChatPrompt(text, "begun", lead=text[text.rindex(marks.open) :])
         is_closed = text.rstrip().endswith(marks.close) and not marks.can_recur

@@ -53,10 +53,8 @@ class ToolSupport:
             "name": "probed_tool",
         }
         system = {"role": "system", "content": "probed_system"}
-        has_system, whole = (
-            "probed_system" in rendered(system, user),
-            rendered(user, called, result),
-        )
+        has_system = "probed_system" in rendered(system, user)
+        whole = rendered(user, called, result)
         writes_calls = "probed_call" in whole
         if not can_read(whole.partition("probed_call")[0] if writes_calls else ""):
             return cls(has_system=has_system)

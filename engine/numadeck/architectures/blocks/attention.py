@@ -48,7 +48,7 @@ def _plain(scope: Scope, spec: AttentionSpec, norm: Norm | None) -> tuple[list[O
         unused = ("key", "value", "key_norm")
         binder.ledger.skipped.update(binder.name(part) for part in unused)
     gate_rows = spec.heads * (1 if spec.gate and spec.gate.is_per_head else width)
-    is_gate_packed = bool(binder.names.packed.holding("attention_gate"))
+    is_gate_packed = bool(binder.names.holding("attention_gate"))
     if spec.gate and is_gate_packed:
         rows["attention_gate"] = gate_rows
     linears = binder.linears(rows, scope.hidden, spec.qkv_bias, width)

@@ -1,14 +1,7 @@
 """A residual of several streams: how a branch reads a mix of them, and writes back."""
 
 from numadeck.architectures.blocks.scope import Scope
-from numadeck.architectures.operations import (
-    HIDDEN,
-    MixStreams,
-    Multiply,
-    Norm,
-    Normalize,
-    Project,
-)
+from numadeck.architectures.operations import HIDDEN, MixStreams, Multiply, Norm, Normalize, Project
 from numadeck.architectures.program import Operation
 from numadeck.architectures.spec import StreamsSpec
 

@@ -50,10 +50,8 @@ def mlp_speculator(config: Config, hidden: int, vocabulary: int, ledger: Ledger)
         if is_tied:  # Some files repeat the shared tensors for every stage.
             modules = [f"{prefix}{module}.{index}" for module in ("proj", "emb", "ln", "head")]
             ledger.skipped |= {f"{name}.{end}" for name in modules for end in ("weight", "bias")}
-        gain, bias = (
-            weight(f"ln.{own}.weight", "norm", width),
-            weight(f"ln.{own}.bias", "bias", width),
-        )
+        gain = weight(f"ln.{own}.weight", "norm", width)
+        bias = weight(f"ln.{own}.bias", "bias", width)
         return Stage(
             weight(f"proj.{projection}.weight", "up", width, width if index else hidden),
             weight(f"emb.{own}.weight", "embedding", vocabulary, width),

@@ -8,7 +8,7 @@ from numadeck.architectures.families.llama import llama
 from numadeck.architectures.family import TRANSPOSED, Family
 from numadeck.architectures.gguf.file import GgufFile, Values
 from numadeck.architectures.gguf.form import INTERLEAVED, Gguf
-from numadeck.architectures.names import QKV, Packed, PackedMap
+from numadeck.architectures.names import QKV, Packed
 from numadeck.architectures.operations import Alibi
 from numadeck.architectures.spec import DecoderSpec
 
@@ -20,7 +20,7 @@ def baichuan(config: Config) -> DecoderSpec:
     spec = llama(config.with_defaults(vocab_size=64000, max_position_embeddings=4096))
     spec = replace(
         spec,
-        names=replace(spec.names, packed=PackedMap(Packed("self_attn.W_pack", QKV))),
+        names=replace(spec.names, packed=(Packed("self_attn.W_pack", QKV),)),
         normalized_head=spec.vocabulary == _BAICHUAN2_VOCABULARY,
     )
     is_first_7b = "BaiChuanForCausalLM" in (config.optional(list[str], "architectures") or [])

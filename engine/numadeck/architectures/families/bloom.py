@@ -4,7 +4,7 @@ from numadeck.architectures.alibi import alibi_slopes
 from numadeck.architectures.config import Config
 from numadeck.architectures.family import TRANSPOSED_LAYERS, Family
 from numadeck.architectures.gguf.form import Gguf
-from numadeck.architectures.names import QKV, Packed, PackedMap, TensorNames
+from numadeck.architectures.names import QKV, Packed, TensorNames
 from numadeck.architectures.operations import Alibi
 from numadeck.architectures.spec import (
     AttentionSpec,
@@ -30,7 +30,7 @@ def bloom_names(qkv_groups: int) -> TensorNames:
             "up": "mlp.dense_h_to_4h",
             "down": "mlp.dense_4h_to_h",
         },
-        packed=PackedMap(Packed("self_attention.query_key_value", QKV, qkv_groups)),
+        packed=(Packed("self_attention.query_key_value", QKV, qkv_groups),),
     )
 
 
@@ -44,10 +44,8 @@ def bloom(config: Config) -> DecoderSpec:
         seq_length=2048,
         tie_word_embeddings=True,
     )
-    hidden, heads = (
-        config.size("n_embed", "hidden_size"),
-        config.size("num_attention_heads", "n_head"),
-    )
+    hidden = config.size("n_embed", "hidden_size")
+    heads = config.size("num_attention_heads", "n_head")
     alibi = Alibi(alibi_slopes(heads))
     layer = LayerSpec(
         AttentionSpec(heads, heads, hidden // heads, alibi=alibi, qkv_bias=True, output_bias=True),

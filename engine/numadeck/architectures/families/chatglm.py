@@ -6,7 +6,7 @@ from numadeck.architectures.config import Config, unsupported
 from numadeck.architectures.family import TRANSPOSED, Family
 from numadeck.architectures.gguf.file import GgufFile, Values
 from numadeck.architectures.gguf.form import Gguf
-from numadeck.architectures.names import GATE_UP, QKV, Packed, PackedMap, TensorNames
+from numadeck.architectures.names import GATE_UP, QKV, Packed, TensorNames
 from numadeck.architectures.rope import Rope
 from numadeck.architectures.spec import (
     AttentionSpec,
@@ -71,7 +71,7 @@ def chatglm(config: Config) -> DecoderSpec:
         output_bias=bias,
     )
     feed_forward = FeedForwardSpec(config.size("ffn_hidden_size"), "silu", bias=bias)
-    packed = PackedMap(
+    packed = (
         Packed("self_attention.query_key_value", QKV, groups=1 if is_grouped else heads),
         Packed("mlp.dense_h_to_4h", GATE_UP),
     )

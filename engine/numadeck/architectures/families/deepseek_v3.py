@@ -3,21 +3,12 @@
 from dataclasses import replace
 
 from numadeck.architectures.config import Config, unsupported
-from numadeck.architectures.families.llama import (
-    NAMES,
-    llama,
-    sparse_layers,
-)
+from numadeck.architectures.families.llama import NAMES, llama, sparse_layers
 from numadeck.architectures.family import TRANSPOSED, Family, Wrapper
 from numadeck.architectures.gguf.file import GgufFile, Values
 from numadeck.architectures.gguf.form import Gguf
 from numadeck.architectures.operations import Routing, Scoring
-from numadeck.architectures.rope_config import (
-    build_rope,
-    rope_kind,
-    rope_settings,
-    yarn_magnitude,
-)
+from numadeck.architectures.rope_config import build_rope, rope_kind, rope_settings, yarn_magnitude
 from numadeck.architectures.spec import (
     DecoderSpec,
     ExpertsSpec,

@@ -4,13 +4,8 @@ from dataclasses import replace
 from typing import Any
 
 from numadeck.architectures.config import Config, invalid_config, unsupported
-from numadeck.architectures.families.deepseek_v3 import (
-    deepseek_experts,
-)
-from numadeck.architectures.families.llama import (
-    NAMES,
-    layers_of,
-)
+from numadeck.architectures.families.deepseek_v3 import deepseek_experts
+from numadeck.architectures.families.llama import NAMES, layers_of
 from numadeck.architectures.family import Family
 from numadeck.architectures.gguf.config import INDEXER_KEYS
 from numadeck.architectures.gguf.file import GgufFile, Values
@@ -18,10 +13,7 @@ from numadeck.architectures.gguf.form import Gguf
 from numadeck.architectures.names import ExpertNames, TensorNames
 from numadeck.architectures.operations import Clamp
 from numadeck.architectures.rope import Rope
-from numadeck.architectures.rope_config import (
-    layer_rope_settings,
-    partial_rope,
-)
+from numadeck.architectures.rope_config import layer_rope_settings, partial_rope
 from numadeck.architectures.spec import (
     AttentionSpec,
     DecoderSpec,

@@ -7,19 +7,13 @@ from typing import Any
 
 from numadeck.architectures.config import Config, invalid_config, unsupported
 from numadeck.architectures.families.gemma3 import SANDWICH_NAMES, gemma_from_gguf, gemma_window
-from numadeck.architectures.families.llama import (
-    sliding_layers,
-)
+from numadeck.architectures.families.llama import sliding_layers
 from numadeck.architectures.family import Family, Wrapper
 from numadeck.architectures.gguf.file import GgufFile, Values
 from numadeck.architectures.gguf.form import Gguf
 from numadeck.architectures.names import ExpertNames
 from numadeck.architectures.operations import Routing
-from numadeck.architectures.rope_config import (
-    STORED_FACTORS,
-    build_rope,
-    layer_rope_settings,
-)
+from numadeck.architectures.rope_config import STORED_FACTORS, build_rope, layer_rope_settings
 from numadeck.architectures.spec import (
     AttentionSpec,
     DecoderSpec,
@@ -90,9 +84,8 @@ def _attention(config: Config, is_windowed: bool) -> AttentionSpec:
 def _layers(config: Config) -> Iterator[LayerSpec]:
     count, activation = config.size("num_hidden_layers"), config.activation("hidden_activation")
     config.size("sliding_window")  # It is what tells the two kinds of cache apart.
-    windowed = set(sliding_layers(config, (at for at in range(count) if (at + 1) % 6))) - {
-        count - 1
-    }
+    usual = (at for at in range(count) if (at + 1) % 6)
+    windowed = set(sliding_layers(config, usual)) - {count - 1}
     own, experts = _own_settings(config, windowed), None
     if config.flag("enable_moe_block"):
         sizes = config.size("num_experts"), config.size("moe_intermediate_size")

@@ -3,16 +3,11 @@
 from dataclasses import replace
 
 from numadeck.architectures.config import Config
-from numadeck.architectures.families.llama import (
-    NAMES,
-    llama_with_partial_rope,
-)
+from numadeck.architectures.families.llama import NAMES, llama_with_partial_rope
 from numadeck.architectures.family import Family
 from numadeck.architectures.gguf.form import Gguf
 from numadeck.architectures.names import GATE_UP, Packed
-from numadeck.architectures.spec import (
-    DecoderSpec,
-)
+from numadeck.architectures.spec import DecoderSpec
 
 _NAMES = NAMES.packing(Packed("mlp.gate_up_proj", GATE_UP)).renamed(
     attention_output_norm="post_self_attn_layernorm", feed_forward_output_norm="post_mlp_layernorm"

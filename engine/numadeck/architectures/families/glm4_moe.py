@@ -8,15 +8,10 @@ from numadeck.architectures.families.deepseek_v3 import (
     deepseek_experts,
     with_trailing_prediction,
 )
-from numadeck.architectures.families.llama import (
-    llama_with_partial_rope,
-    sparse_layers,
-)
+from numadeck.architectures.families.llama import llama_with_partial_rope, sparse_layers
 from numadeck.architectures.family import Family
 from numadeck.architectures.gguf.form import Gguf
-from numadeck.architectures.spec import (
-    DecoderSpec,
-)
+from numadeck.architectures.spec import DecoderSpec
 
 
 def glm4_moe(config: Config) -> DecoderSpec:

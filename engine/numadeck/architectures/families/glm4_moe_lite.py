@@ -1,14 +1,9 @@
 """GLM-4.7-Flash: a small DeepSeek-V3."""
 
 from numadeck.architectures.config import Config
-from numadeck.architectures.families.deepseek_v3 import (
-    latent_decoder,
-    with_trailing_prediction,
-)
+from numadeck.architectures.families.deepseek_v3 import latent_decoder, with_trailing_prediction
 from numadeck.architectures.family import Family
-from numadeck.architectures.spec import (
-    DecoderSpec,
-)
+from numadeck.architectures.spec import DecoderSpec
 
 
 def glm4_moe_lite(config: Config) -> DecoderSpec:

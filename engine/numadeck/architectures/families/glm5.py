@@ -8,18 +8,12 @@ from numadeck.architectures.families.deepseek_v3 import (
     latent_from_gguf,
     with_trailing_prediction,
 )
-from numadeck.architectures.families.llama import (
-    layers_of,
-)
+from numadeck.architectures.families.llama import layers_of
 from numadeck.architectures.family import Family
 from numadeck.architectures.gguf.config import INDEXER_KEYS
 from numadeck.architectures.gguf.file import GgufFile, Values
 from numadeck.architectures.gguf.form import Gguf
-from numadeck.architectures.spec import (
-    DecoderSpec,
-    IndexerSpec,
-    NormSpec,
-)
+from numadeck.architectures.spec import DecoderSpec, IndexerSpec, NormSpec
 
 INDEXER_MODULES = {
     "index_query": "self_attn.indexer.wq_b",

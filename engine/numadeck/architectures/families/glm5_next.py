@@ -5,9 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from numadeck.architectures.config import Config
-from numadeck.architectures.families.deepseek_v3 import (
-    latent_decoder,
-)
+from numadeck.architectures.families.deepseek_v3 import latent_decoder
 from numadeck.architectures.families.deepseek_v4 import (
     STREAM_KEYS,
     STREAM_MODULES,
@@ -26,19 +24,9 @@ from numadeck.architectures.families.qwen4_exp import pooled_count
 from numadeck.architectures.family import Family, Wrapper
 from numadeck.architectures.gguf.file import GgufFile, Values
 from numadeck.architectures.gguf.form import Gguf
-from numadeck.architectures.names import (
-    QKV,
-    STATE_QKV,
-    TAPS,
-    Packed,
-)
+from numadeck.architectures.names import QKV, STATE_QKV, TAPS, Packed
 from numadeck.architectures.operations import Clamp
-from numadeck.architectures.spec import (
-    DecoderSpec,
-    NormSpec,
-    PoolingSpec,
-    RecurrenceSpec,
-)
+from numadeck.architectures.spec import DecoderSpec, NormSpec, PoolingSpec, RecurrenceSpec
 
 _MODULES = {
     **INDEXER_MODULES,
@@ -157,10 +145,8 @@ FAMILY = Family(
     glm5_next,
     other_stems=("Glm5NextText",),
     wrappers=(Wrapper("Glm5Next", "glm5_next"),),
-    gguf=(
-        *(
-            Gguf(name, _from_gguf, _GGUF_KEYS, modules=_GGUF_MODULES, adapt=_packed)
-            for name in ("glm5-next", "glm5next")
-        ),
+    gguf=tuple(
+        Gguf(name, _from_gguf, _GGUF_KEYS, modules=_GGUF_MODULES, adapt=_packed)
+        for name in ("glm5-next", "glm5next")
     ),
 )

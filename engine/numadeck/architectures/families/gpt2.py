@@ -5,7 +5,7 @@ from dataclasses import replace
 from numadeck.architectures.config import Config
 from numadeck.architectures.family import Family
 from numadeck.architectures.gguf.form import Gguf
-from numadeck.architectures.names import QKV, Packed, PackedMap, TensorNames
+from numadeck.architectures.names import QKV, Packed, TensorNames
 from numadeck.architectures.spec import (
     AttentionSpec,
     DecoderSpec,
@@ -28,7 +28,7 @@ _NAMES = TensorNames(
         "up": "mlp.c_fc",
         "down": "mlp.c_proj",
     },
-    packed=PackedMap(Packed("attn.c_attn", QKV)),
+    packed=(Packed("attn.c_attn", QKV),),
     transposed=True,
 )
 
@@ -46,10 +46,8 @@ def gpt2(config: Config) -> DecoderSpec:
         scale_attn_weights=True,
         tie_word_embeddings=True,
     )
-    hidden, heads = (
-        config.size("hidden_size", "n_embd"),
-        config.size("num_attention_heads", "n_head"),
-    )
+    hidden = config.size("hidden_size", "n_embd")
+    heads = config.size("num_attention_heads", "n_head")
     attention = AttentionSpec(heads, heads, hidden // heads, qkv_bias=True, output_bias=True)
     scale = attention.head_width**-0.5 if config.flag("scale_attn_weights") else 1.0
     shrinks = config.flag("scale_attn_by_inverse_layer_idx")

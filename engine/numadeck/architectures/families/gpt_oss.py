@@ -3,11 +3,7 @@
 from dataclasses import replace
 
 from numadeck.architectures.config import Config
-from numadeck.architectures.families.llama import (
-    NAMES,
-    llama,
-    sliding_layers,
-)
+from numadeck.architectures.families.llama import NAMES, llama, sliding_layers
 from numadeck.architectures.families.mixtral import mixtral_experts
 from numadeck.architectures.family import Family
 from numadeck.architectures.gguf.config import window
@@ -15,9 +11,7 @@ from numadeck.architectures.gguf.file import GgufFile, Values
 from numadeck.architectures.gguf.form import Gguf
 from numadeck.architectures.names import ExpertNames
 from numadeck.architectures.operations import Clamp
-from numadeck.architectures.spec import (
-    DecoderSpec,
-)
+from numadeck.architectures.spec import DecoderSpec
 
 _FUSED = ("gate_up", "gate_up", "down")
 _NAMES = replace(

@@ -3,14 +3,10 @@
 from dataclasses import replace
 
 from numadeck.architectures.config import Config
-from numadeck.architectures.families.llama import (
-    llama,
-)
+from numadeck.architectures.families.llama import llama
 from numadeck.architectures.family import Family
 from numadeck.architectures.gguf.form import INTERLEAVED, Gguf
-from numadeck.architectures.spec import (
-    DecoderSpec,
-)
+from numadeck.architectures.spec import DecoderSpec
 
 
 def granite(config: Config) -> DecoderSpec:

@@ -4,16 +4,12 @@ from dataclasses import replace
 
 from numadeck.architectures.config import Config
 from numadeck.architectures.families.granite import GRANITE_KEYS, granite
-from numadeck.architectures.families.llama import (
-    NAMES,
-)
+from numadeck.architectures.families.llama import NAMES
 from numadeck.architectures.families.mixtral import mixtral_experts
 from numadeck.architectures.family import Family
 from numadeck.architectures.gguf.form import INTERLEAVED, Gguf
 from numadeck.architectures.names import ExpertNames
-from numadeck.architectures.spec import (
-    DecoderSpec,
-)
+from numadeck.architectures.spec import DecoderSpec
 
 _BLOCK = "block_sparse_moe"
 _NAMES = replace(

@@ -16,15 +16,8 @@ from numadeck.architectures.gguf.file import GgufFile, Values
 from numadeck.architectures.gguf.form import Gguf
 from numadeck.architectures.names import GATE_UP
 from numadeck.architectures.operations import Routing
-from numadeck.architectures.rope_config import (
-    layer_rope_settings,
-    partial_rope,
-)
-from numadeck.architectures.spec import (
-    DecoderSpec,
-    ExpertsSpec,
-    GateSpec,
-)
+from numadeck.architectures.rope_config import layer_rope_settings, partial_rope
+from numadeck.architectures.spec import DecoderSpec, ExpertsSpec, GateSpec
 
 _NAMES = NAMES.renamed(
     attention_gate="self_attn.g_proj",

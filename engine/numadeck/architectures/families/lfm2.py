@@ -3,25 +3,13 @@
 from dataclasses import replace
 
 from numadeck.architectures.config import Config
-from numadeck.architectures.families.llama import (
-    NAMES,
-    layers_of,
-    llama,
-)
+from numadeck.architectures.families.llama import NAMES, layers_of, llama
 from numadeck.architectures.family import Family, Wrapper
 from numadeck.architectures.gguf.file import GgufFile, Values
 from numadeck.architectures.gguf.form import Gguf
-from numadeck.architectures.names import (
-    SHORT_CONVOLUTION,
-    ExpertNames,
-    Packed,
-)
+from numadeck.architectures.names import SHORT_CONVOLUTION, ExpertNames, Packed
 from numadeck.architectures.operations import Routing
-from numadeck.architectures.spec import (
-    ConvolutionSpec,
-    DecoderSpec,
-    ExpertsSpec,
-)
+from numadeck.architectures.spec import ConvolutionSpec, DecoderSpec, ExpertsSpec
 
 _NAMES = replace(
     NAMES.renamed(

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from numadeck.architectures.config import Config
 from numadeck.architectures.family import TRANSPOSED, Family, Wrapper
 from numadeck.architectures.gguf.form import INTERLEAVED, Gguf
-from numadeck.architectures.names import GATE_UP, QKV, ExpertNames, Packed, PackedMap, TensorNames
+from numadeck.architectures.names import GATE_UP, QKV, ExpertNames, Packed, TensorNames
 from numadeck.architectures.rope import Rope
 from numadeck.architectures.rope_config import (
     build_rope,
@@ -41,7 +41,7 @@ NAMES = TensorNames(
         "down": "mlp.down_proj",
         "router": "mlp.gate",
     },
-    packed=PackedMap(
+    packed=(
         Packed("self_attn.qkv_proj", QKV, is_usual=False),
         Packed("mlp.gate_up_proj", GATE_UP, is_usual=False),
     ),

@@ -3,18 +3,12 @@
 from dataclasses import replace
 
 from numadeck.architectures.config import Config
-from numadeck.architectures.families.llama import (
-    head_width,
-    llama_with_partial_rope,
-)
+from numadeck.architectures.families.llama import head_width, llama_with_partial_rope
 from numadeck.architectures.families.mixtral import MIXTRAL_NAMES, mixtral_experts
 from numadeck.architectures.family import Family
 from numadeck.architectures.gguf.file import GgufFile, Values
 from numadeck.architectures.gguf.form import Gguf
-from numadeck.architectures.spec import (
-    DecoderSpec,
-    ExpertsSpec,
-)
+from numadeck.architectures.spec import DecoderSpec, ExpertsSpec
 
 MINIMAX_NAMES = MIXTRAL_NAMES.renamed(
     selection_bias="block_sparse_moe.e_score_correction_bias|mlp.e_score_correction_bias"

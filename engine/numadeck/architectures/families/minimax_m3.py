@@ -5,10 +5,7 @@ from typing import Any
 
 from numadeck.architectures.config import Config
 from numadeck.architectures.families.gpt_oss import shifted_clamp
-from numadeck.architectures.families.llama import (
-    layers_of,
-    llama_with_partial_rope,
-)
+from numadeck.architectures.families.llama import layers_of, llama_with_partial_rope
 from numadeck.architectures.families.minimax_m2 import (
     MINIMAX_NAMES,
     minimax_experts,
@@ -19,12 +16,7 @@ from numadeck.architectures.gguf.config import INDEXER_KEYS
 from numadeck.architectures.gguf.file import GgufFile, Values
 from numadeck.architectures.gguf.form import Gguf
 from numadeck.architectures.names import GATE_UP, Packed
-from numadeck.architectures.spec import (
-    DecoderSpec,
-    IndexerSpec,
-    NormSpec,
-    PoolingSpec,
-)
+from numadeck.architectures.spec import DecoderSpec, IndexerSpec, NormSpec, PoolingSpec
 
 _NAMES = MINIMAX_NAMES.renamed(
     **{

@@ -3,22 +3,14 @@
 from dataclasses import replace
 
 from numadeck.architectures.config import Config
-from numadeck.architectures.families.llama import (
-    head_width,
-    with_llama_defaults,
-)
+from numadeck.architectures.families.llama import head_width, with_llama_defaults
 from numadeck.architectures.families.mistral import mistral
 from numadeck.architectures.family import Family
 from numadeck.architectures.gguf.config import window
 from numadeck.architectures.gguf.file import GgufFile, Values
 from numadeck.architectures.gguf.form import INTERLEAVED, Gguf
-from numadeck.architectures.rope_config import (
-    build_rope,
-    rope_settings,
-)
-from numadeck.architectures.spec import (
-    DecoderSpec,
-)
+from numadeck.architectures.rope_config import build_rope, rope_settings
+from numadeck.architectures.spec import DecoderSpec
 
 _ROPE = {
     "rope_type": "yarn", "rope_theta": 1e6, "factor": 16.0, "mscale": 1.0, "mscale_all_dim": 1.0,

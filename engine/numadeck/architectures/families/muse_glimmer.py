@@ -4,20 +4,12 @@ from dataclasses import replace
 
 from numadeck.architectures.config import Config
 from numadeck.architectures.families.gemma3 import SANDWICH_NAMES
-from numadeck.architectures.families.llama import (
-    head_width,
-    llama,
-    sliding_layers,
-)
+from numadeck.architectures.families.llama import head_width, llama, sliding_layers
 from numadeck.architectures.family import Family, Wrapper
 from numadeck.architectures.gguf.config import window
 from numadeck.architectures.gguf.file import GgufFile, Values
 from numadeck.architectures.gguf.form import INTERLEAVED, Gguf
-from numadeck.architectures.spec import (
-    DecoderSpec,
-    GateSpec,
-    NormSpec,
-)
+from numadeck.architectures.spec import DecoderSpec, GateSpec, NormSpec
 
 
 def muse_glimmer(config: Config) -> DecoderSpec:

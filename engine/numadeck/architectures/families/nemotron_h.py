@@ -5,24 +5,12 @@ import math
 from dataclasses import replace
 
 from numadeck.architectures.config import Config, unsupported
-from numadeck.architectures.families.deepseek_v3 import (
-    deepseek_experts,
-)
-from numadeck.architectures.families.llama import (
-    head_width,
-)
+from numadeck.architectures.families.deepseek_v3 import deepseek_experts
+from numadeck.architectures.families.llama import head_width
 from numadeck.architectures.family import Family
 from numadeck.architectures.gguf.file import GgufFile, Values
 from numadeck.architectures.gguf.form import Gguf
-from numadeck.architectures.names import (
-    MAMBA,
-    MAMBA_TAPS,
-    QKV,
-    ExpertNames,
-    Packed,
-    PackedMap,
-    TensorNames,
-)
+from numadeck.architectures.names import MAMBA, MAMBA_TAPS, QKV, ExpertNames, Packed, TensorNames
 from numadeck.architectures.spec import (
     AttentionSpec,
     DecoderSpec,
@@ -62,7 +50,7 @@ _NAMES = TensorNames(
         "state_in_norm": "hnorm",
         "guess_norm": "final_layernorm",
     },
-    packed=PackedMap(Packed("mixer.in_proj", MAMBA), Packed("mixer.conv1d", MAMBA_TAPS)),
+    packed=(Packed("mixer.in_proj", MAMBA), Packed("mixer.conv1d", MAMBA_TAPS)),
     experts=(
         ExpertNames.spelled("mixer.experts.{}.*_proj.weight"),
         ExpertNames.spelled("mixer.experts.*_proj"),
@@ -208,10 +196,8 @@ FAMILY = Family(
     ("NemotronHForCausalLM",),
     nemotron_h,
     ships_code=True,
-    gguf=(
-        *(
-            Gguf(name, _from_gguf, _GGUF_KEYS, modules=_GGUF_MODULES, adapt=_packed)
-            for name in ("nemotron_h", "nemotron_h_moe")
-        ),
+    gguf=tuple(
+        Gguf(name, _from_gguf, _GGUF_KEYS, modules=_GGUF_MODULES, adapt=_packed)
+        for name in ("nemotron_h", "nemotron_h_moe")
     ),
 )

@@ -8,11 +8,11 @@ from numadeck.architectures.family import Family
 from numadeck.architectures.gguf.config import window
 from numadeck.architectures.gguf.file import GgufFile, Values
 from numadeck.architectures.gguf.form import Gguf
-from numadeck.architectures.names import GATE_UP, QKV, Packed, PackedMap
+from numadeck.architectures.names import GATE_UP, QKV, Packed
 from numadeck.architectures.rope_config import build_rope, rope_kind, rope_settings
 from numadeck.architectures.spec import DecoderSpec
 
-_PACKED = PackedMap(Packed("self_attn.qkv_proj", QKV), Packed("mlp.gate_up_proj", GATE_UP))
+_PACKED = (Packed("self_attn.qkv_proj", QKV), Packed("mlp.gate_up_proj", GATE_UP))
 
 
 def phi3(config: Config) -> DecoderSpec:

@@ -4,7 +4,7 @@ from numadeck.architectures.config import Config
 from numadeck.architectures.family import TRANSPOSED, Family
 from numadeck.architectures.gguf.file import GgufFile, Values
 from numadeck.architectures.gguf.form import Gguf
-from numadeck.architectures.names import QKV, Packed, PackedMap, TensorNames
+from numadeck.architectures.names import QKV, Packed, TensorNames
 from numadeck.architectures.rope import PromptScaledRope
 from numadeck.architectures.spec import (
     AttentionSpec,
@@ -28,7 +28,7 @@ _NAMES = TensorNames(
         "up": "mlp.w1",
         "down": "mlp.c_proj",
     },
-    packed=PackedMap(Packed("attn.c_attn", QKV)),
+    packed=(Packed("attn.c_attn", QKV),),
 )
 
 
@@ -48,10 +48,8 @@ def qwen(config: Config) -> DecoderSpec:
         use_logn_attn=True,
         no_bias=True,
     )
-    hidden, heads = (
-        config.size("hidden_size", "n_embd"),
-        config.size("num_attention_heads", "n_head"),
-    )
+    hidden = config.size("hidden_size", "n_embd")
+    heads = config.size("num_attention_heads", "n_head")
     width = config.optional_size("kv_channels") or hidden // heads
     rope = PromptScaledRope(
         int(width * config.number("rotary_pct")),

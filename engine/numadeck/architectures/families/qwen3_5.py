@@ -10,9 +10,7 @@ from numadeck.architectures.family import Family, Wrapper
 from numadeck.architectures.gguf.form import Gguf
 from numadeck.architectures.names import STATE_QKV, GgufHabits, Packed
 from numadeck.architectures.operations import Activation
-from numadeck.architectures.spec import (
-    DecoderSpec,
-)
+from numadeck.architectures.spec import DecoderSpec
 
 
 def _decoder(config: Config, gate: Activation = "silu") -> DecoderSpec:

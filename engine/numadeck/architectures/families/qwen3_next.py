@@ -3,30 +3,15 @@
 from dataclasses import replace
 
 from numadeck.architectures.config import Config
-from numadeck.architectures.families.llama import (
-    head_width,
-    layers_of,
-)
+from numadeck.architectures.families.llama import head_width, layers_of
 from numadeck.architectures.families.qwen2_moe import qwen_with_experts
 from numadeck.architectures.family import Family
 from numadeck.architectures.gguf.file import GgufFile, Values
 from numadeck.architectures.gguf.form import Gguf
-from numadeck.architectures.names import (
-    STATE_QKV,
-    TAPS,
-    Packed,
-)
+from numadeck.architectures.names import STATE_QKV, TAPS, Packed
 from numadeck.architectures.operations import Activation
-from numadeck.architectures.rope_config import (
-    partial_rope,
-    rope_settings,
-)
-from numadeck.architectures.spec import (
-    DecoderSpec,
-    GateSpec,
-    PredictionSpec,
-    RecurrenceSpec,
-)
+from numadeck.architectures.rope_config import partial_rope, rope_settings
+from numadeck.architectures.spec import DecoderSpec, GateSpec, PredictionSpec, RecurrenceSpec
 
 _MODULES = {
     "state_gate": "linear_attn.in_proj_z",
@@ -131,11 +116,9 @@ def delta_net_from_gguf(file: GgufFile, config: Values) -> Values:
 
 
 def delta_net_packing(spec: DecoderSpec, file: GgufFile) -> DecoderSpec:
-    """Converters have joined more and more of the projections, and all those files are about."""
-    heads, groups = (
-        file.require(".attention.head_count", int),
-        file.require(".ssm.group_count", int),
-    )
+    """Files differ in how many of the projections they join."""
+    heads = file.require(".attention.head_count", int)
+    groups = file.require(".ssm.group_count", int)
     gated, steps = ("query", "attention_gate"), ("state_strength", "state_step")
     names = spec.names.packing(
         Packed("attn_qkv", (*gated, "key", "value"), is_usual=False, turns=heads),

@@ -161,10 +161,8 @@ def _with_stated_hashing(spec: DecoderSpec, file: GgufFile) -> DecoderSpec:
             }
             stated = Config({part: file.value(f".ple.{key}") for part, key in keys.items()})
             lists = [stated.required(tuple[int, ...], part) for part in keys]
-            hashing, own = (
-                Ngrams(lists[0], lists[1], lists[2], ngrams.hashing.boundary),
-                ngrams.hashing,
-            )
+            own = ngrams.hashing
+            hashing = Ngrams(lists[0], lists[1], lists[2], own.boundary)
             if [*map(len, lists)] != [len(own.multipliers), len(own.sizes), len(own.sizes)]:
                 raise invalid_config("the n-grams' hashing does not fit their heads")
             rows = file.rows("per_layer_token_embd.weight")

@@ -1,16 +1,11 @@
 """SmolLM3: Llama with no rope in every fourth layer."""
 
 from numadeck.architectures.config import Config
-from numadeck.architectures.families.llama import (
-    llama,
-    sliding_layers,
-)
+from numadeck.architectures.families.llama import llama, sliding_layers
 from numadeck.architectures.family import Family
 from numadeck.architectures.gguf.file import GgufFile, Values
 from numadeck.architectures.gguf.form import INTERLEAVED, Gguf
-from numadeck.architectures.spec import (
-    DecoderSpec,
-)
+from numadeck.architectures.spec import DecoderSpec
 
 
 def smollm3(config: Config) -> DecoderSpec:

@@ -83,10 +83,8 @@ def rotary_share(rotated: int | None, head_width: int) -> float | None:
 
 def window(file: GgufFile, period: int = 0, *, starts_full: bool = False) -> Values:
     """Unless the file says otherwise, one layer in each `period` sees everything."""
-    size, kinds = (
-        file.get(".attention.sliding_window", int),
-        ("full_attention", "sliding_attention"),
-    )
+    size = file.get(".attention.sliding_window", int)
+    kinds = ("full_attention", "sliding_attention")
     stated = file.value(".attention.sliding_window_pattern")
     if isinstance(stated, list):
         slides = [bool(each) for each in file.each(".attention.sliding_window_pattern")]

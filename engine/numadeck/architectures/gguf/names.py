@@ -6,7 +6,6 @@ from numadeck.architectures.names import (
     SHORT_CONVOLUTION,
     ExpertNames,
     Packed,
-    PackedMap,
     TensorNames,
 )
 
@@ -88,7 +87,7 @@ GGUF_NAMES = TensorNames(
     layer="blk.{}.",
     head="output",
     modules=_MODULES,
-    packed=PackedMap(
+    packed=(
         Packed("attn_qkv", QKV, is_usual=False),
         Packed("ffn_up", GATE_UP, is_usual=False),
         Packed("shortconv.in_proj", SHORT_CONVOLUTION),

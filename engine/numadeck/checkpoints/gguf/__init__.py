@@ -1,1 +1,1 @@
-"""GGUF files, presented as the transformers checkpoints that they were made from."""
+"""GGUF files: their headers, tensors and vocabularies."""

@@ -48,10 +48,8 @@ def build_tokenizer(metadata: Metadata) -> Tokenizer:
     if model == "llama":
         tokenizer, usually_bos = _sentencepiece(metadata, tokens, kinds), True
     elif model == "bert":
-        tokenizer, usually_bos = (
-            _set_apart(_word_pieces(metadata, tokens, kinds), tokens, kinds),
-            True,
-        )
+        tokenizer = _set_apart(_word_pieces(metadata, tokens, kinds), tokens, kinds)
+        usually_bos = True
         tokenizer.between_ids = tokenizer.suffix_ids = named_id(metadata, "seperator")
     elif model == "t5":
         tokenizer, usually_bos = _set_apart(_unigrams(metadata, tokens), tokens, kinds), True

@@ -74,7 +74,7 @@ class CachedRepo:
         return self.folder / "blobs" / f"{file.blob_name}.numadeck-{uuid.uuid4().hex}.incomplete"
 
     def partial_blobs(self, file: RemoteFile) -> list[Path]:
-        """Ours, and the one name that 0.1 used. The client's own are not written in order."""
+        """Ours, and one under the plain name. The client's own are not written in order."""
         patterns = (f"{file.blob_name}.numadeck-*.incomplete", f"{file.blob_name}.incomplete")
         return [path for pattern in patterns for path in (self.folder / "blobs").glob(pattern)]
 

@@ -14,7 +14,7 @@ _SPACES = " \t\r\n"
 _CONSTANTS = {"true": "true", "false": "false", "nil": "none"}
 _OPERATORS = {"ne": "!=", "lt": "<", "le": "<=", "gt": ">", "ge": ">=", "and": "and", "or": "or"}
 _UNARY = {"not": "(not {})", "len": "({}|length)", "json": "({}|tojson(separators=(',', ':')))"}
-# These only run for tools, which a conversation here does not have.
+# These only run for tools, which a translated template is never given.
 _FOR_TOOLS = ("toTypeScriptType",)
 
 # Ollama joins the messages that follow one another in a role, and all the system prompts.

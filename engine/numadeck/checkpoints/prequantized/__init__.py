@@ -1,1 +1,1 @@
-"""AWQ, GPTQ, fp8 and compressed-tensors checkpoints, presented as plain ones."""
+"""AWQ, GPTQ, fp8, FP4 and compressed-tensors checkpoints, presented as plain ones."""

@@ -207,10 +207,8 @@ def unit_vector(values: Floats) -> Floats:
 
 def _dense(weights: _Weights, options: _Dense) -> Transform:
     shape = options.out_features, options.in_features
-    matrix, bias = (
-        weights.read("linear.weight", shape),
-        weights.read("linear.bias", shape[:1], True),
-    )
+    matrix = weights.read("linear.weight", shape)
+    bias = weights.read("linear.bias", shape[:1], True)
     activation = ACTIVATIONS[options.activation_function.rpartition(".")[2]]
     if not options.use_residual:
         return lambda values: activation(matrix @ values + bias)
