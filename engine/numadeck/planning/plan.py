@@ -73,10 +73,6 @@ class Segment(msgspec.Struct, frozen=True):
     shards: tuple[int, ...]  # Places in `LoadPlan.shards`.
     host: str = ""  # Another machine, if it runs there.
 
-    @property
-    def abilities(self) -> Abilities:
-        return ABILITIES[self.backend]
-
 
 class Share(msgspec.Struct, frozen=True):
     """What one machine runs of a model that is spread over several."""
@@ -117,6 +113,15 @@ class LoadPlan(msgspec.Struct, frozen=True):
         return self.segments[-1].host
 
     @property
+    def threads(self) -> tuple[int, ...]:
+        """Of each shard."""
+        return tuple(len(shard.cpus) for shard in self.shards)
+
+    @property
+    def cpus(self) -> tuple[int, ...]:
+        return tuple(cpu for shard in self.shards for cpu in shard.cpus)
+
+    @property
     def each_part(self) -> tuple["LoadPlan", ...]:
         return self.parts or (self,)
 
@@ -154,4 +159,4 @@ class LoadPlan(msgspec.Struct, frozen=True):
     def abilities(self) -> Abilities:
         if self.shares:
             return msgspec.structs.replace(self.own.abilities, replans=False, exports=False)
-        return TOGETHER if self.parts and self.placed_part else self.segments[-1].abilities
+        return TOGETHER if self.parts and self.placed_part else ABILITIES[self.backend]

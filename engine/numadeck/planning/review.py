@@ -3,7 +3,6 @@
 from collections import Counter
 from collections.abc import Mapping
 from contextlib import suppress
-from typing import Literal
 
 import msgspec
 from msgspec.structs import replace
@@ -28,36 +27,21 @@ from numadeck.planning.estimate import (
     read_limit,
 )
 from numadeck.planning.executors.executor import Assignment
+from numadeck.planning.explanations import Choice, Chosen, list_choices, list_warnings
 from numadeck.planning.fit import Credit, Fit, check_fit, shard_weight_bytes, spare_bytes
 from numadeck.planning.format_rules import FormatRules
 from numadeck.planning.holdings import Holding, list_holdings
 from numadeck.planning.machines import Machine
-from numadeck.planning.mixing import calibratable, choose_raised, raisable
+from numadeck.planning.mixing import choose_raised
 from numadeck.planning.plan import PAGE, LoadPlan
 from numadeck.planning.planner import Planner, build_plan, context_of
-from numadeck.planning.shards import choose_shards, describe_shards
-from numadeck.planning.spread_review import (
-    UNTRUSTED_NETWORK,
-    check_spread_fit,
-    describe_shares,
-    estimate_spread,
-    spread_holdings,
-)
+from numadeck.planning.spread_review import check_spread_fit, estimate_spread, spread_holdings
 from numadeck.planning.spreading import SpreadPlanner
 from numadeck.planning.traffic import Traffic, count_traffic, token_bytes
 from numadeck.settings import Auto, Settings
 from numadeck.units import format_bytes
 
 _FILLED = 0.9
-Chosen = Literal[
-    "nodes", "threads", "quant", "head_quant", "kv", "context", "cache_tokens", "parallel",
-    "device_layers", "cpu_experts", "host_layers",
-]  # fmt: skip
-
-
-class Choice(msgspec.Struct, frozen=True):
-    value: str
-    reason: str
 
 
 class FormatOption(msgspec.Struct, frozen=True):
@@ -193,7 +177,6 @@ def review_plan(
     traffic = count_traffic(plan, program)
     limit = read_limit(plan, traffic, speeds)
     rules = FormatRules(checkpoint, program, settings, device)
-    cpus = tuple(cpu for shard in plan.shards for cpu in shard.cpus)
     usable = plan.abilities.formats
     if machines:
         holdings = spread_holdings(plan, program, settings, machines)
@@ -203,7 +186,7 @@ def review_plan(
         holdings += list_holdings(Assignment(draft[1], settings, device), draft_plan, is_draft=True)
     division = None
     if offload := planner.offload:
-        threads = sum(len(shard.cpus) for shard in plan.each_part[0].shards)
+        threads = sum(plan.each_part[0].threads)
         estimator = Estimator(plan, program, speeds, limit, threads) if speeds else None
         room = topology.headroom_bytes + sum(credit.node_bytes.values() if credit else ())
         division = review_division(plan, program, settings, device, offload, room, estimator)
@@ -212,15 +195,13 @@ def review_plan(
         draft=draft_plan,
         fit=fit,
         would_fit=() if fit.fits else find_alternatives(settings, plan, fit, topology, fit_of),
-        choices=_choices(plan, program, settings, topology, rules)
-        | (_division_choices(division) if division and plan.parts else {})
-        | (_spread_choices(plan, settings) if machines else {}),
+        choices=list_choices(plan, program, settings, topology, rules, division),
         holdings=holdings,
         formats=(option("auto"), *(option(each) for each in QUANTS if each in usable)),
         conversions=list_conversions(checkpoint, program, plan),
         traffic=traffic,
-        advice=advise(topology, cpus),
-        warnings=_warnings(plan, program, settings, fit, bool(formats)),
+        advice=advise(topology, plan.cpus),
+        warnings=list_warnings(plan, program, settings, fit, bool(formats)),
         on_disk=_disk_tables(checkpoint, program),
         division=division,
         machines=machines,
@@ -256,101 +237,3 @@ def _for_draft(settings: Settings, target: Program, draft: Program) -> Settings:
         tokens = min(tokens, parallel * pages_for(context) * PAGE)
     own = replace(settings, role_placement={}, weight_budget=None, device_layers="all")
     return replace(own, context=context, cache_tokens=tokens)
-
-
-def _division_choices(division: DivisionReview) -> dict[Chosen, Choice]:
-    choices: dict[Chosen, Choice] = {
-        "device_layers": Choice(str(division.device_layers), division.layers_reason)
-    }
-    if division.expert_layers:
-        choices["cpu_experts"] = Choice(str(division.cpu_experts), division.experts_reason)
-    return choices
-
-
-def _spread_choices(plan: LoadPlan, settings: Settings) -> dict[Chosen, Choice]:
-    why = "chosen explicitly" if settings.host_layers else "by free memory and measured speed"
-    reason = f"{why}; they add room and serve more users, but make one no faster"
-    return {"host_layers": Choice(describe_shares(plan), reason)}
-
-
-def _choices(
-    plan: LoadPlan, program: Program, settings: Settings, topology: Topology, rules: FormatRules
-) -> dict[Chosen, Choice]:
-    def formats_of(*, ends: bool) -> str:
-        found = (
-            planned.format
-            for weight, planned in zip(program.weights, plan.weights, strict=True)
-            if not weight.is_vector and weight.role != "router"
-            if (weight.role in ("embedding", "head")) == ends
-        )
-        return " + ".join(sorted(set(found)))
-
-    shards = choose_shards(settings, topology)
-    if settings.context is not None:
-        context_reason = "chosen explicitly"
-    elif plan.cache.context == program.max_context:
-        context_reason = "the model's own limit"
-    else:
-        context_reason = f"a modest default; the model allows {program.max_context:,}"
-    tokens_reason = (
-        "chosen explicitly" if settings.cache_tokens else "one context, which all replies share"
-    )
-    if plan.cache.parallel < settings.parallel:
-        parallel_reason = f"lowered from {settings.parallel}: a step has no more tokens"
-    elif settings.parallel == Settings().parallel:
-        parallel_reason = "the default; replies in one step share each read of the weights"
-    else:
-        parallel_reason = "chosen explicitly"
-    return {
-        "nodes": Choice(describe_shards(plan.each_part[0].shards), shards.nodes_reason),
-        "threads": Choice(
-            str(sum(len(each.cpus) for each in shards.shards)), shards.threads_reason
-        ),
-        "quant": Choice(formats_of(ends=False), rules.quant_reason),
-        "head_quant": Choice(formats_of(ends=True), rules.head_reason),
-        "kv": Choice(*rules.kv),
-        "context": Choice(str(plan.cache.context), context_reason),
-        "cache_tokens": Choice(str(plan.cache.tokens), tokens_reason),
-        "parallel": Choice(str(plan.cache.parallel), parallel_reason),
-    }
-
-
-def _warnings(
-    plan: LoadPlan, program: Program, settings: Settings, fit: Fit, is_mixed: bool
-) -> tuple[str, ...]:
-    found = [UNTRUSTED_NETWORK] if plan.shares else []
-    if settings.host_layers and not plan.shares:
-        found.append("host_layers has no effect without hosts.")
-    if settings.overcommit and not fit.fits:
-        found.append(" ".join((*fit.problems, "It may run out of memory: overcommit is set.")))
-    if plan.cache.context > program.max_context:
-        found.append(
-            f"The context of {plan.cache.context:,} exceeds the {program.max_context:,} tokens "
-            "that this model was made for; replies may degrade past that."
-        )
-    if (
-        not settings.calibrate
-        and not is_mixed
-        and (settings.calibration_text or settings.calibration != "auto")
-    ):
-        found.append("The calibration's method and text have no effect while calibrate is off.")
-    if settings.threads and settings.threads < (shards := len(plan.each_part[0].shards)):
-        found.append(f"Running {shards} threads, because each shard needs one.")
-    if settings.calibrate and not calibratable(plan):
-        found.append(
-            "calibrate has no effect, because nothing is being rounded to 6 bits or fewer."
-        )
-    if settings.weight_budget and not is_mixed and not raisable(plan):
-        found.append("weight_budget has no effect, because no layer is rounded to 6 bits or fewer.")
-    abilities = plan.abilities
-    if settings.cpu_experts and not program.routings:
-        found.append("cpu_experts has no effect, because this model has no experts.")
-    if not abilities.places_memory and (settings.nodes or settings.cpus):
-        found.append(
-            f"The {plan.backend} backend binds neither memory nor threads to the chosen nodes."
-        )
-    for name in ("isa", "compile", "layout", "memory_fraction", "cpu_experts", "device_layers"):
-        is_set = getattr(settings, name) not in (getattr(Settings(), name), "off")
-        if is_set and not abilities.takes(name):
-            found.append(f"The setting {name} has no effect on the {plan.backend} backend.")
-    return tuple(found)

@@ -10,11 +10,12 @@ from numadeck.hardware.devices import ResolvedDevice
 from numadeck.hardware.machine import Node, Topology
 from numadeck.planning.ceiling import Bandwidth, Ceiling, Link, decode_ceiling
 from numadeck.planning.division_review import DivisionOption, DivisionReview
+from numadeck.planning.explanations import Choice
 from numadeck.planning.fit import Pool, by_memory_node, shard_weight_bytes
 from numadeck.planning.machines import Machine
 from numadeck.planning.placement import Placement, Residency
 from numadeck.planning.plan import CachePlan, LoadPlan, Shard, Share, WeightPlan
-from numadeck.planning.review import Choice, FormatOption, PlanReview
+from numadeck.planning.review import FormatOption, PlanReview
 from numadeck.planning.shards import MAX_THREADS, describe_shards
 
 __all__ = [
