@@ -49,7 +49,7 @@ class Span:
     prompt_length: int
     wants_hidden: bool = False
     # Recurrent state is read from one slot and written to another, so a step can be repeated.
-    read_slot: int = NO_SLOT  # None at position 0.
+    read_slot: int = NO_SLOT  # There is none to read at position 0.
     write_slot: int = NO_SLOT
     # For lookups: the ids up to the span's end, from as far back as `Program.reach`.
     tokens: Sequence[int] | TokenIds = ()

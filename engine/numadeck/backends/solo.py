@@ -10,7 +10,8 @@ from numadeck.backends.backend import Backend
 from numadeck.backends.batch import NO_PAGE, NO_SLOT, Batch, Output, Span, StopFlag
 from numadeck.errors import ContextError, PromptError
 from numadeck.monitor import Monitor
-from numadeck.planning.plan import PAGE, LoadPlan, PoolPlan
+from numadeck.planning.cache import pages_for
+from numadeck.planning.plan import LoadPlan, PoolPlan
 
 
 def require_room(plan: LoadPlan, length: int) -> None:
@@ -130,4 +131,4 @@ def trial_batch(program: Program, plan: LoadPlan, position: int, count: int, slo
 
 def _ring(pool: PoolPlan, position: int, end: int) -> list[int]:
     first = pool.first_seen(position)
-    return [NO_PAGE] * first + [tile % pool.pages for tile in range(first, -(-end // PAGE))]
+    return [NO_PAGE] * first + [tile % pool.pages for tile in range(first, pages_for(end))]

@@ -1,1 +1,1 @@
-"""The OpenAI-compatible HTTP server."""
+"""The HTTP server, which speaks OpenAI's, Anthropic's and Ollama's APIs."""

@@ -157,19 +157,16 @@ class Exchange:
             yield self._dialect.error_frame(item)
 
     def _work(self, body: Body) -> None:
-        serving, encode = (
-            self._serving,
-            self._dialect.frame if body.streams else msgspec.json.encode,
-        )
+        serving = self._serving
+        encode = self._dialect.frame if body.streams else msgspec.json.encode
         with contextlib.ExitStack() as leases:
-            separates = serving.options.separate_reasoning
             call = Call(
                 body.model,
                 serving.switchboard,
                 self._record,
                 serving.log,
                 self._monitor,
-                separates,
+                serving.options.separate_reasoning,
                 leases,
             )
             try:

@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from numadeck.checkpoints.choices import ModelChoice
 from numadeck.errors import CancelledError, NumadeckError
-from numadeck.loading.inspection import inspect_model, preview_load
+from numadeck.loading.inspection import inspect_settings, preview_load
 from numadeck.monitor import Monitor
 from numadeck.planning.fit import Credit
 from numadeck.protocol.preview import ChoiceFit
@@ -27,8 +27,8 @@ def fit_choices(
     def fit_of(choice: ModelChoice) -> ChoiceFit:
         monitor.check()
         try:
-            inspection = inspect_model(choice.model, settings.task, monitor, settings.adapter)
-            fit = preview_load(inspection, replace(settings, model=choice.model), credit).review.fit
+            own = replace(settings, model=choice.model)
+            fit = preview_load(inspect_settings(own, monitor), own, credit).review.fit
         except CancelledError:
             raise
         except NumadeckError as error:

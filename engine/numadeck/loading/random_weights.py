@@ -31,7 +31,7 @@ from numadeck.text.tokenizer import Tokenizer
 
 _CONFIG = "config.json"
 _BLOCK = 32
-# The formats that can be offered as a GGUF file's blocks, one for each row of the cycle.
+# The formats that can be offered as a GGUF file's blocks.
 _ROUNDED = {row.name for row in FORMATS.values() if row.gguf_type is not None and not row.is_plain}
 _PERIOD = 31_253  # In blocks. A prime, so that this many rows in a row differ, whatever the width.
 _TURNS = 4  # Of the cycle that are kept, so that a loader's chunk is a view and needs no copy.
@@ -78,9 +78,8 @@ class RandomCheckpoint(Checkpoint):
         tensors = dict(self.tensors)
         for weight, planned in zip(program.weights, plan.weights, strict=True):
             for source in weight.sources if planned.format in _ROUNDED else ():
-                if (info := tensors[source.tensor]).shape[-1] % FORMATS[
-                    planned.format
-                ].block_values == 0:
+                info = tensors[source.tensor]
+                if info.shape[-1] % FORMATS[planned.format].block_values == 0:
                     tensors[info.name] = replace(info, encoding=planned.format)
         quantized = copy.copy(self)
         quantized.tensors = tensors
@@ -162,5 +161,5 @@ def _block_cycle(format: str) -> Bytes:
         # Nothing rounds to it. Wherever a block has a scale, these bytes make a small one.
         blocks = np.random.default_rng(0).integers(16, 32, (_PERIOD, info.block_bytes), np.uint8)
         return np.tile(blocks, (_TURNS, 1))
-    values = np.resize(_cycle(), (_PERIOD, FORMATS[format].block_values))
+    values = np.resize(_cycle(), (_PERIOD, info.block_values))
     return np.tile(_native.quantize(values, format), (_TURNS, 1))

@@ -106,13 +106,14 @@ class SectionLoader:
     @contextmanager
     def load(self, section: Program, states: States, monitor: Monitor) -> Iterator[Backend]:
         """The section, with room for the longest of `states`."""
-        longest = max(map(len, states.tokens))
-        settings = structs.replace(self.settings, context=longest, cache_tokens=None, parallel=1)
         names = {weight.name for weight in section.weights if not weight.is_vector}
         formats = {name: self.formats[name] for name in names & self.formats.keys()}
         away = self.native.intersection(names)
         settings = structs.replace(
-            settings,
+            self.settings,
+            context=max(map(len, states.tokens)),
+            cache_tokens=None,
+            parallel=1,
             cpu_experts="all" if away and section.routings else 0,
             device_layers=0 if away == names else "all",
         )

@@ -88,8 +88,7 @@ def estimate_speed(
 ) -> SpeedEstimate | None:
     """None if a part of the plan runs on something that has not been measured."""
     keys = [speeds_key(part.backend, part.device) for part in plan.each_part]
-    threads = sum(len(shard.cpus) for shard in plan.each_part[0].shards)
-    estimator = Estimator(plan, program, speeds, limit, threads, depth)
+    estimator = Estimator(plan, program, speeds, limit, sum(plan.each_part[0].threads), depth)
     owners = [keys[owner] for owner in operation_owners(plan)]
     return estimator.estimate(owners, streams=any(part.stream_bytes for part in plan.parts))
 

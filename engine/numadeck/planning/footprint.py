@@ -99,17 +99,13 @@ def scratch_bytes(
             inners.append((op.up.weight.rows, op.routing.top_k))
             shard_work = max(shard_work, batch * _routing_bytes(op, threads))
         elif isinstance(op, Attend):
-            key, partial = 4 * op.key_width, _float_row(op.value_width)
             few_tokens = min(batch, max(1, min(8, 256 // op.heads)))
             tiles = min(ceil_div(context, PAGE), (op.window or context) // PAGE + 3)
-            shard_work = max(shard_work, few_tokens * op.heads * tiles * partial)
-            space = QUERY_BLOCK * (key + 2 * partial) + PAGE * (key + partial)
-            thread_work = max(thread_work, space)
+            shard_work = max(shard_work, few_tokens * op.heads * tiles * _float_row(op.value_width))
+            thread_work = max(thread_work, _attention_bytes(op.key_width, op.value_width))
         elif isinstance(op, AttendSparse):
-            key, partial = 4 * program.buffers[op.query] // op.heads, _float_row(op.value_width)
-            thread_work = max(
-                thread_work, QUERY_BLOCK * (key + 2 * partial) + PAGE * (key + partial)
-            )
+            key_width = program.buffers[op.query] // op.heads
+            thread_work = max(thread_work, _attention_bytes(key_width, op.value_width))
         elif isinstance(op, Remember):
             strides[op.memory] = op.cache.stride or 1
         elif isinstance(op, Choose):
@@ -132,6 +128,12 @@ def scratch_bytes(
     chunks = 2 * 4 * max(batch * CHUNK_ROWS, SINGLE_CHUNK_ROWS)
     per_thread = chunks + blocks + _float_row(program.hidden_size) + thread_work
     return tuple(batch * per_token + shard_work + count * per_thread for count in threads)
+
+
+def _attention_bytes(key_width: int, value_width: int) -> int:
+    """For each thread: a block of queries, and a page."""
+    key, partial = 4 * key_width, _float_row(value_width)
+    return QUERY_BLOCK * (key + 2 * partial) + PAGE * (key + partial)
 
 
 def _routing_bytes(op: RouteExperts, threads: tuple[int, ...]) -> int:

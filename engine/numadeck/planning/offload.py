@@ -93,7 +93,7 @@ class Offload:
     def owners(self, division: Division) -> list[int]:
         """For each operation and then the head: the place of its GPU, or `HOST_OWNER`."""
         program, last = self._work.program, len(self._rooms) - 1
-        homes, away = self._spread(division)[0], set(self.expert_layers[: division.cpu_experts])
+        homes, away = self._spread(division), set(self.expert_layers[: division.cpu_experts])
         beginning = HOST_OWNER if self.has_host(division) else [*homes, last][0]
         by_layer = [last if self._is_tied else beginning, *homes, last]
         owners = [
@@ -112,9 +112,11 @@ class Offload:
 
     def stream_bytes(self, division: Division) -> int:
         """One layer's experts compute while the next one's arrive."""
+        if not division.streams:
+            return 0
         largest = max(self._experts, default=0)
         chunk = max([STREAMED_CHUNK, *(largest // op.count for op in self._work.program.routings)])
-        return division.streams * (2 * largest + _REPACKING * min(chunk, largest))
+        return 2 * largest + _REPACKING * min(chunk, largest)
 
     def _settled(self, first: int, count: int) -> Division:
         return Division(first, max(count, bisect_left(self.expert_layers, first)))
@@ -131,14 +133,14 @@ class Offload:
         rooms = [room - own for room, own in zip(self._rooms, margins, strict=True)]
         return self._fill(division, rooms)[1]
 
-    def _spread(self, division: Division) -> tuple[list[int], bool]:
+    def _spread(self, division: Division) -> list[int]:
         """Each layer's owner, with the GPUs filled to the same share."""
         low, high = 0.0, 1.0 + len(self._rooms) * self.needs(division)[0] / max(1, min(self._rooms))
         for _ in range(60 * (len(self._rooms) > 1)):
             middle = (low + high) / 2
             is_enough = self._fill(division, [middle * room for room in self._rooms])[1]
             low, high = (low, middle) if is_enough else (middle, high)
-        return self._fill(division, [high * room for room in self._rooms])
+        return self._fill(division, [high * room for room in self._rooms])[0]
 
     def _fill(self, division: Division, rooms: list[float]) -> tuple[list[int], bool]:
         """From the last layer and the last GPU. The first GPU takes whatever is left."""
@@ -164,7 +166,7 @@ class Offload:
         ]
 
     def _overhead(self, division: Division) -> int:
-        return self._scratch + (self.stream_bytes(division) if division.streams else 0)
+        return self._scratch + self.stream_bytes(division)
 
 
 def _count(asked: Layers | None, most: int) -> int | None:

@@ -56,7 +56,7 @@ class Phases:
         self._program, self._length = program, length
         self._planned = {weight.name: weight for weight in plan.weights}
         self._pools = dict(zip(program.caches, plan.cache.pools, strict=True))
-        self._threads = tuple(len(shard.cpus) for shard in plan.shards)
+        self._threads = plan.threads
         self._nodes = tuple(shard.node for shard in plan.shards)
         self._shards = range(len(plan.shards))
         self._is_whole = {
@@ -123,9 +123,8 @@ class Phases:
         head_bytes = _row_bytes(op.value_width, is_handed)
         workers, blocks = sum(self._threads), ceil_div(group, QUERY_BLOCK)
         whole_heads = self._publish(self._listed(stores), group, head_bytes)
-        if is_whole and 4 * workers * min(max(group, 4), QUERY_BLOCK) <= op.kv_heads * max(
-            group, 4
-        ):
+        queries = max(group, 4)
+        if is_whole and 4 * workers * min(queries, QUERY_BLOCK) <= op.kv_heads * queries:
             yield Phase("attention", self._listed(stores, blocks), "all", whole_heads)
             return
         pieces = min(max(ceil_div(workers, len(seen)), blocks), group)

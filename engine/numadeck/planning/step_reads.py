@@ -58,7 +58,6 @@ class _PartReads:
             (3, len(operations), len(self.nodes))
         )
         planned = {weight.name: weight for weight in plan.weights}
-        threads = tuple(len(shard.cpus) for shard in plan.shards)
         for at, op in enumerate(operations):
             stacks = op.stacks if isinstance(op, RouteExperts) else ()
             for weight in () if isinstance(op, Embed) else weights_in(op):
@@ -68,7 +67,7 @@ class _PartReads:
                 for _, node, size in matrix_reads(plan, weight, planned[weight.name], routers):
                     table[at, self.nodes.index(node)] += count * size
             if isinstance(op, Recurrent):
-                parts = footprint.state_parts(op.state, threads)
+                parts = footprint.state_parts(op.state, plan.threads)
                 np.add.at(self._state[at], self._homes, 4 * op.state.values * np.array(parts))
 
     def count(self, lengths: Sequence[int], experts: NDArray[np.float64]) -> NDArray[np.float64]:

@@ -154,8 +154,7 @@ def _cache_reads(plan: LoadPlan, program: Program, length: int) -> Counter[tuple
     for reading, layers in Counter(reading for _, reading in cache_readings(program)).items():
         for shard, size in page_reads(plan, program, reading, length).items():
             reads[shard, plan.shards[shard].memory_node] += layers * size
-    threads = tuple(len(shard.cpus) for shard in plan.shards)
-    for shard, size in enumerate(footprint.slot_bytes(program, threads)):
+    for shard, size in enumerate(footprint.slot_bytes(program, plan.threads)):
         reads[shard, plan.shards[shard].memory_node] += size
     return reads
 

@@ -16,7 +16,7 @@ class ServerOptions(msgspec.Struct, frozen=True):
 
 
 class CacheUse(msgspec.Struct, frozen=True):
-    """The fullest page pool of a model, and what its prefix index has saved since the load."""
+    """The fullest page pool of a model, and what reusing prefixes has saved since the load."""
 
     pages: int
     running_pages: int  # Held by unfinished requests.
@@ -57,7 +57,7 @@ class ServedRequest(msgspec.Struct):
     prompt_tokens: int = 0
     cached_tokens: int = 0
     generated_tokens: int = 0
-    first_token_s: float | None = None  # From the start of its turn.
+    first_token_s: float | None = None  # From when it first had a seat.
     decode_tps: float = 0.0
     error: str = ""
     model: str = ""

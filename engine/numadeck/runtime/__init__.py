@@ -1,1 +1,1 @@
-"""A loaded model: sampling, streaming, drafting and task heads."""
+"""Loaded models at work: the scheduler, requests, pages, sampling and drafting."""

@@ -39,9 +39,8 @@ class _Vocabulary:
             tokens = self._tokenizer.encode(lead + data.decode(), add_special=False)
             for skipped in range(3):
                 rest = tokens[skipped:]
-                if b"".join(self.tokens[at] for at in rest) == data and self._special.isdisjoint(
-                    rest
-                ):
+                spelled = b"".join(self.tokens[at] for at in rest)
+                if spelled == data and self._special.isdisjoint(rest):
                     return rest
         return [
             self._plain[byte]

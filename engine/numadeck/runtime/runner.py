@@ -124,16 +124,6 @@ class Runner:
         self.require_task("generate")
         return Opener(self.text, self.context, bool(self.preview.review.plan.cache.slots))
 
-    def chat(
-        self,
-        messages: Sequence[Message],
-        sampling: Sampling,
-        monitor: Monitor,
-        meter: Meter | None = None,
-    ) -> Reply:
-        """The reply to a conversation. A bad prompt fails here, before the first piece."""
-        return self.reply(self.open_chat(messages, monitor), sampling, monitor, meter)
-
     def generate(
         self, prompt: Prompt, sampling: Sampling, monitor: Monitor, meter: Meter | None = None
     ) -> Reply:
@@ -143,6 +133,7 @@ class Runner:
     def open_chat(
         self, messages: Sequence[Message], monitor: Monitor, options: ChatOptions | None = None
     ) -> Opening:
+        """A bad prompt fails here, before any piece of a reply."""
         self.require_task("generate")
         return self.opener.chat(messages, options or ChatOptions(), monitor)
 

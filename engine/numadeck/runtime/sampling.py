@@ -31,12 +31,7 @@ class Sampler:
     """
 
     def __init__(
-        self,
-        sampling: Sampling,
-        prompt: Sequence[int],
-        suppressed: Sequence[int] = (),
-        *,
-        isa: str = _FASTEST_ISA,
+        self, sampling: Sampling, prompt: Sequence[int], suppressed: Sequence[int] = ()
     ) -> None:
         is_greedy = sampling.temperature < _GREEDY_BELOW
         rules = partial(
@@ -49,7 +44,7 @@ class Sampler:
             [] if sampling.repetition_penalty == 1 else _possible(prompt),
         )
         self._suppressed = _possible(suppressed)
-        self._native = rules(self._suppressed, isa)
+        self._native = rules(self._suppressed, _FASTEST_ISA)
         self._sampling, self._counts = sampling, Counter[int]()
         self._adjusts = any(
             (sampling.logit_bias, sampling.presence_penalty, sampling.frequency_penalty)
@@ -61,7 +56,7 @@ class Sampler:
         count = best + len(self._suppressed) + _TIES
         is_short = is_plain and sampling.logprobs is None and best > 0 and count <= _MOST_LISTED
         self.shortlist = count if is_short else 0
-        self._among = rules([], isa) if is_short else self._native
+        self._among = rules([], _FASTEST_ISA) if is_short else self._native
         seed = None if sampling.seed is None else int(sampling.seed) % (1 << 64)
         self._draw = random.Random(seed).random  # Unlike NumPy's, the same in every version.
         # A token takes up to two draws. Those that it leaves are the next token's.

@@ -171,13 +171,13 @@ def _facts(backend: Backend, text: ModelText, seconds: float, monitor: Monitor) 
     except SettingsError as error:
         monitor.warn(f"The model's sampling defaults are ignored: {error.cause}")
         sampling = Sampling()
-    cpus = tuple(cpu for shard in backend.plan.shards for cpu in shard.cpus)
+    problems = backend.binding_problem, backend.pinning_problem
     efforts, effort = Prompter(text).efforts(monitor) if text.tokenizer else ((), None)
     return LoadFacts(
         load_s=seconds - backend.compile_seconds,
         has_tokenizer=text.tokenizer is not None,
         sampling=sampling,
-        advice=advise(read_topology(), cpus, backend.binding_problem, backend.pinning_problem),
+        advice=advise(read_topology(), backend.plan.cpus, *problems),
         isa=backend.isa or None,
         compile_s=backend.compile_seconds,
         compile_mode=backend.compile_mode,

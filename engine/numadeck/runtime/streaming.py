@@ -6,7 +6,7 @@ import numpy as np
 
 from numadeck.arrays import Floats
 from numadeck.protocol.results import Piece, TokenLogprob
-from numadeck.runtime.decoding import Decoding
+from numadeck.runtime.decoding import Chosen, Decoding
 from numadeck.runtime.sampling import log_softmax, top_tokens
 from numadeck.text.stopping import StopFilter
 from numadeck.text.tokenizer import Tokenizer
@@ -32,7 +32,7 @@ class ReplyText:
         self._stops = StopFilter(stop_strings)
         self._alternatives = alternatives
 
-    def piece(self, decoding: Decoding, chosen: Sequence[tuple[int, Floats]]) -> Piece:
+    def piece(self, decoding: Decoding, chosen: Chosen) -> Piece:
         """What one step adds. Ends the decoding at a stop string."""
         text = ""
         for count, (token, _) in enumerate(chosen, 1):

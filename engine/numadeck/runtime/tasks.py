@@ -1,4 +1,4 @@
-"""The tasks that read an input once: logits, embed, classify and reward."""
+"""The tasks that read an input once: logits, embed, classify, rerank and reward."""
 
 from collections.abc import Sequence
 from contextlib import closing

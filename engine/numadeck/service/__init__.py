@@ -1,1 +1,1 @@
-"""The engine process, its messages and its clients."""
+"""The engine process, which answers the commands of `protocol`."""

@@ -34,7 +34,7 @@ class _Previewed:
 
 
 class EngineState:
-    """Only the work thread loads and unloads; queries and telemetry read."""
+    """The work thread and the server's library load and unload; telemetry only reads."""
 
     def __init__(self) -> None:
         self.models = Models()

@@ -1,4 +1,4 @@
-"""Observes the latest model's steps, for as long as a client shows them."""
+"""Observes the first model's steps, for as long as a client shows them."""
 
 import threading
 import weakref

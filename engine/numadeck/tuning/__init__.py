@@ -1,1 +1,1 @@
-"""Measuring speed and quality, and keeping the results."""
+"""Measuring speed and quality, and searching for the best settings."""

@@ -24,7 +24,7 @@ class ActivityCounter:
         self.reads = StepReads(plan, program)
         self._workers = [(shard.node, cpu) for shard in plan.shards for cpu in shard.cpus]
         # In a divided step, a device's times stand in for theirs.
-        self._shows_workers = plan.abilities.places_memory and not plan.parts
+        self.shows_workers = plan.abilities.places_memory and not plan.parts
         self._counts = count_choices(program, ()).sum(0)
 
     def count(self, steps: Sequence[Observation]) -> Activity:
@@ -45,7 +45,7 @@ class ActivityCounter:
 
     def _loads(self, steps: Sequence[Observation]) -> tuple[WorkerLoad, ...]:
         totals, whole = np.zeros((2, len(self._workers))), 0
-        for step in steps if self._shows_workers else ():
+        for step in steps if self.shows_workers else ():
             if step.marks is not None:
                 totals += np.sum(worked_and_waited(step.marks), axis=2)
                 whole += step.ended_ns - step.started_ns
@@ -64,7 +64,7 @@ class LiveObserver:
         self._counter = ActivityCounter(plan, program)
         self._steps: deque[Observation] = deque(maxlen=_MOST_UNREAD)
         # Timing would keep a device from replaying its graphs.
-        self._due = 0.0 if plan.abilities.places_memory and not plan.parts else float("inf")
+        self._due = 0.0 if self._counter.shows_workers else float("inf")
 
     def wants_times(self) -> bool:
         if (now := time.monotonic()) < self._due:

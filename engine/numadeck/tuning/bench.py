@@ -37,9 +37,8 @@ def run_bench(runner: Runner, workload: Workload, monitor: Monitor) -> BenchRepo
             f"{plan.cache.context:,}.",
             "Lower depth, prefill or decode, or load the model with a larger context.",
         )
-    if workload.users > plan.cache.parallel or shared_tokens(workload) > _in_pages(
-        plan.cache.tokens
-    ):
+    has_room = shared_tokens(workload) <= _in_pages(plan.cache.tokens)
+    if workload.users > plan.cache.parallel or not has_room:
         raise SettingsError(
             f"{workload.users} users do not fit a model with parallel {plan.cache.parallel} and "
             f"cache_tokens {plan.cache.tokens:,}.",

@@ -196,7 +196,7 @@ def _weights(
         if traffic.remote_read_bytes > _LARGE * traffic.weight_bytes:
             return Finding(cause, "Much of that comes from other nodes: use placement split.")
         return Finding(cause, _sentence(smaller + _SHARING))
-    threads = sum(len(shard.cpus) for shard in plan.shards)
+    threads = sum(plan.threads)
     usable = set(topology.limits.cpus)
     cores = sum(not usable.isdisjoint(c.cpus) for node in topology.nodes for c in node.cores)
     if plan.device != "cpu":

@@ -184,7 +184,7 @@ def _measure(
     monitor.progress(_STAGE, 1, 3, "steps")
     with closing(wide.load(topology, device, quiet)) as backend:
         plan, times = backend.plan, wide.time(backend, quiet)
-        threads, shards = sum(len(shard.cpus) for shard in plan.shards), len(plan.shards)
+        threads, shards = sum(plan.threads), len(plan.shards)
         lone = times.decode * threads / shards
         if backend.replan(wide.plan(topology, device, shards)):
             lone = _decode_briefly(backend, quiet)

@@ -21,7 +21,7 @@ class Timings:
         self.delay = delay
         self.steps: list[Observation] = []
         self._operations = len(backend.program.operations) + 1
-        self._threads = [len(shard.cpus) for shard in backend.plan.each_part[0].shards]
+        self._threads = backend.plan.each_part[0].threads
 
     def wants_times(self) -> bool:
         return True

@@ -40,15 +40,12 @@ class CountBody(Body, kw_only=True):
         for at, message in enumerate(self.messages):
             messages += _translated(message, f"messages[{at}].content")
         choice, thinking = self.tool_choice.get("type", "auto"), self.thinking.get("type")
+        choice = "required" if choice == "any" else choice
         effort = self.output_config.get("effort") or ("medium" if thinking else None)
         values = {
             "messages": messages,
             "tools": [_tool(each) for each in self.tools],
-            "tool_choice": {"function": self.tool_choice}
-            if choice == "tool"
-            else "required"
-            if choice == "any"
-            else choice,
+            "tool_choice": {"function": self.tool_choice} if choice == "tool" else choice,
             "parallel_tool_calls": not self.tool_choice.get("disable_parallel_tool_use"),
             "reasoning_effort": "none" if thinking == "disabled" else effort,
             "response_format": self.output_config.get("format") or self.output_format,
