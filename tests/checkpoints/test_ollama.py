@@ -5,6 +5,9 @@ import pytest
 
 from numadeck.checkpoints.library import scan_library
 from numadeck.errors import PromptError
+from numadeck.monitor import Monitor
+from numadeck.settings.chat import ChatOptions
+from numadeck.text.prompting import Prompter
 from tests.checkpoints.gguf_files import add_byte_level, small_gguf
 from tests.checkpoints.samples import Recorder, opened, refusal, text_of, write_json
 
@@ -91,6 +94,13 @@ def test_the_system_prompt_and_examples_go_first(create):
     assert prompt_of(path, CHAT[1:2]) == "<s><system>Own\n<user>x\n<assistant>y\n<user>a\n"
     assert "Own" not in prompt_of(path)
     assert prompt_of(path, [CHAT[1], CHAT[3]]).endswith("<user>a\n\nc\n")
+
+
+def test_a_system_prompt_leaves_the_templates_reasoning_in_view(create):
+    template = "{{ range .Messages }}<{{ .Role }}>{{ .Content }}{{ end }}<think>"
+    prompter = Prompter(text_of(create(template=template, system="Own"), None))
+    prompt = prompter.prompt(CHAT[1:2], ChatOptions(), Monitor(), None)
+    assert (prompt.text, prompt.thinking) == ("<s><system>Own<user>a<think>", "begun")
 
 
 def test_parameters_become_defaults_or_are_named(create):

@@ -213,6 +213,16 @@ def test_the_command_line_traces_the_links_and_its_death_ends_the_hosts(rack):
     await_idle(rack)
 
 
+def test_a_long_proof_is_no_stall(rack):
+    slow = "from numadeck.backends.native.backend import NativeBackend as B; import time\n"
+    rack.install(LAST, f"{slow}own = B.regions; B.regions = lambda b: time.sleep(9) or own(b)")
+    try:
+        with numadeck.load(tiny().path, **rack.settings) as model:
+            assert model._runner.prove_placement().hosts[LAST].measured
+    finally:
+        rack.install(LAST)
+
+
 def test_a_server_reconnects_for_the_next_request(rack):
     models = Models()
     with closing(Switchboard(models, ServerOptions())) as switchboard:

@@ -19,6 +19,8 @@ from numadeck.planning.ceiling import Bandwidth, Link, decode_ceiling
 from numadeck.planning.fit import credit_for
 from numadeck.planning.machines import Machine
 from numadeck.planning.review import review_plan
+from numadeck.planning.spread_review import check_spread_fit
+from numadeck.planning.spreading import SpreadPlanner
 from numadeck.records.profiles import load_profile, save_profile
 from numadeck.settings.parser import parse_settings
 from tests.checkpoints.conftest import hub  # noqa: F401 (a fixture)
@@ -90,6 +92,24 @@ def test_what_cannot_fit_names_its_machines_and_a_replaced_model_makes_room():
     assert review("70b-dense", described("a", 16), described("", 16), credit=credit).fit.fits
     uneven = review("70b-dense", described("a", 32), described("", 32), host_layers="78")
     assert "host_layers auto" in uneven.would_fit
+
+
+@pytest.mark.parametrize(
+    ("host", "home", "choices"),
+    [
+        (("a", 32, 1, [LARGE]), ("", 256, 3), {"quant": "bf16"}),
+        (("a", 256), ("", 64, 1, [LARGE]), {"device_layers": "all"}),
+        (("a", 32), ("", 256, 3), {"role_placement": "up=mirror,gate=mirror"}),
+    ],
+)
+def test_a_share_whose_own_plan_overflows_gives_up_layers(host, home, choices):
+    machines = described(*host), described(*home)
+    (checkpoint, program), settings = (
+        shape("70b-dense"),
+        parse_settings({"quant": "q4_0"} | choices),
+    )
+    plan = SpreadPlanner(checkpoint, program, settings, machines).plan()
+    assert check_spread_fit(plan, program, machines, None, None).problems == ()
 
 
 def test_one_user_gains_no_speed():

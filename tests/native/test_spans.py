@@ -174,6 +174,6 @@ def test_the_stop_flag_ends_a_running_step_and_leaves_the_model_usable():
 
 def test_a_closed_backend_says_so():
     with load_backend(tiny_model("llama").path) as backend:
-        backend.check_open()
+        SoloSequence(backend).forward([1])
     with pytest.raises(EngineError, match="unloaded"):
-        backend.check_open()
+        SoloSequence(backend).forward([1])

@@ -81,10 +81,6 @@ class Backend(ABC):
         """What further machines have lately measured. For any thread."""
         return ()
 
-    def check_open(self) -> None:
-        """Raise `EngineError` if this process can no longer run the model."""
-        return
-
     def adopt_thread(self) -> AbstractContextManager[object]:
         """Prepares the calling thread once, for all the steps that it runs inside."""
         return nullcontext()

@@ -12,6 +12,8 @@ from numadeck.cli.output import print_facts, print_json, print_table
 from numadeck.settings import Settings
 from numadeck.settings.parser import parse_settings
 
+_PATHS = "model", "draft", "adapter", "calibration_text"
+
 
 def profiles(
     given: GivenSettings,
@@ -48,7 +50,7 @@ def save_here(name: str, settings: Settings) -> Path:
     from numadeck.protocol.runs import describe_machine
     from numadeck.records.profiles import save_profile
 
-    paths = {key: Path(getattr(settings, key) or "") for key in ("model", "draft")}
+    paths = {key: Path(getattr(settings, key) or "") for key in _PATHS}
     local = {key: path.absolute() for key, path in paths.items() if path.parts and _exists(path)}
     return save_profile(name, parse_settings(local, settings), describe_machine(read_topology()))
 

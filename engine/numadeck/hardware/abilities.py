@@ -14,7 +14,6 @@ class Abilities(msgspec.Struct, frozen=True, kw_only=True):
     formats: frozenset[str] = frozenset(FORMATS)  # Of weights.
     accelerates: bool = False  # It runs on devices other than the CPU.
     places_memory: bool = False  # It binds shards to nodes, and can prove where they are.
-    replans: bool = False  # It can change threads, batch and KV cache without reloading.
     exports: bool = False
     imports_torch: bool = False
 
@@ -36,7 +35,6 @@ NATIVE = Abilities(
     name="native",
     own_settings=("isa", "nodes", "cpus", "placement", "role_placement"),
     places_memory=True,
-    replans=True,
     exports=True,
 )
 TORCH = Abilities(

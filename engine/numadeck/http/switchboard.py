@@ -19,7 +19,7 @@ from numadeck.loading.inspection import inspect_settings, preview_load
 from numadeck.loading.library import with_support
 from numadeck.monitor import Monitor, Quiet, WarningCollector
 from numadeck.planning.fit import Credit
-from numadeck.planning.review import require_fit
+from numadeck.planning.review import PlanReview, require_fit
 from numadeck.protocol.preview import Preview
 from numadeck.protocol.server_report import ServedModel, ServerOptions
 from numadeck.records.local_profiles import adapt_to_this_machine
@@ -111,7 +111,9 @@ class Switchboard:
         if name not in (offers := self.offers()):
             raise failures.no_model()
         settings = _settings_of(offers[name], monitor)
-        return preview_load(inspect_settings(settings, _offline(monitor)), settings)
+        return preview_load(
+            inspect_settings(settings, _offline(monitor)), settings, monitor=monitor
+        )
 
     @contextmanager
     def lease(self, name: str, monitor: Monitor) -> Iterator[Runner]:
@@ -192,11 +194,14 @@ class Switchboard:
     def _load(self, name: str, settings: Settings, monitor: Monitor) -> None:
         inspection = inspect_settings(settings, monitor)
         inspection.draft_for(settings, monitor)
+
+        def review(*, replaces: bool) -> PlanReview:
+            credit = self._credit(replaces=replaces)
+            return preview_load(inspection, settings, credit, monitor=monitor).review
+
         # Nothing is unloaded for a model that would not fit even alone.
-        require_fit(
-            preview_load(inspection, settings, self._credit(replaces=True)).review, settings
-        )
-        while not preview_load(inspection, settings, self._credit(replaces=False)).review.fit.fits:
+        require_fit(review(replaces=True), settings)
+        while not review(replaces=False).fit.fits:
             if not self._unload_one(monitor):
                 break
         prepared = prepare(settings, monitor, self._credit(replaces=False))

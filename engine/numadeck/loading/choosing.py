@@ -28,7 +28,9 @@ def fit_choices(
         monitor.check()
         try:
             own = replace(settings, model=choice.model)
-            fit = preview_load(inspect_settings(own, monitor), own, credit).review.fit
+            fit = preview_load(
+                inspect_settings(own, monitor), own, credit, monitor=monitor
+            ).review.fit
         except CancelledError:
             raise
         except NumadeckError as error:

@@ -132,6 +132,11 @@ class LoadPlan(msgspec.Struct, frozen=True):
         return first if first.abilities.places_memory and not first.host else None
 
     @property
+    def is_provable(self) -> bool:
+        """Whether any machine's kernel can say where its pages are."""
+        return any(part.abilities.places_memory for part in self.each_part)
+
+    @property
     def backend(self) -> BackendName:
         """Like the next two, of the part that has the head."""
         return self.segments[-1].backend
@@ -158,5 +163,5 @@ class LoadPlan(msgspec.Struct, frozen=True):
     @property
     def abilities(self) -> Abilities:
         if self.shares:
-            return msgspec.structs.replace(self.own.abilities, replans=False, exports=False)
+            return msgspec.structs.replace(self.own.abilities, exports=False)
         return TOGETHER if self.parts and self.placed_part else ABILITIES[self.backend]

@@ -1,6 +1,5 @@
 """What to show of a model that is spread over machines: each share's figures, joined."""
 
-import dataclasses
 from collections.abc import Iterator, Sequence
 
 from msgspec.structs import replace
@@ -8,10 +7,11 @@ from msgspec.structs import replace
 from numadeck.architectures.program import Program
 from numadeck.planning.estimate import SpeedEstimate, estimate_speed
 from numadeck.planning.executors.executor import Assignment
-from numadeck.planning.fit import Credit, Fit, check_fit, join_fits
+from numadeck.planning.fit import Credit, Fit, join_fits
 from numadeck.planning.holdings import Holding, list_holdings
 from numadeck.planning.machines import Machine, settings_on
 from numadeck.planning.plan import LoadPlan, Share
+from numadeck.planning.spreading import share_fit
 from numadeck.settings import Settings
 
 UNTRUSTED_NETWORK = (
@@ -28,14 +28,8 @@ def check_spread_fit(
     draft: LoadPlan | None,
 ) -> Fit:
     fits = []
-    for share, machine, section in _each(plan, program, machines):
-        host, freed = share.host, (credit or Credit()).on(share.host)
-        # Only this machine has a tokenizer, which its whole program's vocabulary stands for.
-        held = dataclasses.replace(section, prologue=()) if host else program
-        beside = None if host else draft
-        fit = check_fit(
-            share.plan, held, machine.topology, machine.device, freed, beside, ["torch"]
-        )
+    for share, machine in zip(plan.shares, machines, strict=True):
+        host, fit = share.host, share_fit(share, program, machine, credit or Credit(), draft)
         pools = (replace(e, label=f"{host} {e.label}".strip(), host=host) for e in fit.pools)
         problems = (f"{host or 'This machine'}: {problem}" for problem in fit.problems)
         fits.append(replace(fit, pools=tuple(pools), problems=tuple(problems)))

@@ -1,5 +1,6 @@
 """Plans a model over several machines. Each takes a section, and plans it like a whole model."""
 
+import dataclasses
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from itertools import accumulate, pairwise
@@ -15,7 +16,7 @@ from numadeck.planning.balancing import Stage, balance
 from numadeck.planning.cache import layer_cache_bytes
 from numadeck.planning.estimate import Estimator, read_limit, speeds_key
 from numadeck.planning.executors.executor import Assignment
-from numadeck.planning.fit import Credit, process_bytes, spare_bytes
+from numadeck.planning.fit import Credit, Fit, check_fit, process_bytes, spare_bytes
 from numadeck.planning.machines import Machine, settings_on
 from numadeck.planning.parts import join_shares
 from numadeck.planning.plan import LoadPlan, Share
@@ -24,6 +25,7 @@ from numadeck.planning.shards import choose_shards
 from numadeck.planning.traffic import count_traffic
 from numadeck.settings import Settings
 
+_TRIES = 5
 _FILLED = 0.97  # Of a machine's room, since its share's own plan differs a little from this one.
 
 
@@ -55,9 +57,32 @@ class SpreadPlanner:
             )
 
     def plan(self) -> LoadPlan:
-        stops = self._asked_stops() or self._balanced_stops()
+        stops = self._asked_stops()
+        return join_shares(self._whole, self._shares(stops) if stops else self._balanced())
+
+    def _shares(self, stops: list[int]) -> list[Share]:
         pairs = zip(self._machines, pairwise([0, *stops]), strict=True)
-        return join_shares(self._whole, [self._share(each, *layers) for each, layers in pairs])
+        return [self._share(each, *layers) for each, layers in pairs]
+
+    def _balanced(self) -> list[Share]:
+        """A stage's room is only reckoned, so one whose real plan overflows gets less."""
+        stages = self._stages()
+        for _ in range(_TRIES):
+            shares = self._shares(balance(stages, self._cuts))
+            sizes = [e.size(own.start, own.stop) for e, own in zip(stages, shares, strict=True)]
+            if any(size > stage.room for size, stage in zip(sizes, stages, strict=True)):
+                break
+            fits = [
+                share_fit(share, self._program, machine, self._credit, self._draft)
+                for share, machine in zip(shares, self._machines, strict=True)
+            ]
+            if all(fit.fits for fit in fits):
+                break
+            stages = [
+                stage if fit.fits else dataclasses.replace(stage, room=int(size / _fullness(fit)))
+                for stage, size, fit in zip(stages, sizes, fits, strict=True)
+            ]
+        return shares
 
     def _asked_stops(self) -> list[int]:
         stops, count = list(accumulate(self._settings.host_layers)), self._cuts[-1]
@@ -72,7 +97,7 @@ class SpreadPlanner:
             )
         return stops and [*stops, count]
 
-    def _balanced_stops(self) -> list[int]:
+    def _stages(self) -> list[Stage]:
         program, whole = self._program, self._whole
         sizes = {each.name: _one_copy(each.shard_bytes, each.store) for each in whole.weights}
         work = Assignment(program, self._settings, self._machines[-1].device)
@@ -80,7 +105,7 @@ class SpreadPlanner:
         held = [sum(sizes[each.name] for each in set(weights_in(group))) for group in groups]
         for layer in range(len(program.layers)):
             held[1 + layer] += layer_cache_bytes(work, whole, layer)
-        return balance([self._stage(each, held) for each in self._machines], self._cuts)
+        return [self._stage(each, held) for each in self._machines]
 
     def _stage(self, machine: Machine, held: list[int]) -> Stage:
         """`held` has the bytes of the prologue, of each layer and of the ending."""
@@ -149,6 +174,22 @@ class SpreadPlanner:
         plan = build_plan(*planned, formats, spare)
         limit = read_limit(plan, count_traffic(plan, section), machine.speeds)
         return Share(machine.host, start, stop, plan, limit)
+
+
+def share_fit(
+    share: Share, program: Program, machine: Machine, credit: Credit, draft: LoadPlan | None
+) -> Fit:
+    # Only this machine has the draft, and a tokenizer, for which the vocabulary stands.
+    held, beside = (
+        (dataclasses.replace(program, prologue=()), None) if share.host else (program, draft)
+    )
+    where = machine.topology, machine.device, credit.on(share.host)
+    return check_fit(share.plan, held, *where, beside, ["torch"])
+
+
+def _fullness(fit: Fit) -> float:
+    pools = (pool.needed_bytes / max(pool.headroom_bytes, 1) for pool in fit.pools)
+    return max(fit.peak_bytes / max(fit.headroom_bytes, 1), *pools)
 
 
 def _one_copy(shard_bytes: Sequence[int], store: str) -> int:

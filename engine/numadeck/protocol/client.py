@@ -17,7 +17,6 @@ from numadeck.protocol.wire import encode_frame
 
 # -P keeps a stray numadeck folder in the working directory from being imported.
 LOCAL_ENGINE = (sys.executable, "-P", "-m", "numadeck.service")
-_CLOSE_GRACE_S = 1.0
 
 
 class EngineClient:
@@ -139,11 +138,11 @@ class EngineClient:
             if self._link:
                 self._link.hang_up()
 
-    def close(self) -> None:
+    def close(self, grace_s: float = 1.0) -> None:
         """Cancel everything, end the engine and wait for it. Closing twice is harmless."""
         self.hang_up()
         if link := self._link:
-            link.join(_CLOSE_GRACE_S)
+            link.join(grace_s)
             link.kill()
             link.join()
         self._events.put(None)

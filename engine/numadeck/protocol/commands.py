@@ -72,7 +72,7 @@ class Load(Command, frozen=True):
     """`Loaded`. Loaded models are replaced, but only once the new one is on disk and fits."""
 
     settings: Settings
-    beside_as: str = ""  # A name to join the others under. The charts do not follow it.
+    beside_as: str = ""  # A name to join the others under. It replaces its namesake first.
 
 
 class Unload(Command, frozen=True):

@@ -19,6 +19,7 @@ class Models:
     def __init__(self) -> None:
         self._runners: Mapping[str, Runner] = {}
         self._changing = threading.Lock()
+        self._swapping = threading.Lock()  # A server that stops unloads its own without waiting.
         self.is_loading = False
 
     @contextmanager
@@ -52,10 +53,12 @@ class Models:
     def add(self, runner: Runner, name: str = "") -> None:
         runner.name = name or runner.name
         assert runner.name not in self._runners
-        self._runners = {**self._runners, runner.name: runner}
+        with self._swapping:
+            self._runners = {**self._runners, runner.name: runner}
 
     def unload(self, runner: Runner) -> None:
-        self._runners = {name: each for name, each in self._runners.items() if each is not runner}
+        with self._swapping:
+            self._runners = {name: e for name, e in self._runners.items() if e is not runner}
         runner.close()
 
     def credit(self, resident: Mapping[int, int], *, replaces: bool) -> Credit | None:

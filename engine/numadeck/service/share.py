@@ -49,12 +49,13 @@ class HostedShare:
         self._ring: Ring | None = None
         self._backend: Backend | None = None
         self._pulse: _Pulse | None = None
-        self._stepping = threading.Lock()
+        self._using_backend = threading.Lock()
+        self._is_in_a_step = False
 
     @property
     def headway(self) -> Headway | None:
         ring, pulse = self._ring, self._pulse
-        pulses = pulse.count if pulse and self._stepping.locked() else None
+        pulses = pulse.count if pulse and self._is_in_a_step else None
         return Headway(ring.received, ring.sent, pulses) if ring else None
 
     def run(self, job: Job, command: commands.RunShare) -> NoReturn:
@@ -72,7 +73,7 @@ class HostedShare:
     def prove_placement(self) -> Placement:
         if self._backend is None:
             raise EngineError("No share of a model is loaded.")
-        with self._stepping:
+        with self._using_backend:
             return self._backend.prove_placement()
 
     def _load(self, job: Job, command: commands.RunShare) -> tuple["Ring", Station]:
@@ -112,8 +113,10 @@ class HostedShare:
                     continue
                 if isinstance(arrival, RingError):
                     raise arrival
-                with self._stepping:
+                with self._using_backend:
+                    self._is_in_a_step = True
                     onward = station.pass_on(arrival, self._pulse or job)
+                    self._is_in_a_step = False
                 ring.send(*onward)
 
 

@@ -99,3 +99,23 @@ def _role(message: Message, *known: str) -> str:
     if role not in known:
         raise PromptError(f"This model has no role {role!r}.", f"Use {', '.join(known)}.")
     return role
+
+
+@dataclass
+class Prefaced(ChatFormat):
+    """Puts example messages before a conversation, and a system prompt if it has none."""
+
+    inner: ChatFormat
+    system: str
+    examples: Sequence[Message]
+
+    def __post_init__(self) -> None:
+        self.stop_strings = self.inner.stop_strings
+
+    def prefaced(self, messages: Sequence[Message]) -> list[Message]:
+        is_wanted = self.system and messages[0]["role"] != "system"
+        system = [{"role": "system", "content": self.system}] if is_wanted else []
+        return [*system, *self.examples, *messages]
+
+    def encode(self, messages: Sequence[Message], reply: bool, monitor: Monitor) -> list[int]:
+        return self.inner.encode(self.prefaced(messages), reply, monitor)

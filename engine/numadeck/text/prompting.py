@@ -9,6 +9,7 @@ from typing import Literal
 from numadeck.errors import PromptError
 from numadeck.monitor import Monitor
 from numadeck.settings.chat import ChatOptions, Json
+from numadeck.text.chat_formats import Prefaced
 from numadeck.text.messages import Message, for_template
 from numadeck.text.model_text import ModelText
 from numadeck.text.replies.call_formats import HERMES, CallFormat
@@ -47,6 +48,8 @@ class Prompter:
     def __init__(self, text: ModelText) -> None:
         self._text, self._tokenizer = text, text.require_tokenizer()
         chat = text.chat_format
+        self._preface = chat if isinstance(chat, Prefaced) else None
+        chat = self._preface.inner if self._preface else chat
         self._template = chat if isinstance(chat, TemplateChat) else None
         self._has_told = False
 
@@ -94,6 +97,8 @@ class Prompter:
         context: int | None,
     ) -> ChatPrompt:
         said, style = for_template(messages), self.style
+        if self._preface and self._template:
+            said = for_template(self._preface.prefaced(said))
         if context is not None:
             self._tokenizer.check_room("".join(each["content"] for each in said), context)
         tools = [as_listed(each) for each in options.tools if options.tool_choice != "none"]

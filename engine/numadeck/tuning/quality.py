@@ -73,7 +73,7 @@ def measure_quality(
     inspection = inspect_settings(settings, monitor)
     if obstacle := obstacle_to_quality(inspection, settings):
         raise PromptError(obstacle, "Choose a language model with real weights.")
-    preview = preview_load(inspection, structs.replace(settings, draft=None))
+    preview = preview_load(inspection, structs.replace(settings, draft=None), monitor=monitor)
     for warning in preview.warnings:
         monitor.warn(warning)
     inspection.checkpoint.fetch(monitor)

@@ -152,11 +152,13 @@ class _Bench:
 
     def _measure(self, stop: Stop) -> Point:
         (inspection, rig), workload = self._open(stop.settings), stop.workload
-        preview = preview_load(inspection, stop.settings, rig.credit())
+        preview = preview_load(inspection, stop.settings, rig.credit(), monitor=self._monitor)
         require_fit(preview.review, stop.settings)
         for warning in preview.warnings:
             self._monitor.warn(warning)
-        inspection.checkpoint.fetch(self._monitor.parent)
+        draft = inspection.draft_for(stop.settings, self._monitor)
+        wanted = inspection.tensors_here(preview.review.plan, draft)
+        inspection.checkpoint.fetch(self._monitor.parent, wanted)
         rig.switch(preview)
         report = rig.bench(workload)
         decodes, prefills = report.decode_samples, report.prefill_samples

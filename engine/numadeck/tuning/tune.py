@@ -101,9 +101,9 @@ class _Search:
         self._start, self._request, self._on_update = start, request, on_update
         self._inspection = inspect_settings(start, monitor)
         draft = self._inspection.draft_for(start, monitor)
-        self._require_hope()
+        self._require_hope(monitor)
         text = self._inspection.checkpoint.load_text(monitor)
-        if draft and not draft.head:
+        if draft and draft.is_whole_model:
             require_same_tokens(draft, self._inspection.mapped.program, text.tokenizer, monitor)
         self._judges_quality = self._can_judge_quality(text)
         self._drafts = self._draft_sources()
@@ -134,13 +134,13 @@ class _Search:
             self._clock.finish()
         return self._publish(outcome)
 
-    def _require_hope(self) -> None:
+    def _require_hope(self, monitor: Monitor) -> None:
         """Refuses a model that cannot fit before it is downloaded."""
-        preview_load(self._inspection, self._start)
+        preview_load(self._inspection, self._start, monitor=monitor)
         if self._inspection.checkpoint.download_bytes:
             least = replace(self._start, quant="q4_0", head_quant="q4_0", kv="q8_0", batch=64)
             least = replace(least, weight_budget=None)
-            fit = preview_load(self._inspection, least).review.fit
+            fit = preview_load(self._inspection, least, monitor=monitor).review.fit
             if not fit.fits:
                 raise FitError(" ".join(fit.problems), "Choose a smaller model or context.")
 
@@ -196,7 +196,7 @@ class _Search:
         )
 
     def _preview(self, settings: Settings) -> Preview:
-        return preview_load(self._inspection, settings, self._rig.credit())
+        return preview_load(self._inspection, settings, self._rig.credit(), monitor=self._clock)
 
     def _switch(self, preview: Preview) -> None:
         """A draft that is not measured still counts in the fit, since the winner will load it."""

@@ -24,7 +24,8 @@ def groups(state: State, profiles: Sequence[Profile]) -> dict[str, Group]:
     shards = preview.review.plan.each_part[0].shards if preview else ()
     placements = {f"{each} placement": replace(own, placement=each) for each in _STORES}
     drafts = [own.draft, "mtp" if preview and preview.summary.has_mtp else None, "lookup"]
-    usual = Settings(model=own.model, adapter=own.adapter, device=own.device, context=own.context)
+    kept = "model", "adapter", "device", "context", "hosts", "host_program"
+    usual = Settings(**{name: getattr(own, name) for name in kept})
     return {
         "Formats": {
             quant: replace(plain, quant=quant, calibrate=own.calibrate and FORMATS[quant].error > 0)

@@ -62,6 +62,7 @@ class Session(QObject):
         self._measure_timer = single_shot(self, _MEASURE_INTERVAL_MS, self.measured.emit)
         self._plan_number = self._machine_number = 0
         self._lost_settings: Settings | None = None
+        self._lost_meanwhile: events.HostLost | None = None  # While another model was to load.
         self._is_restarting = False
         self._awaits_first_plan = True
         self._speeds_are_final = False  # A reply's or a bench's own outrank late samples.
@@ -197,7 +198,7 @@ class Session(QObject):
 
     def load(self) -> None:
         state, settings = self.state, self.state.settings
-        state.is_loading = True
+        state.is_loading, self._lost_meanwhile = True, None
         state.ended = state.lost = self._lost_settings = None
         self.send(
             commands.Load(settings),
@@ -240,7 +241,7 @@ class Session(QObject):
 
     def prove_placement(self) -> None:
         model = self.state.model
-        if model and model.preview.review.plan.placed_part and not self.state.lost:
+        if model and model.preview.review.plan.is_provable and not self.state.lost:
             self.state.is_proving = True
             self.send(commands.ProvePlacement(), self._proved, on_failure=self._proved)
 
@@ -371,6 +372,8 @@ class Session(QObject):
         self._end_incoming()
         self.replan()  # The plan may have been made when there was a file, or more room.
         self._report(failure)
+        if self._lost_meanwhile and self.state.model:
+            self._lose(self._lost_meanwhile)
 
     def _probed(self, event: events.BandwidthProbed) -> None:
         self.state.bandwidth = event.bandwidth
@@ -443,6 +446,7 @@ class Session(QObject):
         """The layers that are here are of no use alone."""
         self.log(f"{event.cause} {event.remedy}", "bad")
         if self.state.is_loading:
+            self._lost_meanwhile = event
             return
         self.state.lost = event if event.is_main else self.state.lost
         self.send(commands.Unload(event.model), lambda _: None, title="Unloading")

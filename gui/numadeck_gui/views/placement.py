@@ -98,7 +98,7 @@ class PlacementView(QWidget):
         text, tone = _verdict(state)
         self.verdict.setText(text)
         self.verdict.set_tone(tone)
-        can_prove = state.model is not None and bool(state.model.preview.review.plan.placed_part)
+        can_prove = state.model is not None and state.model.preview.review.plan.is_provable
         self.check.setVisible(can_prove and (state.proof is not None or not state.is_proving))
         self._show_hosts()
         self.nodes.show_nodes(state.topology, plan, state.proof)

@@ -62,7 +62,10 @@ def stack(*pages: QWidget) -> QStackedLayout:
     """Shows one page at a time, and the first to begin with."""
     result = QStackedLayout()
     for page in pages:
+        # Until the layout has a parent, it would show its first page as a window of its own.
+        page.setAttribute(Qt.WidgetAttribute.WA_DontShowOnScreen)
         result.addWidget(page)
+        page.setAttribute(Qt.WidgetAttribute.WA_DontShowOnScreen, False)
     return result
 
 

@@ -45,10 +45,6 @@ class DividedBackend(LocalBackend):
         names = dict.fromkeys(name for part in self._parts for name in part.fast_paths)
         return (*names, *([self.streaming.label] if self.streaming else ()))
 
-    def check_open(self) -> None:
-        for part in self._parts:
-            part.check_open()
-
     @contextmanager
     def adopt_thread(self) -> Iterator[None]:
         """torch's own threads would inherit the one CPU that the native backend pins us to."""

@@ -117,9 +117,6 @@ class NativeBackend(LocalBackend):
             )
         return self._state
 
-    def check_open(self) -> None:
-        _ = self._loaded
-
     @contextmanager
     def adopt_thread(self) -> Iterator[None]:
         self._loaded.pool.adopt_caller()

@@ -20,10 +20,22 @@ from numadeck.backends.spread.passage import Arrival, Passage, RingError, SpanNo
 from numadeck.backends.spread.station import Station
 from numadeck.errors import CancelledError, NumadeckError
 from numadeck.monitor import Monitor
-from numadeck.planning.placement import Placement
+from numadeck.planning.placement import Placement, Residency
 from numadeck.protocol.hosts import HostSample
 
 _MOST_UNSAMPLED = 4096
+_NOWHERE = Residency({}, {}, 0)
+_NOTHING_PLACED = Placement(
+    True,
+    "torch places this machine's memory itself.",
+    False,
+    _NOWHERE,
+    _NOWHERE,
+    _NOWHERE,
+    (),
+    (),
+    (),
+)
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -76,10 +88,6 @@ class SpreadBackend(Backend):
     def fast_paths(self) -> tuple[str, ...]:
         return self._own.fast_paths
 
-    def check_open(self) -> None:
-        self._own.check_open()
-        self._circuit.check()
-
     def adopt_thread(self) -> AbstractContextManager[object]:
         return self._own.adopt_thread()
 
@@ -90,7 +98,8 @@ class SpreadBackend(Backend):
         return self._own.multiply(weight, inputs)
 
     def prove_placement(self) -> Placement:
-        own, hosts = self._own.prove_placement(), self._circuit.prove()
+        own = self._own.prove_placement() if self.plan.placed_part else _NOTHING_PLACED
+        hosts = self._circuit.prove()
         problems = (f"{host}: {text}" for host, each in hosts.items() for text in each.problems)
         return structs.replace(
             own,

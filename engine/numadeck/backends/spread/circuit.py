@@ -124,6 +124,7 @@ class Circuit:
 
     def close(self) -> None:
         self._hosts.close()
+        forget_surveys()
 
     def _join(self) -> None:
         request, count = self._request, len(self._hosts.each)

@@ -17,6 +17,7 @@ RECONNECT = "Check that machine and the network, then reconnect: load the model 
 _TICK_S = 0.25
 _POLL_S = 0.05
 _CONNECT_S = 8
+_FREEING = 2e9  # Bytes a second, at the least.
 _SILENT_S = 6.0
 _STARTING_S = 60.0  # Importing torch from a cold disk keeps an engine from speaking.
 _HEARSAY_S = 1.5  # For the machine at fault to show itself, once a neighbour has complained.
@@ -154,7 +155,10 @@ class Hosts:
             host.client.hang_up()
         self._on_end()
         for host in self.each:
-            host.client.close()
+            # Its link ends once its memory is free, which the next plan counts on.
+            is_blamed = self.failure and host.name in self.failure.cause
+            held = host.sample.resident_bytes if host.sample and not is_blamed else 0
+            host.client.close(1.0 + held / _FREEING)
 
     def _all_symptoms(self) -> Iterator[Symptom]:
         for host in self.each:

@@ -1,7 +1,6 @@
 """The template, system prompt, example messages and parameters that a manifest adds."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 import msgspec
@@ -12,6 +11,7 @@ from numadeck.checkpoints.ollama.manifest import Manifest
 from numadeck.checkpoints.text.options import as_list, sampling_defaults, warn_of_unapplied
 from numadeck.errors import CheckpointError
 from numadeck.monitor import Monitor
+from numadeck.text.chat_formats import Prefaced
 from numadeck.text.messages import Message
 from numadeck.text.model_text import ChatFormat, ModelText
 from numadeck.text.template import TemplateChat, UnreadableTemplate
@@ -22,23 +22,6 @@ _PARAMETERS = {"repeat_penalty": "repetition_penalty", "num_predict": "max_new_t
 class _Example(msgspec.Struct):
     role: str
     content: str = ""
-
-
-@dataclass
-class Prefaced(ChatFormat):
-    """Puts example messages before a conversation, and a system prompt if it has none."""
-
-    inner: ChatFormat
-    system: str
-    examples: Sequence[Message]
-
-    def __post_init__(self) -> None:
-        self.stop_strings = self.inner.stop_strings
-
-    def encode(self, messages: Sequence[Message], reply: bool, monitor: Monitor) -> list[int]:
-        is_wanted = self.system and messages[0]["role"] != "system"
-        system = [{"role": "system", "content": self.system}] if is_wanted else []
-        return self.inner.encode([*system, *self.examples, *messages], reply, monitor)
 
 
 def with_layers(text: ModelText, manifest: Manifest, monitor: Monitor) -> ModelText:
