@@ -16,11 +16,13 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction
 
+from numadeck.backends.torch.spanwise import Spanwise
 from numadeck.formats import FORMATS
 from numadeck.loading.random_weights import RandomCheckpoint
 from tests.devices.running import request_for
 from tests.devices.weightless import step_batch, weightless_network
 
+ROWS = (1, 4, 40, 512)
 _BASE = {"vocab_size": 128256, "num_hidden_layers": 1, "max_position_embeddings": 32768}
 
 
@@ -54,8 +56,23 @@ SINKS = _config(
     sliding_window=128, layer_types=["sliding_attention"],
 )  # fmt: skip
 ALIBI = _config("BloomForCausalLM", "bloom", 4096, 32, 32)
+POOLED = _config(
+    *("DeepseekV4ForCausalLM", "deepseek_v4", 4096, 64, 1),
+    num_hidden_layers=2,
+    layer_types=["compressed_sparse_attention", "heavily_compressed_attention"],
+)
+INDEXED = _config("GlmMoeDsaForCausalLM", "glm_moe_dsa", 6144, 64, 64)
+BLOCKS = _config(
+    *("MiniMaxM3VLForCausalLM", "minimax_m3_vl_text", 6144, 64, 4),
+    layer_types=["indexed_attention"],
+)
+TAILED = _config(
+    *("Qwen4ExpForCausalLM", "qwen4_exp_text", 2048, 16, 2),
+    head_dim=256, layer_types=["full_attention"], partial_rotary_factor=0.25, indexer_n_heads=4,
+    indexer_head_dim=128, indexer_budget=2048, indexer_compress_ratio=4,
+)  # fmt: skip
 
-# Between them these launch every kernel.
+# Between them these launch every kernel but those of sparse attention and act-order.
 MAIN = [(EXPERTS, {"quant": "q4_0"}), (DELTA_NET, {"quant": "q4_0"})]
 RARER = [
     (DENSE, {"quant": "q4_0"}),
@@ -66,6 +83,16 @@ RARER = [
     (LATENT, {"quant": "q4_k"}),
     (SINKS, {"quant": "mxfp4"}),
     (ALIBI, {"quant": "bf16"}),
+]
+
+# Of these models only the sparse attention is compiled. The first launches all its kernels.
+MAIN_SPARSE = (POOLED, {})
+RARER_SPARSE = [(INDEXED, {}), (BLOCKS, {}), (TAILED, {}), (BLOCKS, {"kv": "q8_0"})]
+# Only with all variants.
+RAREST_SPARSE = [
+    (config, choices)
+    for config in (POOLED, INDEXED, BLOCKS, TAILED)
+    for choices in ({"kv": "q8_0", "dtype": "fp16"}, {"dtype": "fp32"}, {"context": 32768})
 ]
 
 
@@ -93,14 +120,43 @@ def resources(kernel):
     return {"registers": registers, "spilled": stack, "shared": kernel.metadata.shared}
 
 
-def run_model(config, choices):
+def weightless(config, choices):
     checkpoint = RandomCheckpoint("shape", config, "generate")
     choices = {"dtype": "bf16", "context": 4096, "batch": 512} | choices
     request = request_for(checkpoint, on_kernels=True, **choices)
-    model = weightless_network(request)
-    for rows in (1, 4, 40, 512):
+    return request, weightless_network(request)
+
+
+def run_model(config, choices):
+    request, model = weightless(config, choices)
+    for rows in ROWS:
         hidden = model.run(model.prepare(step_batch(request, rows)), lambda: None)
         model.logits(hidden[:1])
+
+
+def made_up_values(request, model, rows):
+    values = model.prepare(step_batch(request, rows)).values
+    for name, width in request.program.buffers.items():
+        values[name] = torch.empty(rows, width, dtype=model.dtype, device="meta")
+    return values
+
+
+def run_sparse(config, choices, sizes):
+    request, model = weightless(config, choices)
+    for rows in sizes:
+        values = made_up_values(request, model, rows)
+        for each in model.loaded:
+            if isinstance(each.plain[0], Spanwise):
+                each.fused(values)
+
+
+def run_act_order():
+    from numadeck.backends.torch.kernels.products import Stack, reordered
+
+    x = torch.empty(4, 4096, dtype=torch.bfloat16, device="meta")
+    orders = torch.empty(8, 4096, dtype=torch.int32, device="meta")
+    reordered(x, orders[0].long())
+    reordered(x, orders, Stack(8, orders.new_empty(4, 2), 2))
 
 
 def run_format(format):
@@ -113,7 +169,7 @@ def run_format(format):
     )
     gain = torch.empty(4096, device="meta")
     norm = SimpleNamespace(is_plain_rms=lambda width: True, weight=gain, epsilon=1e-5)
-    for rows in (1, 4, 40, 512):
+    for rows in ROWS:
         x = torch.empty(rows, 4096, dtype=torch.bfloat16, device="meta")
         multiply(x, matrix, Ending(None, "silu", True), norm if rows == 1 else None)
 
@@ -132,6 +188,12 @@ def main(capability, share="1/1"):
     for config, choices in MAIN + RARER[place - 1 :: count]:
         case = f"{config['model_type']} {choices}"
         run_model(config, choices)
+    rarest, sizes = (RAREST_SPARSE, ROWS) if count == 1 else ([], (1, 512))
+    for config, choices in [MAIN_SPARSE, *RARER_SPARSE[place - 1 :: count], *rarest]:
+        case = f"{config['model_type']} {choices}"
+        run_sparse(config, choices, sizes)
+    case = "act-order"
+    run_act_order()
     for case in list(FORMATS)[place - 1 :: count]:
         run_format(case)
     print(json.dumps(list(found.values())))

@@ -93,6 +93,14 @@ def test_activations_match_torch(activation):
     torch.testing.assert_close(found, 2 * ACTIVATIONS[activation](x), atol=2e-6, rtol=2e-4)
 
 
+def test_each_slot_takes_its_inputs_in_its_own_experts_order():
+    x, orders = normal(3, 2105)[:, 5:], normal(5, 2100).argsort().int()
+    chosen = torch.tensor([[4, 0], [2, 4], [0, 1]], dtype=torch.int32, device=DEVICE)
+    expected = x.repeat_interleave(2, 0).gather(1, orders[chosen.flatten()].long())
+    assert torch.equal(products.reordered(x, orders, Stack(5, chosen, 2)), expected)
+    assert torch.equal(products.reordered(x, orders[3]), x[:, orders[3]])
+
+
 @pytest.mark.parametrize("format", ["q4_0", "q6_k", "iq2_s", "bf16"])
 def test_each_slot_meets_its_own_expert(format):
     from numadeck.backends.torch.kernels.routing import group

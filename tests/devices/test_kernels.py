@@ -1,11 +1,13 @@
 """Whole models on the Triton kernels: on a GPU if there is one, else interpreted."""
 
+import dataclasses
 import json
 import os
 import re
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -15,15 +17,28 @@ from msgspec.structs import replace
 from numpy.testing import assert_allclose
 
 import numadeck
-from numadeck.architectures.sparse import Remember
+from numadeck.architectures.recurrent import Average
+from numadeck.architectures.sparse import AttendSparse, Choose, Remember
 from numadeck.backends.batch import Span, SpanError
 from numadeck.backends.solo import SoloSequence
-from numadeck.backends.torch import graphs, transfers, walk
-from numadeck.backends.torch.kernels import attention, operations, products, recurrence, routing
+from numadeck.backends.torch import graphs, kernel_check, transfers, walk
+from numadeck.backends.torch.kernels import (
+    attention,
+    indexing,
+    memories,
+    operations,
+    pooling,
+    products,
+    recurrence,
+    routing,
+    sparse,
+)
 from numadeck.backends.torch.walk import TorchWalk
 from numadeck.planning.parts import with_programs
+from numadeck.planning.torch_footprint import sparse_kernel_bytes
 from numadeck.runtime.sampling import Sampler
 from numadeck.settings.sampling import Sampling
+from tests.devices import compile_kernels
 from tests.devices.kernels import DEVICE, IS_INTERPRETED, kernels_on, unchecked  # noqa: F401
 from tests.devices.running import (
     TOKENS,
@@ -58,6 +73,15 @@ FAMILIES = [
     for name in (CASES if IS_THOROUGH else QUICK + SLOW)
 ]
 NARROW = {"num_hidden_layers": 1, "num_attention_heads": 3, "num_key_value_heads": 1}
+_INDEXED = {"num_hidden_layers": 1, "layer_types": ["indexed_attention"]}
+# One layer, which leaves out entries from the twelfth position on at the latest.
+SPARSE = {
+    "deepseek_v4": _INDEXED | {"layer_types": ["compressed_sparse_attention"], "index_topk": 2},
+    "minimax_m3": _INDEXED | {"mlp_layer_types": ["dense"], "index_topk_blocks": 2},
+    "qwen4_exp": _INDEXED | {"ple_layer_ids": [], "indexer_budget": 8},
+}
+SPARSE_KERNELS = "Triton sparse attention"
+KERNELS = operations.__package__
 CAPABILITIES = (80, 89, 90, 120)
 _MOST_SHARED = 99 << 10  # Of one program, on sm_89 and sm_120.
 
@@ -69,6 +93,32 @@ def test_families_match_their_oracles(case):
     backend = load(model, batch=9, **ON_KERNELS)
     assert_allclose(logits_of(backend, TOKENS[:11], 9), model.logits(TOKENS[:11], 9), atol=1e-3)
     assert "Triton products" in backend.fast_paths
+    assert "CUDA graphs" in backend.fast_paths
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("unchecked")
+@pytest.mark.parametrize("case", SPARSE if IS_THOROUGH else ["minimax_m3", "qwen4_exp"])
+def test_one_graph_serves_sparse_attention_before_and_after_it_must_choose(case, kernels_on):  # noqa: F811
+    model, texts = tiny_model(case, **SPARSE[case]), [TOKENS[:14], tiny_tokens(1, seed=1)]
+    backend = load(model, cache_tokens=256, **ON_KERNELS)
+    for text, found in zip(texts, interleaved_logits(backend, texts, [1, 1]), strict=True):
+        assert_allclose(found, model.logits(text), atol=1e-3)
+    assert {SPARSE_KERNELS, "CUDA graphs"} <= set(backend.fast_paths)
+    assert not IS_INTERPRETED or len(kernels_on) == 2  # Of two rows, and of one.
+
+
+if IS_THOROUGH:
+
+    @pytest.mark.slow
+    @pytest.mark.usefixtures("kernels_on", "unchecked")
+    @pytest.mark.parametrize("case", [*SPARSE, "glm5", "glm5_next"])
+    def test_choices_and_pools_outlast_the_crossings_of_a_divided_model(case):
+        model, texts = tiny_model(case), [tiny_tokens(27), tiny_tokens(6, seed=1)]
+        backend = load(model, cache_tokens=256, cpu_experts="all", **ON_KERNELS)
+        for text, found in zip(texts, interleaved_logits(backend, texts, [3, 1]), strict=True):
+            assert_allclose(found, model.logits(text), atol=1e-3)
+        assert {SPARSE_KERNELS, "CUDA graphs"} <= set(backend.fast_paths)
 
 
 @pytest.mark.slow
@@ -144,37 +194,67 @@ def test_a_quantized_source_keeps_its_blocks_on_the_kernels_and_when_streamed(is
     expected = logits_of(load(checkpoint, quant="fp32"), tokens, 2)
     whole = load(checkpoint, kv="fp32", batch=2, **ON_KERNELS)
     assert_allclose(logits_of(whole, tokens, 2), expected, atol=1e-4)
+    assert "Triton experts" in whole.fast_paths
     choices = {"cpu_experts": "all", "batch": 320, "context": 384}
     streamed = load(checkpoint, kv="fp32", formats={"embedding": "fp32"}, **choices)
     streamed.streaming.least_rows = 2
     assert_allclose(logits_of(streamed, tokens, 3), expected, atol=1e-4)
 
 
-@pytest.mark.parametrize("case", CASES)
-def test_a_decoding_step_makes_no_host_sync_between_crossings(case, monkeypatch):
-    """Reading a value of the meta device raises, and so would a copy from unpinned memory here."""
+@pytest.mark.slow
+@pytest.mark.usefixtures("kernels_on", "unchecked")
+@pytest.mark.parametrize("is_streamed", [False, True], ids=["replayed", "streamed"])
+def test_act_order_experts_whose_gates_share_the_order_of_up(is_streamed):
+    """As quantizers leave them. One expert happens to have the natural order."""
+    checkpoint = RandomBlocks("mixtral", "q4_1", True, **NARROW)
+    prompt = 2 if is_streamed else 9  # From nine on, tokens are grouped by expert.
+    tokens = TOKENS[: prompt + 1]
+    for name, order in checkpoint.orders.items():
+        checkpoint.orders[name] = checkpoint.orders.get(name.replace(".w3.", ".w1."), order)
+        if ".experts.1." in name:
+            checkpoint.orders[name] = np.arange(len(order), dtype=np.int32)
+    expected = logits_of(load(checkpoint, quant="fp32"), tokens, prompt)
+    natural = {name for name in checkpoint.orders if ".experts.1." in name}
+    checkpoint.input_order = lambda name: None if name in natural else checkpoint.orders.get(name)
+    choices = {"cpu_experts": "all", "batch": 320, "context": 384} if is_streamed else {}
+    backend = load(checkpoint, kv="fp32", formats={"embedding": "fp32"}, **ON_KERNELS | choices)
+    if is_streamed:
+        backend.streaming.least_rows = 1
+    else:
+        [experts] = [
+            each.fused for each in backend.model.loaded if each.op in backend.program.routings
+        ]
+        assert experts.variant == (True, True)  # Gates and `up` are one stack.
+    sequence = SoloSequence(backend)
+    found = [sequence.forward(own).logits[0] for own in (tokens[:prompt], tokens[prompt:])]
+    assert_allclose(found, expected[-2:], atol=1e-4)
+    assert "CUDA graphs" in backend.fast_paths
+
+
+def _without_launches(monkeypatch):
     launches = []
-    for module in (
-        attention,
-        products,
-        recurrence,
-        routing,
-        sys.modules[operations.end.__module__],
-    ):
+    for module in [each for name, each in sys.modules.items() if name.startswith(KERNELS)]:
         for name, kernel in vars(module).items():
             if name.startswith("_") and hasattr(kernel, "fn"):
                 monkeypatch.setattr(kernel, "run", lambda *a, **k: launches.append(1))
+    return launches
+
+
+@pytest.mark.parametrize("case", [*CASES, "act-order"])
+def test_a_decoding_step_makes_no_host_sync_between_crossings(case, monkeypatch):
+    """Reading a value of the meta device raises, and so would a copy from unpinned memory here."""
+    launches = _without_launches(monkeypatch)
     monkeypatch.setattr(walk, "download", lambda values, buffer: None)
-    request = request_for(tiny_model(case), on_kernels=True, quant="q4_0", cpu_experts=1)
+    source = RandomBlocks("mixtral", "q4_0", True) if case == "act-order" else tiny_model(case)
+    request = request_for(source, on_kernels=True, quant="q4_0", cpu_experts=1)
     plan, part = list(with_programs(request.plan, request.program))[-1]
     own = type(request)(request.checkpoint, part.program, plan, request.settings)
     model = weightless_network(own)
-    is_sparse = any(isinstance(op, Remember) for op in part.program.operations)
-    assert model.reads_spans_on_device != is_sparse
+    assert model.reads_spans_on_device
     mailboxes = {
         name: torch.zeros(16, width, device=META) for name, width in part.program.buffers.items()
     }
-    for rows in () if is_sparse else (1, 12):
+    for rows in (1, 12):
         step = TorchWalk(model, step_batch(own, rows, 30), lambda: None, None, mailboxes)
         with _OnlyOn(META):
             for leg in range(len(model.legs)):
@@ -185,7 +265,7 @@ def test_a_decoding_step_makes_no_host_sync_between_crossings(case, monkeypatch)
 class _OnlyOn(torch.utils._python_dispatch.TorchDispatchMode):
     def __init__(self, device):
         super().__init__()
-        self._device = device
+        self._device, self.made_bytes = device, 0
 
     def __torch_dispatch__(self, function, types, args=(), kwargs=None):
         result = function(*args, **kwargs or {})
@@ -195,7 +275,24 @@ class _OnlyOn(torch.utils._python_dispatch.TorchDispatchMode):
             if isinstance(x, torch.Tensor)
         ]
         assert all(each.device == self._device for each in tensors), function
+        if not function.is_view:
+            self.made_bytes += result.nbytes if isinstance(result, torch.Tensor) else 0
         return result
+
+
+@pytest.mark.parametrize("shape", ["POOLED", "BLOCKS"])
+@pytest.mark.parametrize(("rows", "context"), [(1, 4096), (40, 4096), (512, 32768)])
+def test_the_plan_has_room_for_the_sparse_kernels(shape, rows, context, monkeypatch):
+    _without_launches(monkeypatch)
+    config, sizes = getattr(compile_kernels, shape), {"context": context, "batch": rows}
+    request, model = compile_kernels.weightless(config, sizes)
+    values, taken = compile_kernels.made_up_values(request, model, rows), {}
+    for each in (each for each in model.loaded if isinstance(each.op, Choose | AttendSparse)):
+        with _OnlyOn(META) as seen:
+            each.fused(values)
+        taken[type(each.op)] = max(seen.made_bytes, taken.get(type(each.op), 0))
+    planned = sparse_kernel_bytes(request.program, rows, context, "bf16")
+    assert planned / 3 < sum(taken.values()) <= planned
 
 
 @pytest.mark.parametrize(
@@ -230,6 +327,56 @@ def test_a_faulty_kernel_is_dropped_at_load(case, owner, function, name, fault, 
     assert name not in backend.fast_paths
     assert "Triton norms" in backend.fast_paths
     assert_allclose(logits_of(backend, TOKENS[:3], 2), model.logits(TOKENS[:3]), atol=1e-3)
+
+
+def _first_entries(op, queries, weights, memory, rows):
+    """Right until there is more to choose from than a list holds."""
+    items = torch.arange(op.count, device=DEVICE)
+    return items.where(items < (rows[:, :1] + 1) // memory.form.stride, -1)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("kind", "owner", "function", "faulty"),
+    [
+        (Average, pooling, "average", lambda sound, *each: sound(*each).roll(1, 1)),
+        (Remember, memories, "remember", lambda sound, *each: sound(*each[:-1], None)),
+        (Choose, indexing, "choose", lambda sound, *each: _first_entries(*each)),
+        (
+            AttendSparse,
+            sparse,
+            "attend",
+            lambda sound, op, *each: sound(dataclasses.replace(op, scale=1.0), *each),
+        ),
+    ],
+    ids=lambda each: getattr(each, "__name__", "").rpartition(".")[2],
+)
+def test_a_faulty_sparse_kernel_is_dropped_at_load(kind, owner, function, faulty, monkeypatch):
+    changes = SPARSE["deepseek_v4"] | {"index_topk": 12}
+    model, monitor = tiny_model("deepseek_v4", **changes), Recorder()
+    monkeypatch.setattr(kernel_check, "TRIAL_ROWS", ())
+    backend = load(model, batch=2, context=128, **ON_KERNELS)
+    monkeypatch.setattr(kernel_check, "TRIAL_ROWS", (2,))
+    operations = [each for each in backend.model.loaded if isinstance(each.op, kind)]
+    with torch.inference_mode():
+        kernel_check.drop_faulty_kernels(backend.model, backend.plan, operations, monitor)
+        assert not monitor.warnings
+        monkeypatch.setattr(owner, function, partial(faulty, getattr(owner, function)))
+        kernel_check.drop_faulty_kernels(backend.model, backend.plan, operations, monitor)
+    assert [f"{SPARSE_KERNELS} disagree" in each for each in monitor.warnings] == [True]
+    assert SPARSE_KERNELS not in backend.fast_paths
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("kernels_on", "unchecked")
+def test_plain_sparse_attention_carries_on_where_its_kernels_left_off():
+    model, tokens = tiny_model("deepseek_v4", **SPARSE["deepseek_v4"]), TOKENS[:12]
+    backend = load(model, **ON_KERNELS)
+    sequence = SoloSequence(backend)
+    sequence.forward(tokens[:6])
+    backend.model.drop(backend.model.kernels)
+    found = sequence.forward(tokens[6:], logits_at=range(6)).logits
+    assert_allclose(found, model.logits(tokens)[6:], atol=1e-3)
 
 
 @pytest.mark.usefixtures("kernels_on", "unchecked")

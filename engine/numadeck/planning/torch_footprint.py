@@ -6,6 +6,7 @@ from typing import Literal
 from numadeck.architectures.operations import Attend, Embed, PagedCache, ProjectHeads, RouteExperts
 from numadeck.architectures.program import Program
 from numadeck.architectures.recurrent import Average, Convolve, Recurrent
+from numadeck.architectures.sparse import AttendSparse, Choose
 from numadeck.architectures.weights import Weight
 from numadeck.formats import FORMATS, row_bytes
 from numadeck.hardware.devices import ResolvedDevice
@@ -18,6 +19,9 @@ from numadeck.settings import Dtype, Format, KvFormat, Settings
 INT4_ROWS, INT4_COLUMNS = 32, 128
 FOUR_BIT_FORMATS = tuple(name for name, format in FORMATS.items() if format.bits == 4)
 MOST_SCORES = 1 << 24  # That attention to chosen entries works out at a time.
+# A step of few rows is cut into so many programs, to occupy every multiprocessor of a GPU. At most
+# so many share one softmax, and each leaves at most so many sums.
+PROGRAMS, MOST_SPLITS, _SPLIT_SUMS = 256, 32, 16 * (256 + 1)
 _PAD = 32
 _PACKED_FORMATS = ("q8_0", "q8align", "q4_0", "q4_1", "q4_k")
 _SUPER_BLOCK_BYTES = {"q4_k": 148}  # Its 6-bit scales are held as whole bytes.
@@ -163,10 +167,29 @@ def scratch_bytes(program: Program, batch: int, context: int, device: ResolvedDe
         values += recalled + 6 * min(MOST_SCORES, 64 * batch * entries)
     largest = max((weight.rows * weight.columns for weight in matrices), default=0)
     unpacked = 3 * 4 * min(2 * largest, unpack_limit(device.kind))
-    return values * FORMATS[device.dtype].block_bytes + unpacked
+    sparse = sparse_kernel_bytes(program, batch, context, device.dtype) if device.has_kernels else 0
+    return values * FORMATS[device.dtype].block_bytes + unpacked + sparse
+
+
+def sparse_kernel_bytes(program: Program, batch: int, context: int, dtype: Dtype) -> int:
+    """The plain operations need their room as well: they run at load, and if a kernel fails."""
+    size, choosing, attending = FORMATS[dtype].block_bytes, 0, 0
+    for op in program.operations:
+        if isinstance(op, Choose):
+            row = (op.heads if op.block else 1) * round_up(context, PAGE) // (op.block or 1)
+            scores = min(batch * row, max(MOST_SCORES, row))
+            own = batch * (size * program.buffers[op.query] + 8 * op.target_width)
+            choosing = max(choosing, own + 4 * scores)
+        elif isinstance(op, AttendSparse):
+            results = (1 + op.rotates_back) * op.heads * op.value_width
+            sums = batch * op.heads * MOST_SPLITS * (op.value_width + 1)
+            own = batch * size * (program.buffers[op.query] + results)
+            attending = max(attending, own + 4 * min(sums, 2 * PROGRAMS * _SPLIT_SUMS))
+    return choosing + attending
 
 
 def _routed_values(op: RouteExperts) -> int:
+    """The kernels need one of the three outputs, which leaves room for act-order's inputs."""
     return op.routing.top_k * (2 * op.up.weight.rows + 3 * op.down.weight.rows)
 
 

@@ -1,7 +1,7 @@
 """An operation on the Triton kernels, which stands in for plain steps that share its weights."""
 
 import importlib
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import ClassVar
 
 from torch import Tensor
@@ -28,6 +28,8 @@ def can_import_kernels(monitor: Monitor) -> bool:
 
 class Fused(Operation):
     kernel: ClassVar[str]  # Its name in warnings, under which it is dropped with its like.
+    # What decides its kernels but does not show in its operation. Each kind is checked at load.
+    variant: Hashable = None
 
     def __init__(
         self, reads: Sequence[str], writes: tuple[str, ...], tables: Tables | None = None

@@ -8,8 +8,10 @@ from torch import Tensor
 
 from numadeck.architectures.operations import RouteExperts
 from numadeck.architectures.program import parts_in, weights_in
+from numadeck.architectures.sparse import Choose
 from numadeck.backends.batch import Batch
 from numadeck.backends.solo import trial_batch
+from numadeck.backends.torch import sparse_trials
 from numadeck.backends.torch.assembly import Loaded
 from numadeck.backends.torch.experts import listing_of
 from numadeck.backends.torch.fast_paths import first_line
@@ -33,17 +35,18 @@ def drop_faulty_kernels(
     """Layers that are alike share their compiled kernels, so the first stands for all."""
     formats = {each.name: each.format for each in plan.weights}
     kinds: dict[object, Loaded] = {}
-    for each in (each for each in operations if each.fused):
+    for each in operations:
+        if each.fused is None:
+            continue
         weights = tuple((own.shape, formats.get(own.name)) for own in weights_in(each.op))
         numbers = (*parts_in(each.op, int), *parts_in(each.op, float))
-        kinds.setdefault(
-            (type(each.op), getattr(each.op, "activation", ""), weights, numbers), each
-        )
-    batches = list(_batches(model, plan))
+        manner = getattr(each.op, "activation", ""), each.fused.variant
+        kinds.setdefault((type(each.op), manner, weights, numbers), each)
     for done, each in enumerate(kinds.values()):
         assert each.fused is not None
         monitor.check()
         monitor.progress("Compiling", done, len(kinds), "steps")
+        batches = _batches(model, plan, sparse_trials.depth(each))
         errors = (_error(model, each, batch) for batch in batches)
         _drop_if_faulty(model, each.fused.kernel, errors, monitor)
     monitor.progress("Compiling", len(kinds), len(kinds), "steps")
@@ -67,10 +70,11 @@ def _drop_if_faulty(model: Network, name: str, errors: Iterable[float], monitor:
         model.drop([name])
 
 
-def _batches(model: Network, plan: LoadPlan) -> Iterator[Batch]:
-    position = 0
-    for turn, wanted in enumerate(TRIAL_ROWS):
-        count = min(wanted, plan.batch)
+def _batches(model: Network, plan: LoadPlan, depth: int) -> Iterator[Batch]:
+    """The first ends at `depth`, if it is no longer than that and the context allows."""
+    sizes = [min(wanted, plan.batch) for wanted in TRIAL_ROWS]
+    position = max(0, min(depth - sum(sizes[:1]), plan.cache.context - sum(sizes)))
+    for turn, count in enumerate(sizes):
         is_new = position + count > plan.cache.context or not model.program.is_causal
         position = 0 if is_new else position
         yield trial_batch(model.program, plan, position, count, turn % 2)
@@ -96,6 +100,7 @@ def _error(model: Network, loaded: Loaded, batch: Batch) -> float:
     assert fused is not None
     inputs = model.prepare(batch, steps=[fused, *loaded.plain])
     start = inputs.values | _random_values(model, loaded, len(batch.inputs))
+    start |= sparse_trials.made_up_past(loaded, batch.spans[0], model.device, model.dtype)
     for steps in ([fused], loaded.plain):
         values = dict(start)
         for step in steps:
@@ -104,7 +109,11 @@ def _error(model: Network, loaded: Loaded, batch: Batch) -> float:
             (values, [each.reshape(1, -1).clone() for each in fused.kept(batch.spans[0])])
         )
     (fast, fast_state), (plain, plain_state) = results
-    errors = torch.stack([_row_errors(fast[name], plain[name]) for name in fused.writes]).amax(0)
+    if isinstance(op := loaded.op, Choose):
+        return sparse_trials.choice_error(op, fast[op.target], plain[op.target])
+    rows = sparse_trials.telling_rows(loaded, batch.spans[0])
+    by_target = [_row_errors(fast[name][rows], plain[name][rows]) for name in fused.writes]
+    errors = torch.stack(by_target or [torch.zeros(1, device=model.device)]).amax(0)
     if isinstance(loaded.op, RouteExperts):
         # Rounding may settle a close call differently, but not often.
         ours, theirs = (each[listing_of(loaded.op)].sort(1).values for each in (fast, plain))

@@ -5,7 +5,9 @@ from dataclasses import replace
 from functools import partial
 from typing import TypeVar
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from numadeck.architectures.operations import RouteExperts
@@ -73,6 +75,8 @@ class Loader:
         self.fast_paths = self._checked_fast_paths()
         self._stacks: dict[Weight, Stacks] = {}  # By the experts' `up`.
         self.matrices: dict[tuple[Part, ...], Matrix] = {}
+        # Of act-order stacks: for each matrix in turn, the input that each column belongs to.
+        self.orders: dict[tuple[Weight, ...], Tensor] = {}
         self._vectors: dict[Weight, Tensor] = {}
         self._total = sum(sum(self._plans[w.name].shard_bytes) for w in program.weights)
         self._done = 0.0
@@ -105,7 +109,10 @@ class Loader:
             stored = self._storage[parts[0][0]]
             is_plain = FORMATS[stored.format].is_plain
             load = self._planar if stored.is_planar else self._plain if is_plain else self._packed
-            self._keep(key, load(key, stored))
+            matrix = load(key, stored)
+            if order := self._rows.input_order(parts[0]):
+                matrix = ReorderedMatrix(matrix, torch.tensor(order, device=self.device))
+            self.matrices[key] = matrix
         return self.matrices[key]
 
     def stacks(self, op: RouteExperts) -> Stacks:
@@ -116,13 +123,17 @@ class Loader:
         up = op.up.weight
         if up not in self._stacks and self._storage[up].is_planar:
             *wide, down = op.stacks
-            is_alike = len({self._storage[each] for each in wide}) == 1
+            orders = {each: self._input_orders(each) for each in op.stacks}
+            is_alike = all(
+                self._storage[each] == self._storage[up]
+                and np.array_equal(orders[each], orders[up])
+                for each in wide
+            )
             groups = [tuple(wide)] if is_alike else [(each,) for each in wide]
-            self._stacks[up] = {group: self._stack(group) for group in (*groups, (down,))}
+            self._stacks[up] = {
+                each: self._stack(each, orders[each[0]]) for each in (*groups, (down,))
+            }
         return self._stacks.get(up, {})
-
-    def reorders_inputs(self, op: RouteExperts) -> bool:
-        return any(self._rows.input_order((w, at)) for w in op.stacks for at in range(op.count))
 
     def readable(self, weight: Weight) -> ReadableMatrix:
         """An embedding, or a whole stack of heads."""
@@ -136,16 +147,26 @@ class Loader:
         wanted = (FUSED_ATTENTION, *on_cpu, FUSED_NORM, *kernels)
         return checked_fast_paths(wanted, self.device, self.dtype, self._monitor)
 
-    def _keep(self, parts: tuple[Part, ...], matrix: Matrix) -> None:
-        if order := self._rows.input_order(parts[0]):
-            matrix = ReorderedMatrix(matrix, torch.tensor(order, device=self.device))
-        self.matrices[parts] = matrix
+    def _input_orders(self, weight: Weight) -> NDArray[np.int32]:
+        """[matrices, columns], or no rows if all have the natural order."""
+        orders = np.empty((0, weight.columns), np.int32)
+        for item in range(weight.count):
+            if order := self._rows.input_order((weight, item)):
+                if not len(orders):
+                    orders = np.tile(np.arange(weight.columns, dtype=np.int32), (weight.count, 1))
+                orders[item] = order
+        return orders
 
-    def _stack(self, weights: tuple[Weight, ...]) -> PlanarMatrix:
+    def _stack(self, weights: tuple[Weight, ...], orders: NDArray[np.int32]) -> PlanarMatrix:
         parts, rows = [(w, item) for w in weights for item in range(w.count)], weights[0].rows
         stack = self._planar(parts, self._storage[weights[0]])
+        if len(orders):
+            self.orders[weights] = torch.from_numpy(orders).to(self.device)
         for at, part in enumerate(parts):
-            self._keep((part,), stack.narrowed(slice(at * rows, (at + 1) * rows)))
+            own: Matrix = stack.narrowed(slice(at * rows, (at + 1) * rows))
+            if len(orders):
+                own = ReorderedMatrix(own, self.orders[weights][part[1]])
+            self.matrices[(part,)] = own
         return stack
 
     def _planar(self, parts: Sequence[Part], stored: Storage) -> PlanarMatrix:

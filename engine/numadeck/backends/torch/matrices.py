@@ -162,18 +162,18 @@ class ReorderedMatrix(ReadableMatrix):
 
     def __init__(self, stored: Matrix, order: Tensor) -> None:
         self.columns = stored.columns
-        self._stored = stored
-        self._order = order
+        self.stored = stored
+        self.order = order
 
     def tensors(self) -> tuple[Tensor, ...]:
-        return (*self._stored.tensors(), self._order)
+        return (*self.stored.tensors(), self.order)
 
     def read(self, rows: slice | Tensor, dtype: torch.dtype) -> Tensor:
-        assert isinstance(self._stored, ReadableMatrix)
-        return self._stored.read(rows, dtype)[:, self._order.argsort()]
+        assert isinstance(self.stored, ReadableMatrix)
+        return self.stored.read(rows, dtype)[:, self.order.argsort()]
 
     def multiply(self, inputs: Tensor) -> Tensor:
-        return self._stored.multiply(inputs[:, self._order])
+        return self.stored.multiply(inputs[:, self.order])
 
 
 @cache

@@ -16,7 +16,7 @@ from numadeck.planning.plan import CachePlan
 
 # Tokens that one set of matrix products takes. With a decay for each channel they cost far more.
 _CHUNK, _CHUNK_BY_CHANNEL = 64, 8
-_NOTHING = -1e30  # The logit of a row that is not there.
+NOTHING = -1e30  # The logit of a row that is not there.
 
 
 class Slots:
@@ -151,10 +151,10 @@ class Average(Spanwise):
         self._op = op
         self.bias = loader.vector(op.bias).view(op.size, -1) if op.bias else None
         # The run under way, and with overlaps the first half of the run before it.
-        self._slots = Slots(2, op.width * (3 if op.overlaps else 1))
+        self.slots = Slots(2, op.width * (3 if op.overlaps else 1))
 
     def allocate(self, cache: CachePlan, device: torch.device) -> None:
-        self._slots.allocate(cache, device)
+        self.slots.allocate(cache, device)
 
     def _run_span(self, values: Values, span: Span, angles: Angles) -> Tensor:
         op, source, turn = self._op, values[self._op.source], span.position % self._op.size
@@ -163,12 +163,12 @@ class Average(Spanwise):
         places = torch.arange(turn, turn + count, device=source.device)
         if self.bias is not None:
             logits = logits + self.bias[places % op.size]
-        kept = self._slots.read(span)
+        kept = self.slots.read(span)
         # The last run is always the one under way, even if it is still empty.
         rows = source.new_zeros(
             (turn + count) // op.size + 1, op.size, 2, wide, dtype=torch.float32
         )
-        rows[:, :, 1] = _NOTHING
+        rows[:, :, 1] = NOTHING
         rows.view(-1, 2, wide)[turn : turn + count] = torch.stack((source.float(), logits), 1)
         if turn:
             rows[0, 0] = kept[:, :wide]
@@ -177,11 +177,11 @@ class Average(Spanwise):
         if op.overlaps:
             first = kept[:, wide:].clone()
             if span.position < op.size:
-                first[1] = _NOTHING
+                first[1] = NOTHING
             earlier = torch.cat((first[None], pools[:-1, :, : op.width]))
             results = _pooled(torch.stack((earlier, pools[:, :, op.width :]), 1))
             state = torch.cat((state, earlier[-1]), 1)
-        self._slots.write(span, state)
+        self.slots.write(span, state)
         return results[places // op.size, 0].to(source.dtype)
 
 

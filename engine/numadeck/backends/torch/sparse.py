@@ -26,11 +26,11 @@ class Heads:
         self, count: int, norm: Norm | None, rotation: Rotation | None, loader: Loader
     ) -> None:
         self._count, self._rotation = count, rotation
-        self._norm = optional_norm(norm, loader)
+        self.norm = optional_norm(norm, loader)
 
     def __call__(self, rows: Tensor, angles: Angles, *, are_queries: bool) -> Tensor:
         """[rows, heads, width]"""
-        heads = normed_heads(torch.unflatten(rows, 1, (self._count, -1)), self._norm)
+        heads = normed_heads(torch.unflatten(rows, 1, (self._count, -1)), self.norm)
         return self.rotated(heads, angles, are_queries=are_queries)
 
     def rotated(self, heads: Tensor, angles: Angles, *, are_queries: bool, sign: int = 1) -> Tensor:
@@ -48,20 +48,31 @@ class Remember(Spanwise):
         super().__init__((op.key, op.value), None)
         self.pool, self.stride, self.window = pool, op.cache.stride or 1, op.cache.window
         self.planes: list[Tensor] = []
-        self._op, self._format, self._device = op, format, loader.device
-        self._keys = Heads(op.cache.kv_heads, op.key_norm, op.rotation, loader)
+        self.cache, self.format = op.cache, format
+        self._op, self._device = op, loader.device
+        self.keys = Heads(op.cache.kv_heads, op.key_norm, op.rotation, loader)
 
     def allocate(self, cache: CachePlan, device: torch.device) -> None:
-        self.planes = self._format.allocate(cache.pools[self.pool].pages, device)
+        self.planes = self.format.allocate(cache.pools[self.pool].pages, device)
 
     def recall(self, span: Span) -> tuple[Tensor, Tensor, Tensor]:
         """The entries that some input of the span sees, and their [kv heads, entries, width]."""
+        entries = self.seen(span)
+        return entries, *self.read(span, entries)
+
+    def seen(self, span: Span) -> Tensor:
         first = max(0, span.position + 1 - self.window) if self.window else 0
         end = span.position + len(span.inputs)
-        entries = torch.arange(-(-first // self.stride), end // self.stride, device=self._device)
+        return torch.arange(-(-first // self.stride), end // self.stride, device=self._device)
+
+    def made(self, span: Span) -> Tensor:
+        """The entries that the span completes."""
+        end = span.position + len(span.inputs)
+        return torch.arange(span.position // self.stride, end // self.stride, device=self._device)
+
+    def read(self, span: Span, entries: Tensor) -> tuple[Tensor, Tensor]:
         slots = self._slots(span, entries)
-        keys, values = self._format.decode([plane[0][:, slots] for plane in self.planes])
-        return entries, keys, values
+        return self.format.decode([plane[0][:, slots] for plane in self.planes])
 
     def sees(self, span: Span, entries: Tensor) -> Tensor:
         """[inputs, entries]"""
@@ -71,13 +82,16 @@ class Remember(Spanwise):
 
     def _run_span(self, values: Values, span: Span, angles: Angles) -> None:
         op, rows = self._op, slice(-(span.position + 1) % self.stride, None, self.stride)
-        keys = self._keys(values[op.key], angles, are_queries=False)[rows]
+        keys = self.keys(values[op.key], angles, are_queries=False)[rows]
         cached = (
             torch.unflatten(values[op.value][rows], 1, (keys.shape[1], -1)) if op.value else None
         )
-        first = span.position // self.stride
-        slots = self._slots(span, torch.arange(first, first + len(keys), device=self._device))
-        for plane, field in zip(self.planes, self._format.encode(keys, cached), strict=True):
+        self.write(span, self.made(span), keys, cached)
+
+    def write(self, span: Span, entries: Tensor, keys: Tensor, cached: Tensor | None) -> None:
+        """From [entries, kv heads, width]."""
+        slots = self._slots(span, entries)
+        for plane, field in zip(self.planes, self.format.encode(keys, cached), strict=True):
             plane[0].index_copy_(1, slots, field.transpose(0, 1))
 
     def _slots(self, span: Span, entries: Tensor) -> Tensor:
@@ -88,13 +102,13 @@ class Remember(Spanwise):
 class Choose(Spanwise):
     def __init__(self, op: spec.Choose, memories: Mapping[str, Remember], loader: Loader) -> None:
         super().__init__((op.query, op.weights), op.target)
-        self._op, self._memory = op, memories[op.memory]
-        self._queries = Heads(op.heads, op.query_norm, op.rotation, loader)
+        self._op, self.memory = op, memories[op.memory]
+        self.queries = Heads(op.heads, op.query_norm, op.rotation, loader)
 
     def _run_span(self, values: Values, span: Span, angles: Angles) -> Tensor:
-        op, memory = self._op, self._memory
+        op, memory = self._op, self.memory
         entries, keys, _ = memory.recall(span)
-        queries = self._queries(values[op.query], angles, are_queries=True).float()
+        queries = self.queries(values[op.query], angles, are_queries=True).float()
         weights = values[op.weights].float() if op.weights else torch.ones_like(queries[..., 0])
         size = max(1, MOST_SCORES // (op.heads * max(1, len(entries))))
         made = _ends(span, queries.device) // memory.stride
@@ -127,24 +141,24 @@ class AttendSparse(Spanwise):
     ) -> None:
         super().__init__((op.query, *(recall.chosen for recall in op.recalls)), op.target)
         self._op = op
-        self._memories = [memories[recall.memory] for recall in op.recalls]
-        self._queries = Heads(op.heads, op.query_norm, op.rotation, loader)
-        self._sinks = loader.vector(op.sinks) if op.sinks else None
+        self.memories = [memories[recall.memory] for recall in op.recalls]
+        self.queries = Heads(op.heads, op.query_norm, op.rotation, loader)
+        self.sinks = loader.vector(op.sinks) if op.sinks else None
 
     def _run_span(self, values: Values, span: Span, angles: Angles) -> Tensor:
         op = self._op
-        sources = zip(op.recalls, self._memories, strict=True)
+        sources = zip(op.recalls, self.memories, strict=True)
         found = zip(*(_recalled(*source, values, span) for source in sources), strict=True)
         keys, cached, sees = (
             torch.cat(each, axis) for each, axis in zip(found, (1, 1, 2), strict=True)
         )
-        queries = self._queries(values[op.query], angles, are_queries=True)
+        queries = self.queries(values[op.query], angles, are_queries=True)
         size = max(1, MOST_SCORES // (op.heads * max(1, keys.shape[1])))
         parts = zip(torch.split(queries, size), torch.split(sees, size), strict=True)
         cached = cached[..., : op.value_width]
         result = torch.cat([self._attend(keys, cached, *each) for each in parts])
         if op.rotates_back:
-            result = self._queries.rotated(result, angles, are_queries=False, sign=-1)
+            result = self.queries.rotated(result, angles, are_queries=False, sign=-1)
         return result.flatten(1)
 
     def _attend(self, keys: Tensor, cached: Tensor, queries: Tensor, sees: Tensor) -> Tensor:
@@ -153,8 +167,8 @@ class AttendSparse(Spanwise):
         scores = scores.masked_fill(~sees.unsqueeze(2), -torch.inf).flatten(1, 2)
         # One more score takes the sink's share, or all of it from a query that sees nothing.
         scores = functional.pad(scores, (0, 1), value=-1e30)
-        if self._sinks is not None:
-            scores[..., -1] = self._sinks
+        if self.sinks is not None:
+            scores[..., -1] = self.sinks
         weights = torch.unflatten(scores.softmax(2)[..., :-1], 1, (len(keys), -1))
         return torch.einsum("rhge,hew->rhgw", weights.to(cached.dtype), cached).flatten(1, 2)
 

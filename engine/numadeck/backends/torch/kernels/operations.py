@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from numadeck.architectures import operations as spec
-from numadeck.architectures import recurrent
+from numadeck.architectures import recurrent, sparse
 from numadeck.architectures.program import Operation as AnyOperation
 from numadeck.backends.batch import Span
 from numadeck.backends.torch import operations as plain
@@ -17,7 +17,13 @@ from numadeck.backends.torch.attention import Attention
 from numadeck.backends.torch.experts import RouteExperts
 from numadeck.backends.torch.fused import PRODUCTS, Fused
 from numadeck.backends.torch.heads import PrepareHeads
-from numadeck.backends.torch.kernels import attention, products, recurrence, routing
+from numadeck.backends.torch.kernels import (
+    attention,
+    products,
+    recurrence,
+    routing,
+    sparse_operations,
+)
 from numadeck.backends.torch.kernels.products import Stack, multiply
 from numadeck.backends.torch.kernels.rows import Ending, end, normalize
 from numadeck.backends.torch.layers import ACTIVATIONS
@@ -137,12 +143,14 @@ class Experts(Fused):
         self._stacks = []
         for weights, matrix in loader.stacks(op).items():
             biases = [loader.vector(bias) for each in weights if (bias := linears[each].bias)]
-            self._stacks.append((matrix, torch.cat(biases) if biases else None))
+            bias_table = torch.cat(biases) if biases else None
+            self._stacks.append((matrix, bias_table, loader.orders.get(weights)))
+        self.variant = self._reorders = tuple(orders is not None for *_, orders in self._stacks)
 
     def __call__(self, values: Values) -> None:
         op, twin = self._op, self._twin
         x, norm = values[op.source], twin.norm
-        if norm and len(x) > 1:
+        if norm and (len(x) > 1 or any(self._reorders)):
             x, norm = normalize(x, norm), None
         if isinstance(twin.router, str):
             logits = values[twin.router]
@@ -156,8 +164,10 @@ class Experts(Fused):
         grouping = routing.group(chosen, op.count) if len(x) > _LONE_TOKENS else None
 
         def product(inputs: Tensor, at: int, ending: Ending) -> Tensor:
-            (matrix, bias), is_first = self._stacks[at], inputs is x
+            (matrix, bias, orders), is_first = self._stacks[at], inputs is x
             stack = Stack(op.count, chosen, op.routing.top_k if is_first else 1)
+            if orders is not None:
+                inputs, stack = products.reordered(inputs, orders, stack), stack._replace(fan=1)
             arguments = inputs, matrix, ending._replace(bias=bias), stack
             if grouping:
                 return products.multiply_together(*arguments, grouping)
@@ -251,6 +261,10 @@ _FUSED: dict[type, Any] = {
     spec.Attend: Attend,
     recurrent.Convolve: Convolve,
     recurrent.Recur: Recur,
+    recurrent.Average: sparse_operations.Average,
+    sparse.Remember: sparse_operations.Remember,
+    sparse.Choose: sparse_operations.Choose,
+    sparse.AttendSparse: sparse_operations.AttendSparse,
 }
 
 
@@ -260,7 +274,5 @@ def fuse(op: AnyOperation, twins: Sequence[object], loader: Loader) -> Fused | N
         case plain.Embed(table=matrix) | plain.ProjectHeads(stack=matrix):
             if not isinstance(matrix, PlanarMatrix):
                 return None
-    if isinstance(op, spec.RouteExperts) and loader.reorders_inputs(op):
-        return None
     fused: Fused | None = _FUSED[type(op)](op, *twins, loader) if type(op) in _FUSED else None
     return fused

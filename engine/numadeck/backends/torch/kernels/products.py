@@ -25,7 +25,7 @@ from numadeck.backends.torch.kernels.weights import (
     tile,
 )
 from numadeck.backends.torch.layers import Normalizer
-from numadeck.backends.torch.matrices import Matrix
+from numadeck.backends.torch.matrices import Matrix, ReorderedMatrix
 from numadeck.backends.torch.planes import PlanarMatrix
 from numadeck.planning.torch_footprint import unpack_limit
 
@@ -237,6 +237,27 @@ def _unpack(
     tl.store(out + place[:, None].to(tl.int64) * F.columns + column, values, is_real)
 
 
+@triton.jit(do_not_specialize=["stride"])
+def _reorder(
+    x: tl.tensor, stride: tl.tensor, out: tl.tensor, orders: tl.tensor, items: tl.tensor,
+    FAN: tl.constexpr, WIDTH: tl.constexpr, LANES: tl.constexpr,
+) -> None:  # fmt: skip
+    slot, lane = tl.program_id(0).to(tl.int64), tl.program_id(1) * LANES + tl.arange(0, LANES)
+    if items is not None:
+        orders += tl.load(items + slot).to(tl.int64) * WIDTH
+    source = tl.load(orders + lane, lane < WIDTH, 0)
+    tl.store(out + slot * WIDTH + lane, tl.load(x + slot // FAN * stride + source), lane < WIDTH)
+
+
+def reordered(x: Tensor, orders: Tensor, stack: Stack = ALONE) -> Tensor:
+    """Each slot's inputs, in the order of its act-order matrix's columns."""
+    x, out = by_rows(x), x.new_empty(len(x) * stack.fan, width := x.shape[1])
+    _reorder[len(out), triton.cdiv(width, _TILE_VALUES)](
+        x, x.stride(0), out, orders, stack.items, stack.fan, width, _TILE_VALUES, **OPTIONS
+    )
+    return out
+
+
 def multiply(
     x: Tensor,
     matrix: Matrix,
@@ -245,6 +266,9 @@ def multiply(
     dtype: torch.dtype | None = None,
 ) -> Tensor:
     """The ending of norm(x) times the transposed matrix, in `dtype` or that of `x`."""
+    if isinstance(matrix, ReorderedMatrix):
+        x = reordered(normalize(x, norm) if norm else x, matrix.order)
+        return multiply(x, matrix.stored, ending, None, dtype)
     if isinstance(matrix, PlanarMatrix) and len(x) == 1:
         return multiply_each(x, matrix, ending, ALONE, norm, dtype)
     x = normalize(x, norm) if norm else x
