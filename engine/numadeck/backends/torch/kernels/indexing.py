@@ -127,7 +127,8 @@ def _select(
             is_equal = (item < items) & (own == least)
             is_early = tl.cumsum(is_equal.to(tl.int32), 0) <= equals
             is_taken = (item < items) & (own > least) | is_equal & is_early
-            tl.store(out + taken + tl.cumsum(is_taken.to(tl.int32), 0) - 1, item, is_taken)
+            rank = taken + tl.cumsum(is_taken.to(tl.int32), 0) - 1
+            tl.store(out + rank, item, is_taken & (rank < COUNT))
             equals -= tl.sum(is_equal.to(tl.int32), 0)
             taken += tl.sum(is_taken.to(tl.int32), 0)
 
@@ -158,6 +159,6 @@ def choose(
             num_warps=8, num_stages=1, **OPTIONS,
         )  # fmt: skip
         _select[count, lists](
-            scores, rows[own], out[own], form, op.count, _LANES, num_warps=8, **OPTIONS
+            scores, rows[own], out[own], form, op.count, _LANES, num_warps=8, maxnreg=255, **OPTIONS
         )
     return out
