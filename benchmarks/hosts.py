@@ -47,14 +47,13 @@ def main() -> None:
     own = {"model": options.model, "device": "cpu", "quant": "q4_0", "context": 128}
     base = parse_settings({**own, "cache_tokens": 128 * _USERS})
     with ExitStack() as undo:
+        alone = undo.enter_context(closing(load_without_text(base, Monitor())))
         machines = {"hosts": options.hosts, "host_program": options.host_program}
         if not options.hosts:
             folder = Path(undo.enter_context(tempfile.TemporaryDirectory()))
             machines = undo.enter_context(Rack(folder).running()).settings
-        alone, spread = (
-            undo.enter_context(closing(load_without_text(each, Monitor())))
-            for each in (base, parse_settings(machines, base))
-        )
+        spread = load_without_text(parse_settings(machines, base), Monitor())
+        undo.callback(spread.close)
         print(json.dumps(compare(alone, spread, options.rounds, options.tokens), indent=2))
 
 

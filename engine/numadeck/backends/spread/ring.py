@@ -1,6 +1,8 @@
 """Each machine sends tensors to the next, through torch.distributed's gloo."""
 
+import os
 import re
+import sys
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -65,13 +67,13 @@ class Ring:
         self._before, self._after = (rank - 1) % size, (rank + 1) % size
         self._most_values = most_values
         self._store = _Store(tell, lambda key: directory.find(key, size, check))
-        with _explained():
+        self._receiver = threading.Thread(target=self._receive, name="numadeck-ring", daemon=True)
+        with _explained(), _starting_patient_threads():
             options = _Gloo._Options()
             options._devices = [_Gloo.create_device(hostname=address, lazy_init=False)]
             options._timeout, options._threads = _CONNECTING, 1
             self._group = _Gloo(self._store, rank, size, options)
-        self._receiver = threading.Thread(target=self._receive, name="numadeck-ring", daemon=True)
-        self._receiver.start()
+            self._receiver.start()
 
     def send(self, note: bytes, rows: Floats) -> None:
         self.sent += 1
@@ -127,6 +129,22 @@ class Ring:
         for work in [group.recv([each], self._before, tag) for tag, each in wanted if each.numel()]:
             work.wait(_FOREVER)
         return Arrival(note.numpy().tobytes(), rows.numpy(), time.perf_counter_ns())
+
+
+@contextmanager
+def _starting_patient_threads() -> Iterator[None]:
+    """They do not take a CPU from others as they wake.
+
+    gloo's thread spins while a sender holds its lock, for a whole time slice if it displaced that.
+    """
+    is_usual = sys.platform == "linux" and os.sched_getscheduler(0) == os.SCHED_OTHER
+    if is_usual:
+        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+    try:
+        yield
+    finally:
+        if is_usual:
+            os.sched_setscheduler(0, os.SCHED_OTHER, os.sched_param(0))
 
 
 @contextmanager
