@@ -13,7 +13,7 @@ from numadeck.runtime.runner import Runner
 from numadeck.runtime.starting import load_without_text
 from numadeck.settings.parser import parse_settings
 from numadeck.tuning.bench import run_bench
-from tests.hosts.rack import Rack
+from tests.hosts.rack import HOSTS, Rack
 
 _USERS = 8
 
@@ -41,17 +41,24 @@ def main() -> None:
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-1.7B-Instruct")
     parser.add_argument("--hosts", help="by default three network namespaces, which needs root")
     parser.add_argument("--host-program")
+    parser.add_argument(
+        "--core-each", action="store_true", help="one namespace on CPU 1, and this machine on CPU 0"
+    )
     parser.add_argument("--rounds", type=int, default=7)
     parser.add_argument("--tokens", type=int, default=32)
     options = parser.parse_args()
     own = {"model": options.model, "device": "cpu", "quant": "q4_0", "context": 128}
-    base = parse_settings({**own, "cache_tokens": 128 * _USERS})
+    base = parse_settings({**own, "cache_tokens": 128 * _USERS, "cpus": "0" * options.core_each})
     with ExitStack() as undo:
         alone = undo.enter_context(closing(load_without_text(base, Monitor())))
         machines = {"hosts": options.hosts, "host_program": options.host_program}
         if not options.hosts:
             folder = Path(undo.enter_context(tempfile.TemporaryDirectory()))
-            machines = undo.enter_context(Rack(folder).running()).settings
+            rack = undo.enter_context(Rack(folder).running())
+            machines = rack.settings
+            if options.core_each:
+                rack.install(HOSTS[0], "import os; os.sched_setaffinity(0, {1})")
+                machines["hosts"] = HOSTS[0]
         spread = load_without_text(parse_settings(machines, base), Monitor())
         undo.callback(spread.close)
         print(json.dumps(compare(alone, spread, options.rounds, options.tokens), indent=2))

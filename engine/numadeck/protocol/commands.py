@@ -266,9 +266,10 @@ class DescribeServer(Query, frozen=True):
 
 
 class DescribeHost(Command, frozen=True):
-    """`HostDescribed`, for planning another engine's model. It measures the machine once."""
+    """`HostDescribed`, for planning another engine's model."""
 
     settings: Settings
+    may_measure: bool
 
 
 class RunShare(Command, frozen=True):

@@ -226,7 +226,7 @@ class MachineDescribed(Result, frozen=True):
 
 
 class HostDescribed(Result, frozen=True):
-    machine: Machine
+    machine: Machine | None  # None if it has to be measured first.
     torch_version: str
 
 

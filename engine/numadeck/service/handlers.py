@@ -171,7 +171,7 @@ def _export(state: EngineState, job: Job, command: commands.Export) -> Result:
 
 
 def _describe_host(state: EngineState, job: Job, command: commands.DescribeHost) -> Result:
-    return describe_host(command.settings, job)
+    return describe_host(command, job)
 
 
 def _run_share(state: EngineState, job: Job, command: commands.RunShare) -> Result:

@@ -12,7 +12,7 @@ from numadeck.backends.spread.directory import Directory
 from numadeck.backends.spread.fingerprint import fetch_the_same
 from numadeck.backends.spread.passage import RingError
 from numadeck.backends.spread.station import Station
-from numadeck.backends.spread.survey import torch_release
+from numadeck.backends.spread.survey import known_speeds, torch_release
 from numadeck.errors import EngineError
 from numadeck.hardware.devices import resolve_device, with_other_gpus
 from numadeck.hardware.topology import read_topology
@@ -26,7 +26,6 @@ from numadeck.planning.plan import LoadPlan
 from numadeck.protocol import commands, events
 from numadeck.protocol.hosts import Headway
 from numadeck.service.job import Job
-from numadeck.settings import Settings
 from numadeck.tuning.probing import machine_speeds
 
 if TYPE_CHECKING:
@@ -35,10 +34,12 @@ if TYPE_CHECKING:
 _POLL_S = 0.1
 
 
-def describe_host(settings: Settings, job: Job) -> events.HostDescribed:
-    speeds = machine_speeds(settings, job)
-    device = with_other_gpus(resolve_device(settings), settings)
-    machine = Machine("", read_topology(), device, speeds, _own_address())
+def describe_host(command: commands.DescribeHost, job: Job) -> events.HostDescribed:
+    settings = command.settings
+    speeds = machine_speeds(settings, job) if command.may_measure else None
+    topology, device = read_topology(), with_other_gpus(resolve_device(settings), settings)
+    speeds = speeds or known_speeds(topology, device, settings)
+    machine = Machine("", topology, device, speeds, _own_address()) if speeds else None
     return events.HostDescribed(machine, torch_release())
 
 

@@ -3,16 +3,18 @@
 import importlib.metadata
 import threading
 import time
+from collections.abc import Iterator
 from contextlib import closing
+from typing import cast
 
 from msgspec.structs import replace
 
-from numadeck.backends.spread.hosts import Hosts
+from numadeck.backends.spread.hosts import Host, Hosts
 from numadeck.errors import EngineError
 from numadeck.hardware.devices import HOST, ResolvedDevice
 from numadeck.hardware.machine import Topology
 from numadeck.monitor import Monitor
-from numadeck.planning.estimate import speeds_key
+from numadeck.planning.estimate import MachineSpeeds, speeds_key
 from numadeck.planning.machines import Machine, settings_on
 from numadeck.protocol.commands import DescribeHost
 from numadeck.protocol.events import HostDescribed
@@ -33,15 +35,22 @@ def survey(
     while not _asking.acquire(timeout=_POLL_S):
         monitor.check()
     try:
-        speeds = stored_speeds(topology, device, settings.isa)
-        needed = {speeds_key(each.backend, each.name) for each in (*device.each, HOST)}
-        if speeds and speeds.beside and not needed <= speeds.beside.keys():
-            speeds = None
+        speeds = known_speeds(topology, device, settings)
         *hosts, last = found = _ask([*settings.hosts, *[""] * (speeds is None)], settings, monitor)
     finally:
         _asking.release()
     own = Machine("", topology, device, speeds or last.speeds)
     return tuple(map(_with_own_speeds, (*(found if speeds else hosts), own)))
+
+
+def known_speeds(
+    topology: Topology, device: ResolvedDevice, settings: Settings
+) -> MachineSpeeds | None:
+    """None until all that a share could run on has been measured."""
+    speeds = stored_speeds(topology, device, settings.isa)
+    needed = {speeds_key(each.backend, each.name) for each in (*device.each, HOST)}
+    is_whole = speeds and (device.kind == "cpu" or needed <= speeds.beside.keys())
+    return speeds if is_whole else None
 
 
 def forget_surveys() -> None:
@@ -60,13 +69,28 @@ def _ask(names: list[str], settings: Settings, monitor: Monitor) -> list[Machine
     if missing := [name for name in names if keys[name] not in known]:
         with closing(Hosts(missing, settings.host_program)) as hosts:
             hosts.start()
-            sent = hosts.send((host, DescribeHost(asked[host.name])) for host in hosts.each)
-            for name, answer in zip(missing, hosts.answers(sent, monitor), strict=True):
-                assert isinstance(answer, HostDescribed)
-                _require_same_torch(name, answer.torch_version)
-                found = time.monotonic() + _FRESH_S, replace(answer.machine, host=name)
+            for name, machine in _describe(hosts, asked, monitor):
+                found = time.monotonic() + _FRESH_S, replace(machine, host=name)
                 known[keys[name]] = _known[keys[name]] = found
     return [known[keys[name]][1] for name in names]
+
+
+def _describe(
+    hosts: Hosts, asked: dict[str, Settings], monitor: Monitor
+) -> Iterator[tuple[str, Machine]]:
+    """They are measured in turn, since virtual machines may share their cores or memory."""
+
+    def ask(some: list[Host], *, may_measure: bool) -> list[HostDescribed]:
+        sent = hosts.send((host, DescribeHost(asked[host.name], may_measure)) for host in some)
+        return cast(list[HostDescribed], hosts.answers(sent, monitor))
+
+    answers = dict(zip(hosts.each, ask(hosts.each, may_measure=False), strict=True))
+    for host, answer in answers.items():
+        _require_same_torch(host.name, answer.torch_version)
+    for host, answer in answers.items():
+        machine = answer.machine or ask([host], may_measure=True)[0].machine
+        assert machine is not None
+        yield host.name, machine
 
 
 def _about_devices(settings: Settings) -> Settings:
