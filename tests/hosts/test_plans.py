@@ -21,7 +21,6 @@ from numadeck.planning.machines import Machine
 from numadeck.planning.review import review_plan
 from numadeck.planning.spread_review import check_spread_fit
 from numadeck.planning.spreading import SpreadPlanner
-from numadeck.records.profiles import load_profile, save_profile
 from numadeck.settings.parser import parse_settings
 from tests.checkpoints.conftest import hub  # noqa: F401 (a fixture)
 from tests.checkpoints.samples import write_json
@@ -166,10 +165,8 @@ def test_layers_that_cannot_be_cut_so_are_refused():
         review("70b-dense", described("a", 256), described("", 256), host_layers="80")
 
 
-def test_hosts_are_kept_in_a_profile():
+def test_lists_are_read_as_people_type_them():
     settings = parse_settings({"hosts": "me@a:2222, [::1]", "host_layers": "3 4"})
-    save_profile("rack", settings)
-    assert load_profile("rack").settings == settings
     assert (settings.hosts, settings.host_layers) == (("me@a:2222", "[::1]"), (3, 4))
 
 

@@ -180,7 +180,12 @@ def test_exports(tmp_path):
 
 
 def test_a_profile_keeps_every_setting():
-    assert set(msgspec.to_builtins(EVERYTHING)) == set(Settings.__struct_fields__)
+    # These cannot be had together with calibration.
+    spread = Settings(hosts=("me@a:2222", "[::1]"), host_layers=(3, 4), host_program="~/n")
+    assert set(msgspec.to_builtins(EVERYTHING) | msgspec.to_builtins(spread)) == set(
+        Settings.__struct_fields__
+    )
+    assert profiles.load_profile(profiles.save_profile("Café 2", spread)).settings == spread
     path = profiles.save_profile("Café 2", EVERYTHING, "a machine")
     expected = profiles.Profile("Café 2", EVERYTHING, "a machine")
     assert profiles.load_profile("café 2") == profiles.load_profile(path) == expected
