@@ -31,6 +31,10 @@ from tests.support.tiny_cases import CASES, ENCODER_CASES, sampled
 from tests.support.tiny_models import tiny_model, tiny_tokens
 
 ROOM = {"context": 400, "cache_tokens": 4 * PAGE, "batch": 48}
+# All four of its usual layers share two caches, so nothing could be cut.
+DEEPER = {
+    "gemma4": {"num_hidden_layers": 6, "layer_types": ["sliding_attention", "full_attention"] * 3}
+}
 PUBLIC = {"device": "cpu", "quant": "fp32", "threads": 1, "context": 192}
 
 
@@ -42,7 +46,8 @@ def no_network(monkeypatch):
 
 @pytest.mark.parametrize("case", sampled(CASES))
 def test_every_family_keeps_every_bit(case):
-    path, choices = tiny_model(case).path, {"quant": "q8_0", "batch": 10, **ONE_SHARD}
+    path = tiny_model(case, **DEEPER.get(case, {})).path
+    choices = {"quant": "q8_0", "batch": 10, **ONE_SHARD}
     with load_backend(path, **choices) as whole, load_spread(path, **choices) as spread:
         assert len(spread.plan.shares) > 1
         assert_array_equal(logits_of(spread), logits_of(whole))
