@@ -163,5 +163,5 @@ class LoadPlan(msgspec.Struct, frozen=True):
     @property
     def abilities(self) -> Abilities:
         if self.shares:
-            return msgspec.structs.replace(self.own.abilities, exports=False)
+            return self.own.abilities
         return TOGETHER if self.parts and self.placed_part else ABILITIES[self.backend]

@@ -71,7 +71,7 @@ class Dashboard(QWidget):
         used = [each for each in sample.devices if each.allocated_bytes]
         plan = self._state.model.preview.review.plan if self._state.model else None
         if sample.hosts:
-            hosted = sum(e.resident_bytes + sum(e.device_bytes.values()) for e in sample.hosts)
+            hosted = sum(each.total_bytes for each in sample.hosts)
             here = sample.resident_bytes + sum(each.allocated_bytes for each in used)
             return format_bytes(here + hosted), counted(len(sample.hosts) + 1, "machine")
         if used and plan and plan.parts:

@@ -87,7 +87,7 @@ class Telemetry:
     def _add_memory(self, sample: Sample, time_s: float) -> bool:
         reserved = {each.name: each.reserved_bytes for each in sample.devices}
         loads = (each.utilization for each in sample.devices if each.utilization is not None)
-        hosts = {e.host: e.resident_bytes + sum(e.device_bytes.values()) for e in sample.hosts}
+        hosts = {each.host: each.total_bytes for each in sample.hosts}
         point = MemoryPoint(time_s, sample.node_bytes, reserved, max(loads, default=None), hosts)
         # A level stretch needs only its two ends.
         is_level = len(self.memory) > 1 and all(

@@ -89,7 +89,7 @@ def _card(place: int, share: Share, machine: Machine, state: State) -> Card:
     if proof and proof.measured:
         resident = proof.weights.placed_share
         weights += f", {resident:.0%} in place"
-    threads = sum(len(shard.cpus) for shard in placed.shards) if placed else 0
+    threads = sum(placed.threads) if placed else 0
     times = state.host_times.get(share.host)
     layers = f"layers {share.start}–{share.stop - 1}"
     if share.stop - share.start < 2:

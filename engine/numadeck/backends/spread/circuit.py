@@ -54,11 +54,8 @@ class Circuit:
     def open(self, monitor: Monitor) -> Monitor:
         """The hosts go on loading. The monitor that is returned passes on what they say."""
         request, hosts = self._request, self._hosts
-        program, shares, attentive = (
-            request.program,
-            request.plan.shares,
-            _Attentive(monitor, hosts),
-        )
+        program, shares = request.program, request.plan.shares
+        attentive = _Attentive(monitor, hosts)
         hosts.start()
         orders = []
         for rank, (host, share) in enumerate(zip(hosts.each, shares, strict=False)):
@@ -70,7 +67,7 @@ class Circuit:
         self._loading = hosts.send(orders)
         # gloo cannot be interrupted while it connects, and tries for long.
         threading.Thread(target=self._join, name="numadeck-joining", daemon=True).start()
-        while not (self._ring and all(host.has_started for host in hosts.each)):
+        while not self._joined_ring():
             hosts.attend(monitor, _POLL_S)
         return attentive
 
@@ -78,11 +75,8 @@ class Circuit:
         self._hosts.answers(self._loading, monitor)
         forget_surveys()
 
-    def check(self) -> None:
-        self._hosts.check()
-
     def send(self, note: bytes, step_bytes: int) -> None:
-        self.check()
+        self._hosts.check()
         assert self._ring is not None
         self._step_bytes.append(step_bytes)
         try:
@@ -92,7 +86,7 @@ class Circuit:
 
     def receive(self) -> Arrival | None:
         """None if nothing comes within a moment."""
-        self.check()
+        self._hosts.check()
         assert self._ring is not None
         try:
             arrival = self._ring.arrivals.get(timeout=_POLL_S)
@@ -138,6 +132,10 @@ class Circuit:
         except NumadeckError:  # It was given up meanwhile.
             self._end()
 
+    def _joined_ring(self) -> Ring | None:
+        """The ring, once every machine is in it."""
+        return self._ring if all(host.has_started for host in self._hosts.each) else None
+
     def _unjoined(self) -> str:
         pairs = list(zip(self._hosts.each, self._request.machines, strict=False))
         late = [(host, machine) for host, machine in pairs if not host.has_started] or pairs
@@ -166,8 +164,7 @@ class Circuit:
             self._hosts.send((host, commands.Introduce(key, value)) for host in others)
 
     def _symptoms(self) -> Iterator[Symptom]:
-        ring = self._ring
-        if not (ring and all(host.has_started for host in self._hosts.each)):
+        if not (ring := self._joined_ring()):
             if len(self._directory) > len(self._hosts.each):
                 yield Symptom(f"{self._unjoined()}.", None, _JOINING_S)
             return

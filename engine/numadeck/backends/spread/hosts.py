@@ -13,7 +13,7 @@ from numadeck.protocol.client import EngineClient
 from numadeck.protocol.commands import Command
 from numadeck.protocol.remote import connect, parse_remote
 
-RECONNECT = "Check that machine and the network, then reconnect: load the model again."
+_RECONNECT = "Check that machine and the network, then reconnect: load the model again."
 _TICK_S = 0.25
 _POLL_S = 0.05
 _CONNECT_S = 8
@@ -150,7 +150,7 @@ class Hosts:
             seen = {each[:2]: seen.get(each[:2], 0) + 1 for each in symptoms}
             for each in symptoms:
                 if seen[each[:2]] * _TICK_S >= each.limit_s:
-                    self._fail(None, EngineError(each.cause, RECONNECT))
+                    self._fail(None, EngineError(each.cause, _RECONNECT))
         for host in self.each:
             host.client.hang_up()
         self._on_end()

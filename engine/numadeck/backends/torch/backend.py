@@ -62,9 +62,6 @@ class TorchBackend(LocalBackend):
         """The fused operations that passed their check and are in use."""
         return self.model.fast_paths + ("CUDA graphs",) * bool(self._graphs or self._replays)
 
-    def check_open(self) -> None:
-        _ = self.model
-
     @contextmanager
     def adopt_thread(self) -> Iterator[None]:
         """torch keeps the thread count and the current device for each thread."""
