@@ -125,6 +125,22 @@ def test_a_throttled_listing_is_waited_out(hub):
     assert fetched() == DATA
 
 
+def test_a_mirror_that_lists_only_branches_gives_the_files(hub):
+    hub.faults["tree"] = [(404, {})]
+    assert fetched() == DATA
+
+
+def test_a_branch_that_moves_while_such_a_mirror_lists_it_is_refused(hub, monkeypatch):
+    hub.faults["tree"], describe = [(404, {})], hub.describe
+
+    def move_on(*arguments):
+        hub.commit = "b" * 40
+        return describe(*arguments)
+
+    monkeypatch.setattr(hub, "describe", move_on)
+    assert "changed as it was listed" in failure()
+
+
 def test_a_wait_that_the_hub_asks_for_is_shown_and_can_be_cancelled(hub, monkeypatch):
     monkeypatch.setattr(background, "SILENCE_SECONDS", 0.3)
     files = files_of()

@@ -50,18 +50,26 @@ def list_repo(
     """The commit that a revision names, and its files. Only the patient wait for a failing hub."""
 
     def request() -> Generator[tuple[str, Listing], None, None]:
-        from huggingface_hub import HfApi, RepoFile
+        from huggingface_hub.errors import HfHubHTTPError
 
-        commit = _resolve(repo, revision, RETRIES if patient else 0)
-        api = HfApi(_endpoint(), headers=_headers())
+        retries = RETRIES if patient else 0
+        commit = _resolve(repo, revision, retries)
+        try:
+            found = _files_at(repo, commit)
+        except HfHubHTTPError as error:
+            # Some mirrors list a branch, but not its commit.
+            if error.response.status_code != HTTPStatus.NOT_FOUND or revision == commit:
+                raise
+            found = _files_at(repo, revision)
+            if _resolve(repo, revision, retries) != commit:
+                raise CheckpointError(f"{repo} changed as it was listed.", "Try again.") from error
         files = {
             file.path: {
                 "size": file.size,
                 "blob_id": file.blob_id,
                 "lfs_sha256": _lfs_sha256(repo, commit, file),
             }
-            for file in api.list_repo_tree(repo, revision=commit, recursive=True)
-            if isinstance(file, RepoFile)
+            for file in found
         }
         yield commit, msgspec.convert({"files": files}, Listing)
 
@@ -115,6 +123,14 @@ def stream_range(
                 raise
             if failures > 1:
                 pause(RETRY_SECONDS, monitor)
+
+
+def _files_at(repo: str, revision: str) -> list["RepoFile"]:
+    from huggingface_hub import HfApi, RepoFile
+
+    api = HfApi(_endpoint(), headers=_headers())
+    entries = api.list_repo_tree(repo, revision=revision, recursive=True)
+    return [each for each in entries if isinstance(each, RepoFile)]
 
 
 def _resolve(repo: str, revision: str, retries: int) -> str:
