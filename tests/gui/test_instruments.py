@@ -22,8 +22,9 @@ def test_trace_loads_draws_zooms_and_exports(launch, tiny, tmp_path):
     report, timeline = trace.report, trace.timeline
     assert (app.messages(), report.depth) == ([], 130)
     assert trace.findings.itemAt(0).widget().text() == report.findings[0].cause
-    assert [row.name for row in timeline.rows] == ["Host", *(lane.name for lane in report.lanes)]
-    assert timeline.describe(124, 40).startswith("Host: preparing the step")
+    lanes = [lane.name for lane in report.lanes]
+    assert [row.name for row in timeline.rows] == ["Scheduler", *lanes]
+    assert timeline.describe(124, 40).startswith("Scheduler: preparing the step")
     whole = timeline.span_ns[1]
     app.qtbot.keyClicks(timeline, "+")
     assert timeline.span_ns == (whole / 4, 3 * whole / 4)

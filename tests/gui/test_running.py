@@ -92,6 +92,17 @@ def test_each_bad_input_gets_one_message_and_the_window_goes_on(launch, tiny, tm
     assert [turn.prompt for turn in app.window.tasks.chat.turns] == ["Hi"]
 
 
+def test_the_first_token_is_timed_while_its_reply_still_runs(launch):
+    app = launch()
+    app.load()
+    chat = app.window.tasks.chat
+    chat.composer.setPlainText("Tell a very long story.")
+    chat.send.click()
+    app.until(lambda: app.window.dashboard.first_token.figure)
+    assert app.session.requests.work
+    app.click(chat.stop)
+
+
 def test_a_killed_engine_is_explained_and_restarts_with_one_click(launch, tiny):
     app = launch(tiny.path, quant="q4_0")
     app.load()

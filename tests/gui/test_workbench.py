@@ -187,7 +187,9 @@ def test_a_search_outlives_the_engine(launch):
     app.until(lambda: app.state.ended)
     assert cells(tune.table, 1)[0] == "Best"
     assert not tune.apply.isEnabled()
+    assert len(app.messages()) == 1
     app.click(app.window.banner.action)
+    assert app.messages() == []
     app.click(tune.apply)
     assert app.state.model_settings == tune.report.winner.settings
 

@@ -31,6 +31,7 @@ def test_hosts_are_shown_and_reconnect_recovers(rack, launch):  # noqa: F811
     cards = window.placement.hosts.cards
     assert [card.name for card in cards] == [*HOSTS, "Here"]
     assert all("100% in place" in card.weights for card in cards)
+    assert all(card.step for card in cards)
     driver.until(lambda: window.dashboard.memory_chart.device_curves.keys() == set(HOSTS))
 
     rack.engine(HOSTS[1]).kill()

@@ -26,6 +26,7 @@ class HostSample(msgspec.Struct, frozen=True):
     # The means over the steps since the last sample, if there were any.
     step_s: float | None = None  # From a step's arrival to its leaving.
     links_s: float | None = None  # That a step spent on all the links together.
+    last_s: float | None = None  # And then on the engine's own machine.
 
     @property
     def total_bytes(self) -> int:

@@ -265,6 +265,8 @@ class Dialogue(QObject):
         if event.stats:
             reply.stats = event.stats
             reply.ending = event.stats.finish_reason if event.is_final else "unfinished"
+            if event.lane == 0:
+                self._session.note_first_token(event.stats.first_token_s)
         self.grew.emit()
 
     def _replied(self, event: Replied) -> None:

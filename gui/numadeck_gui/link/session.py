@@ -249,6 +249,11 @@ class Session(QObject):
         """Put a marker on the charts."""
         self.state.telemetry.mark(label)
 
+    def note_first_token(self, seconds: float | None) -> None:
+        if seconds != self.state.first_token_s:
+            self.state.first_token_s = seconds
+            self.measured.emit()
+
     def note_reply(self, stats: ReplyStats) -> None:
         state = self.state
         state.first_token_s, state.prefill_tps = stats.first_token_s, stats.prefill_tps
@@ -411,8 +416,7 @@ class Session(QObject):
             case events.ServerChanged() if event.status.running or event.finished:
                 self._speeds_are_final = False
                 if event.finished:
-                    state.first_token_s = event.finished[-1].first_token_s
-                    self.measured.emit()
+                    self.note_first_token(event.finished[-1].first_token_s)
             case events.HostLost():
                 self._lose(event)
             case events.EngineEnded():

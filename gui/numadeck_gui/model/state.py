@@ -103,6 +103,12 @@ class State:
         """What a step of a spread model lately spent between its machines."""
         return next((each.links_s for each in self.host_times.values()), None)
 
+    def step_s(self, host: str) -> float | None:
+        """And on one of them. The engine's own has no name."""
+        if host:
+            return times.step_s if (times := self.host_times.get(host)) else None
+        return next((each.last_s for each in self.host_times.values()), None)
+
     @property
     def can_chat(self) -> bool:
         model = None if self.is_loading else self.model

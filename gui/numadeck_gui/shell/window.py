@@ -32,6 +32,7 @@ from numadeck_gui.views.serve import ServeView
 from numadeck_gui.views.tasks import TaskTab
 from numadeck_gui.widgets.controls import Button, commit_typing
 from numadeck_gui.widgets.layout import STRETCH, column, frame, rule, scrolled
+from numadeck_gui.widgets.notice import Notice
 from numadeck_gui.widgets.text import tip
 from numadeck_gui.workbench.parts import Workbench
 
@@ -214,6 +215,10 @@ class Window(QMainWindow):
         self.setWindowTitle(f"numadeck on {remote.label}" if remote else "numadeck")
         for panel in (self.device, self.model, self.quantization):
             panel.refresh()
+        if self.session.state.ended:
+            for notice in self.tabs.findChildren(Notice):
+                if notice.cause.text() == self.banner.cause.text():
+                    notice.hide()  # The banner says it too, and goes when the engine is back.
 
     def _restore(self) -> None:
         preferences = self.session.preferences

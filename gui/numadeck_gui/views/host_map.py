@@ -90,7 +90,7 @@ def _card(place: int, share: Share, machine: Machine, state: State) -> Card:
         resident = proof.weights.placed_share
         weights += f", {resident:.0%} in place"
     threads = sum(placed.threads) if placed else 0
-    times = state.host_times.get(share.host)
+    step_s = state.step_s(share.host)
     layers = f"layers {share.start}–{share.stop - 1}"
     if share.stop - share.start < 2:
         layers = f"layer {share.start}"
@@ -101,7 +101,7 @@ def _card(place: int, share: Share, machine: Machine, state: State) -> Card:
             f"{describe_shards(placed.shards)}, {counted(threads, 'thread')}" if placed else "",
             *(part.label for part in plan.each_part if part is not placed),
         ),
-        step=short_time(times.step_s) if times and times.step_s else "",
+        step=short_time(step_s) if step_s else "",
         weights=weights,
         resident_share=resident,
         colour=host_colour(state.topology, place)

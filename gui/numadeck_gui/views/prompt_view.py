@@ -49,8 +49,6 @@ class PromptView(QWidget):
         raise NotImplementedError
 
     def refresh(self) -> None:
-        if self.session.state.ended:
-            self.notice.hide()  # The banner explains it.
         self.send.setVisible(self.running is None)
         self.stop.setVisible(self.running is not None)
         set_available(self.send, self.reason_against(), "Enter sends; Shift+Enter breaks a line.")

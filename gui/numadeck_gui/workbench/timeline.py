@@ -56,7 +56,8 @@ class Timeline(QFrame):
         self._report, self._topology = report, topology
         ends = [(each.start_ns, each.end_ns) for each in report.host]
         kinds = [code for each in report.host for code in (PART_NAMES.index(each.part), _IDLE)][:-1]
-        self.rows = [_Row(None, "Host", np.ravel(ends), np.array(kinds), np.zeros(len(kinds), int))]
+        unshaded = np.zeros(len(kinds), int)
+        self.rows = [_Row(None, "Scheduler", np.ravel(ends), np.array(kinds), unshaded)]
         codes = np.array([PART_NAMES.index(op.part) for op in report.operations])
         for lane in report.lanes:
             marks = np.array(lane.marks)

@@ -62,7 +62,8 @@ class SpreadBackend(Backend):
         self._flights: deque[_Flight] = deque()
         self._copies: list[tuple[int, int, int]] = []
         self._number = 0
-        self._times: deque[list[int]] = deque(maxlen=_MOST_UNSAMPLED)  # The stays, then the links.
+        # Of each step: every machine's stay, then the links.
+        self._times: deque[list[int]] = deque(maxlen=_MOST_UNSAMPLED)
         self._circuit = circuit = make_circuit(request)
         self._let_go = weakref.finalize(self, circuit.close)  # Also as the interpreter ends.
         section, own = self.program.section(share.start, share.stop), None
@@ -114,8 +115,9 @@ class SpreadBackend(Backend):
         if not times:
             return tuple(samples)
         *stays, links_s = (np.mean(times, 0) / 1e9).tolist()
-        by_host = dict(zip((share.host for share in self.plan.shares), stays, strict=False))
-        return tuple(structs.replace(e, step_s=by_host[e.host], links_s=links_s) for e in samples)
+        by_host = dict(zip((share.host for share in self.plan.shares), stays, strict=True))
+        shared = {"links_s": links_s, "last_s": stays[-1]}
+        return tuple(structs.replace(e, step_s=by_host[e.host], **shared) for e in samples)
 
     def close(self) -> None:
         self._let_go()
@@ -147,13 +149,14 @@ class SpreadBackend(Backend):
         assert flight in self._flights, "steps finish in the order in which they began"
         try:
             stays, arrival = self._await(flight, stop, monitor)
+            began_ns = time.perf_counter_ns()
             outputs, own = self._station.run(flight.passage, flight.spans, arrival, stop, monitor)
         except RingError as error:
             self._circuit.refuse(error)
         self.compile_mode, self.compile_seconds = self._own.compile_mode, self._own.compile_seconds
         stayed = [stay.nanoseconds for stay in stays]
         links_ns = max(0, arrival.arrived_ns - flight.sent_ns - sum(stayed))
-        self._times.append([*stayed, links_ns])
+        self._times.append([*stayed, time.perf_counter_ns() - began_ns, links_ns])
         if (whole := flight.observation) and own:
             _join(whole, stays, own, flight.sent_ns - whole.started_ns, links_ns)
             for observer in flight.observers:
