@@ -57,6 +57,18 @@ def test_a_report_stands_alone_and_its_commands_repeat_its_runs(cli, report, tin
         assert (again.sweep and again.sweep.request) == (first.sweep and first.sweep.request)
 
 
+def test_the_command_of_a_quality_run_reads_as_much_and_asks_for_the_own_text(
+    cli, report, tiny, tmp_path
+):
+    (text := tmp_path / "private.txt").write_text("One word after another. " * 9)
+    first = report("quality", tiny.model, "--device", "cpu", "--tokens", 20, "--text", text)
+    report("report", History().runs()[0].id, "--output", path := tmp_path / "page.html")
+    assert "private" not in path.read_text()
+    [command] = Page(path).text("pre")
+    again = report(*shlex.split(command.replace("YOUR_TEXT_FILE", str(text)))[1:])
+    assert (again["predicted_tokens"], again["kl"]) == (first["predicted_tokens"], first["kl"])
+
+
 def test_runs_of_the_first_release_make_a_report(request, tmp_path):
     stored = next((request.path.parent / "samples").glob("*.sqlite"))
     runs = History(shutil.copy(stored, tmp_path / "old.sqlite")).runs()

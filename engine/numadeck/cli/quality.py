@@ -45,7 +45,7 @@ def quality(
     report, prepared = measure_quality(
         settings, monitor, content, text.name if text else "", tokens
     )
-    Recorder(monitor).quality(prepared.preview, report)
+    Recorder(monitor).quality(prepared.preview, report, tokens, text is not None)
     setup = {"model": prepared.preview.name, **prepared.preview.setup}
     if as_json:
         print_json(_flatten(report) | {"setup": setup})

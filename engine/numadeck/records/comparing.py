@@ -90,6 +90,9 @@ def _command(run: Run) -> tuple[str, dict[str, object]]:
         flags["repeats"] = max(map(len, run.samples.values()), default=1)
         flags |= {"users": run.setup["users"]} if "users" in run.setup else {}
         return "bench", flags | ({} if run.metrics.get("warm_up", 1) else {"warm_up": False})
+    if "most_tokens" in run.metrics:
+        text = {"text": "YOUR_TEXT_FILE"} if run.metrics["own_text"] else {}
+        return "quality", {"tokens": int(run.metrics["most_tokens"]), **text}
     if run.kind == "generate":
         return "run", {"prompt": "The history keeps no prompts: put yours here."}
     return run.kind, {}

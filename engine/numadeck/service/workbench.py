@@ -24,7 +24,7 @@ def measure_quality(state: EngineState, job: Job, command: commands.MeasureQuali
     report, prepared = quality.measure_quality(
         command.settings, job, command.text, command.text_name, command.tokens
     )
-    recorder_for(job).quality(prepared.preview, report)
+    recorder_for(job).quality(prepared.preview, report, command.tokens, command.text is not None)
     del prepared
     release_free_memory()  # Or it would stay on top of the loaded model's promised peak.
     return events.QualityMeasured(report)

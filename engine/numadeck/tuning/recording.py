@@ -68,8 +68,13 @@ class Recorder:
         has_ended = report.outcome != "running"
         self._save(_with_proof(run, runner) if runner and has_ended else run, tells=has_ended)
 
-    def quality(self, preview: Preview, report: QualityReport) -> None:
-        metrics: dict[str, object] = {"predicted_tokens": report.predicted_tokens}
+    def quality(self, preview: Preview, report: QualityReport, tokens: int, is_own: bool) -> None:
+        """Of at most `tokens` tokens of the user's own text, or of the bundled one."""
+        metrics: dict[str, object] = {
+            "predicted_tokens": report.predicted_tokens,
+            "most_tokens": tokens,
+            "own_text": int(is_own),
+        }
         for key in ("kl", "top1", "perplexity", "source_perplexity"):
             estimate = getattr(report, key)
             metrics |= {key: estimate.value, f"{key}_error": estimate.error}
