@@ -97,11 +97,11 @@ def test_the_fp16_cache_holds_values_beyond_its_range():
 
 
 def test_only_chosen_experts_run(monkeypatch):
-    from numadeck.backends.torch.operations import Network
+    from numadeck.backends.torch.operations import Perceptron
 
-    model, calls, run = tiny_model("mixtral"), [], Network.__call__
+    model, calls, run = tiny_model("mixtral"), [], Perceptron.__call__
     backend = load(model)
-    monkeypatch.setattr(Network, "__call__", lambda *args: calls.append(1) or run(*args))
+    monkeypatch.setattr(Perceptron, "__call__", lambda *args: calls.append(1) or run(*args))
     SoloSequence(backend).forward([3])
     assert len(calls) == model.config["num_experts_per_tok"] * model.config["num_hidden_layers"]
 

@@ -11,8 +11,7 @@ from numadeck.cli.flags import AsJson, GivenSettings
 from numadeck.cli.output import print_facts, print_json, print_table
 from numadeck.settings import Settings
 from numadeck.settings.parser import parse_settings
-
-_PATHS = "model", "draft", "adapter", "calibration_text"
+from numadeck.settings.paths import with_whole_paths
 
 
 def profiles(
@@ -50,16 +49,7 @@ def save_here(name: str, settings: Settings) -> Path:
     from numadeck.protocol.runs import describe_machine
     from numadeck.records.profiles import save_profile
 
-    paths = {key: Path(getattr(settings, key) or "") for key in _PATHS}
-    local = {key: path.absolute() for key, path in paths.items() if path.parts and _exists(path)}
-    return save_profile(name, parse_settings(local, settings), describe_machine(read_topology()))
-
-
-def _exists(path: Path) -> bool:
-    try:
-        return path.exists()
-    except OSError:
-        return False
+    return save_profile(name, with_whole_paths(settings), describe_machine(read_topology()))
 
 
 def _list(as_json: bool) -> None:

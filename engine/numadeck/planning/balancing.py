@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 
-_HALVINGS = 40
+_HALVINGS = 60
 
 
 @dataclass(frozen=True, slots=True)
@@ -39,14 +39,15 @@ def balance(stages: Sequence[Stage], cuts: Sequence[int]) -> list[int]:
 
     longest_s = max(stage.seconds(0, cuts[-1]) for stage in stages)
     fullest = max(stage.size(0, cuts[-1]) / max(stage.room, 1) for stage in stages)
-    fullness = _least(lambda share: fill(share, longest_s) is not None, 1.0, 2 * fullest + 1)
-    most_s = _least(lambda seconds: fill(fullness, seconds) is not None, 0.0, longest_s)
+    fullness = least(lambda share: fill(share, longest_s) is not None, 1.0, 2 * fullest + 1)
+    most_s = least(lambda seconds: fill(fullness, seconds) is not None, 0.0, longest_s)
     stops = fill(fullness, most_s)
     assert stops is not None
     return stops
 
 
-def _least(is_enough: Callable[[float], bool], low: float, high: float) -> float:
+def least(is_enough: Callable[[float], bool], low: float, high: float) -> float:
+    """By bisection. It is `high` if nothing less is enough."""
     if is_enough(low):
         return low
     for _ in range(_HALVINGS):

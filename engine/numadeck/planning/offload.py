@@ -7,6 +7,7 @@ from typing import NamedTuple
 from numadeck.architectures.dividing import layer_places
 from numadeck.architectures.operations import Embed, RouteExperts
 from numadeck.architectures.program import weights_in
+from numadeck.planning.balancing import least
 from numadeck.planning.cache import layer_cache_bytes
 from numadeck.planning.executors.executor import Assignment
 from numadeck.planning.plan import LoadPlan
@@ -135,12 +136,13 @@ class Offload:
 
     def _spread(self, division: Division) -> list[int]:
         """Each layer's owner, with the GPUs filled to the same share."""
-        low, high = 0.0, 1.0 + len(self._rooms) * self.needs(division)[0] / max(1, min(self._rooms))
-        for _ in range(60 * (len(self._rooms) > 1)):
-            middle = (low + high) / 2
-            is_enough = self._fill(division, [middle * room for room in self._rooms])[1]
-            low, high = (low, middle) if is_enough else (middle, high)
-        return self._fill(division, [high * room for room in self._rooms])[0]
+        rooms = self._rooms
+
+        def fill(share: float) -> tuple[list[int], bool]:
+            return self._fill(division, [share * room for room in rooms])
+
+        most = 1.0 + len(rooms) * self.needs(division)[0] / max(1, min(rooms))
+        return fill(least(lambda share: fill(share)[1], 0.0, most) if len(rooms) > 1 else most)[0]
 
     def _fill(self, division: Division, rooms: list[float]) -> tuple[list[int], bool]:
         """From the last layer and the last GPU. The first GPU takes whatever is left."""

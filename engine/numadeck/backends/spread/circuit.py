@@ -1,18 +1,15 @@
 """The engine's end of the ring: the hosts with their shares, and the way through them."""
 
-import os
 import socket
 import threading
 from collections import deque
 from collections.abc import Iterator
 from contextlib import suppress
 from itertools import pairwise
-from pathlib import Path
 from queue import Empty
 from typing import NoReturn
 
 import numpy as np
-from msgspec.structs import replace
 
 from numadeck.backends.backend import LoadRequest
 from numadeck.backends.spread.directory import Directory
@@ -27,7 +24,7 @@ from numadeck.planning.machines import settings_on
 from numadeck.planning.placement import Placement
 from numadeck.protocol import commands, events
 from numadeck.protocol.hosts import Headway, HostSample
-from numadeck.settings import Settings
+from numadeck.settings.paths import with_whole_paths
 
 _POLL_S = 0.02
 _STALLED_S = 7.5  # Longer than silence takes, which names a frozen machine better.
@@ -61,7 +58,7 @@ class Circuit:
         for rank, (host, share) in enumerate(zip(hosts.each, shares, strict=False)):
             section = program.section(share.start, share.stop)
             expected = take_fingerprint(request.checkpoint, section, attentive)
-            settings = _with_whole_paths(settings_on(host.name, request.settings))
+            settings = with_whole_paths(settings_on(host.name, request.settings))
             place = rank, len(shares), monitor.may_download
             orders.append((host, commands.RunShare(settings, share, expected, *place)))
         self._loading = hosts.send(orders)
@@ -203,10 +200,3 @@ def _address_towards(address: str) -> str:
     with socket.socket(family, kind) as probe:
         probe.connect(target)
         return str(probe.getsockname()[0])
-
-
-def _with_whole_paths(settings: Settings) -> Settings:
-    """A host starts in another folder."""
-    given = {name: getattr(settings, name) for name in ("model", "adapter")}
-    local = {name: text for name, text in given.items() if text and os.path.exists(text)}  # noqa: PTH110
-    return replace(settings, **{name: str(Path(text).absolute()) for name, text in local.items()})

@@ -8,7 +8,7 @@ from torch import Tensor
 from numadeck.architectures import operations as spec
 from numadeck.backends.torch.layers import Projection
 from numadeck.backends.torch.loading import Loader
-from numadeck.backends.torch.operations import Network, NormedOperation, Values
+from numadeck.backends.torch.operations import NormedOperation, Perceptron, Values
 
 _SCORINGS: dict[spec.Scoring, Callable[[Tensor], Tensor]] = {
     "softmax": lambda logits: logits.softmax(1),
@@ -35,7 +35,7 @@ class RouteExperts(NormedOperation):
             for each in (routing.selection_bias, routing.expert_scales)
         )
         loader.stacks(op)
-        self._experts = [Network(op, loader, item) for item in range(op.count)]
+        self._experts = [Perceptron(op, loader, item) for item in range(op.count)]
         self.listing = listing_of(op)
 
     def __call__(self, values: Values) -> None:

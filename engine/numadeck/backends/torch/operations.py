@@ -147,7 +147,7 @@ class ProjectHeads(Operation):
         values[self.writes[0]] = result.flatten(1)
 
 
-class Network:
+class Perceptron:
     """A feed-forward network: a dense one, or one expert of a stack."""
 
     def __init__(
@@ -172,7 +172,7 @@ class Network:
 class FeedForward(NormedOperation):
     def __init__(self, op: spec.FeedForward, loader: Loader) -> None:
         super().__init__(op, (op.target,), loader)
-        self.network = Network(op, loader)
+        self.network = Perceptron(op, loader)
         self.output_gate = loader.vector(op.output_gate)[:, None] if op.output_gate else None
 
     def __call__(self, values: Values) -> None:
