@@ -19,6 +19,7 @@ class LocalHub(ThreadingHTTPServer):
         self.root = root
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.commit = COMMIT
+        self.named_commit = None  # What the API says in its place, and then cannot list.
         self.git_hash = hashlib.sha1
         self.token = "granted"
         self.mask_hashes = False
@@ -70,6 +71,8 @@ class _Handler(BaseHTTPRequestHandler):
             self._search(parse_qs(self.path.partition("?")[2])["search"][0])
         elif route == "cdn":
             self._send(hub.root.joinpath(*parts[1:3], *parts[5:]))
+        elif route == "tree" and parts[5] == hub.named_commit:
+            self._answer(404, {})
         elif route != "resolve":
             self._list(hub.root.joinpath(*parts[2:4]), route)
         elif parts[1] == "gated" and self.headers["Authorization"] != f"Bearer {hub.token}":
@@ -97,7 +100,7 @@ class _Handler(BaseHTTPRequestHandler):
         if not folder.is_dir():
             self._answer(401, {})
             return
-        found = {"id": folder.name, "sha": self.server.commit}
+        found = {"id": folder.name, "sha": self.server.named_commit or self.server.commit}
         if route == "tree":
             paths = filter(lambda path: path.is_file(), folder.rglob("*"))
             found = [self.server.describe(path, folder) for path in paths]

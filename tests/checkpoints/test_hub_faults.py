@@ -125,20 +125,10 @@ def test_a_throttled_listing_is_waited_out(hub):
     assert fetched() == DATA
 
 
-def test_a_mirror_that_lists_only_branches_gives_the_files(hub):
-    hub.faults["tree"] = [(404, {})]
+def test_a_mirror_that_names_a_commit_which_it_lacks_gives_the_one_that_it_serves(hub):
+    hub.named_commit = "b" * 40
     assert fetched() == DATA
-
-
-def test_a_branch_that_moves_while_such_a_mirror_lists_it_is_refused(hub, monkeypatch):
-    hub.faults["tree"], describe = [(404, {})], hub.describe
-
-    def move_on(*arguments):
-        hub.commit = "b" * 40
-        return describe(*arguments)
-
-    monkeypatch.setattr(hub, "describe", move_on)
-    assert "changed as it was listed" in failure()
+    assert [each.name for each in hub.cache.glob("*/snapshots/*")] == [hub.commit]
 
 
 def test_a_wait_that_the_hub_asks_for_is_shown_and_can_be_cancelled(hub, monkeypatch):

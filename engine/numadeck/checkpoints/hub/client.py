@@ -52,17 +52,15 @@ def list_repo(
     def request() -> Generator[tuple[str, Listing], None, None]:
         from huggingface_hub.errors import HfHubHTTPError
 
-        retries = RETRIES if patient else 0
-        commit = _resolve(repo, revision, retries)
+        commit = _resolve(repo, revision, RETRIES if patient else 0)
         try:
             found = _files_at(repo, commit)
         except HfHubHTTPError as error:
-            # Some mirrors list a branch, but not its commit.
             if error.response.status_code != HTTPStatus.NOT_FOUND or revision == commit:
                 raise
-            found = _files_at(repo, revision)
-            if _resolve(repo, revision, retries) != commit:
-                raise CheckpointError(f"{repo} changed as it was listed.", "Try again.") from error
+            # A mirror may name a commit that it cannot list, and serve the files of another.
+            commit = _served_commit(repo, revision)
+            found = _files_at(repo, commit)
         files = {
             file.path: {
                 "size": file.size,
@@ -131,6 +129,15 @@ def _files_at(repo: str, revision: str) -> list["RepoFile"]:
     api = HfApi(_endpoint(), headers=_headers())
     entries = api.list_repo_tree(repo, revision=revision, recursive=True)
     return [each for each in entries if isinstance(each, RepoFile)]
+
+
+def _served_commit(repo: str, revision: str) -> str:
+    """As transformers finds it."""
+    from huggingface_hub import get_hf_file_metadata, hf_hub_url
+
+    url = hf_hub_url(repo, "config.json", revision=revision, endpoint=_endpoint())
+    metadata = get_hf_file_metadata(url, headers=_headers())
+    return msgspec.convert({"sha": metadata.commit_hash}, _Revision).sha
 
 
 def _resolve(repo: str, revision: str, retries: int) -> str:
