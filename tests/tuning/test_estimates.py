@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import tracemalloc
 
 import pytest
 
@@ -38,6 +39,17 @@ def test_the_machine_is_measured_once_in_every_format(monkeypatch, backend):
     path.write_text("{")
     with pytest.raises(CancelledError):
         probing.machine_speeds(settings, cancelled)
+
+
+def test_measuring_the_machine_keeps_none_of_its_made_up_weights(monkeypatch):
+    monkeypatch.setattr(probing, "_ROUNDS", 1)
+    tracemalloc.start()
+    try:
+        probing.machine_speeds(Settings(device="cpu"), Monitor())
+        kept, peak = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    assert kept < 10e6 < peak
 
 
 @pytest.mark.parametrize("shape", ["1b-dense", "30b-experts"])

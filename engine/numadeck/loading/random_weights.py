@@ -51,6 +51,8 @@ class RandomCheckpoint(Checkpoint):
             tensor: TensorInfo(tensor, shape, "fp32", 4 * math.prod(shape))
             for tensor, shape in implied_tensors(config, task).items()
         }
+        # Kept no longer than the checkpoint: the cycles of all formats take 200 MB.
+        self._cycle, self._block_cycle = cache(_cycle), cache(_block_cycle)
 
     def load_text(self, monitor: Monitor) -> ModelText:
         tokenizer = _Letters()
@@ -65,12 +67,12 @@ class RandomCheckpoint(Checkpoint):
             return np.full((1, *shape), 0 if "bias" in name else 1, np.float32)
         if name.endswith("tid2eid"):  # Experts chosen by token: every model has the first few.
             return np.tile(np.arange(shape[1], dtype=np.float32), (stop - start, 1))
-        return self._stretch(name, start, stop, _cycle())
+        return self._stretch(name, start, stop, self._cycle())
 
     def read_blocks(self, name: str, start: int, stop: int) -> Bytes:
         encoding = self.tensors[name].encoding
         return self._stretch(
-            name, start, stop, _block_cycle(encoding), FORMATS[encoding].block_values
+            name, start, stop, self._block_cycle(encoding), FORMATS[encoding].block_values
         )
 
     def quantized_for(self, program: Program, plan: LoadPlan) -> Self:
@@ -147,13 +149,11 @@ def _locate(source: str, shapes: list[str], monitor: Monitor) -> tuple[ModelFile
     return files, _CONFIG
 
 
-@cache
 def _cycle() -> Floats:
     values = np.random.default_rng(0).standard_normal((_PERIOD, _BLOCK), np.float32)
     return np.tile(values * np.float32(_DEVIATION), (_TURNS, 1))
 
 
-@cache
 def _block_cycle(format: str) -> Bytes:
     from numadeck import _native
 
