@@ -45,10 +45,10 @@ class ModelPanel(Panel):
         self.adapter.edited.connect(partial(self._choose_companion, "adapter", "an adapter"))
         self.draft.edited.connect(partial(self._choose_companion, "draft", "a draft"))
         fields = (
-            (self.form.add("task", self.task), 1),
-            (self.form.add("pooling", self.pooling), 1),
-            (self.form.add("draft", self.draft, bound=False), 1),
-            (self.form.add("adapter", self.adapter, bound=False), 1),
+            (self.form.add("task", self.task), 7),
+            (self.form.add("pooling", self.pooling), 7),
+            (self.form.add("draft", self.draft, bound=False), 5),
+            (self.form.add("adapter", self.adapter, bound=False), 5),
         )
         source = row((self.address, 1), self.browse, self.open, spacing=5)
         self.arrange((self.tensors,), source, self._summary, self.notice, row(*fields, spacing=6))
