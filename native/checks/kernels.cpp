@@ -3,6 +3,7 @@
 
 #include "checks/checks.h"
 #include "numa/arena.h"
+#include "quant/codebook.h"
 #include "quant/interleave.h"
 
 namespace numadeck::checks {
@@ -18,7 +19,7 @@ class PackedRows {
              const std::vector<uint8_t>& source)
       : data_(rows * panel_row_bytes(format, columns)),
         scales_(rows * row_blocks(format, columns)),
-        codebook_(codebook_for(format)),
+        codebook_(with_folded_entries(format, codebook_for(format))),
         panels{format, columns, data_.data(), scales_.data(), codebook_.data()} {
     for (int row = 0; row < rows; row += kRowTile) {
       interleave(&source[row * row_bytes(format, columns)],

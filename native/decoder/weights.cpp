@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "decoder/checks.h"
+#include "quant/codebook.h"
 
 namespace numadeck {
 
@@ -88,7 +89,7 @@ Matrix& Weights::add_matrix(Format format, int count, int rows, int columns, Sto
                 {},
                 {}};
   const std::vector<uint32_t>& codebook = codebooks_[static_cast<int>(format)];
-  require(std::ssize(codebook) == block_layout(format).codebook, "the format needs its codebook");
+  require(!codebook.empty() || !block_layout(format).codebook, "the format needs its codebook");
   matrix.codebook = codebook.data();
   for (size_t shard = 0; shard < arenas_.size(); ++shard) {
     Matrix::Slice& slice = matrix.slices.emplace_back();
@@ -105,13 +106,12 @@ Matrix& Weights::add_matrix(Format format, int count, int rows, int columns, Sto
 }
 
 void Weights::set_codebook(Format format, std::span<const uint32_t> entries) {
-  const bool has_four = format == Format::iq3_s || format == Format::iq3_xxs;
-  const uint32_t ranks = has_four ? 0x07070707 : 0x33333333;
+  const uint32_t ranks = rank_bits(format).mask;
   require(std::ssize(entries) == block_layout(format).codebook &&
               std::ranges::all_of(entries, [&](uint32_t entry) { return (entry & ~ranks) == 0; }),
           "the codebook does not match its format");
   std::vector<uint32_t>& codebook = codebooks_[static_cast<int>(format)];
-  if (codebook.empty()) codebook.assign(entries.begin(), entries.end());
+  if (codebook.empty()) codebook = with_folded_entries(format, entries);
 }
 
 void Weights::set_factor(Matrix& matrix, int item, float factor) {

@@ -122,6 +122,18 @@ static void with_format(Format format, Action&& action) {
   if constexpr (kIndex + 1 < kFormatCount) with_format<kIndex + 1>(format, action);
 }
 
+// The bits that a codebook's entry uses. Moved down by `fold`, its upper half fits between those of
+// the lower.
+struct RankBits {
+  uint32_t mask;
+  int fold;
+};
+
+static constexpr RankBits rank_bits(Format format) {
+  const bool has_four = format == Format::iq3_s || format == Format::iq3_xxs;
+  return has_four ? RankBits{0x07070707, 12} : RankBits{0x33333333, 14};
+}
+
 // Consecutive panels, starting at a multiple of kRowTile.
 struct Panels {
   Format format;
@@ -129,7 +141,7 @@ struct Panels {
   uint8_t* data;
   float* scales;  // q8align's second plane: [panel][block][lane].
   // An entry has four values in its low nibbles, and in 8-value tables four more in the high ones.
-  // Each is the rank of a magnitude.
+  // Each is the rank of a magnitude. All entries then follow again, folded into 16 bits.
   const uint32_t* codebook = nullptr;
   // Where reading will leave off, and how far it then jumps: prefetching follows it there.
   uintptr_t end = UINTPTR_MAX, jump = 0;

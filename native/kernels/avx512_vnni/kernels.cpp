@@ -49,6 +49,13 @@ NUMADECK_INLINE Bytes shuffle_bytes(Bytes bytes, Bytes places) {
   return bits_as<Bytes>(_mm512_shuffle_epi8(raw(bytes), raw(places)));
 }
 
+#define NUMADECK_HAS_SHORT_TABLES
+NUMADECK_INLINE Shorts pick_of_64(const void* shorts, Shorts places) {
+  const auto* bytes = static_cast<const uint8_t*>(shorts);
+  return bits_as<Shorts>(
+      _mm512_permutex2var_epi16(load<__m512i>(bytes), raw(places), load<__m512i>(bytes + 64)));
+}
+
 struct Int8Dot : WideSums {
   NUMADECK_INLINE static Ints add(Ints sums, Words weights, Ints inputs) {
     return bits_as<Ints>(_mm512_dpbusd_epi32(raw(sums), raw(weights), raw(inputs)));

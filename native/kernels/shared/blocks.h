@@ -22,7 +22,8 @@ struct BlockBase {
   static constexpr int kSubBlocks = kLayout.values / kBlock;
   static constexpr int kPanelBytes = kLanes * panel_row_bytes(kFormat, 1);
   static constexpr int kTop = kTopByte, kZero = kZeroByte;
-  static constexpr int kParts = kRuns;  // Runs of columns with a scale of their own.
+  static constexpr int kParts = kRuns;        // Runs of columns with a scale of their own.
+  static constexpr int kOffsetParts = kRuns;  // And with an offset, if there is one.
   static constexpr bool kHasOffset = false;
   static constexpr int kEntries = 0;  // Of a codebook, that 32 columns look up.
   static constexpr bool kListsEntries = false;

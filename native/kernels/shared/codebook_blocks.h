@@ -27,20 +27,63 @@ NUMADECK_INLINE Words signs_from_28_bits(Words bits) {
 
 NUMADECK_INLINE Words byte_at(Words bytes, unsigned place) { return bytes >> 8 * place & 255; }
 
+#ifdef NUMADECK_HAS_SHORT_TABLES
+// Up to this size, searching all of a table for 32 places at once beats reading them one by one.
+constexpr int kMostSearched = 1024;
+
+template <int kCount>
+NUMADECK_INLINE Shorts pick_of(const uint32_t* pairs, Shorts places) {
+  if constexpr (kCount == 64) {
+    return pick_of_64(pairs, places);
+  } else {
+    const Shorts early = pick_of<kCount / 2>(pairs, places);
+    const Shorts late = pick_of<kCount / 2>(pairs + kCount / 4, places);
+    return (places & int16_t{kCount / 2}) != 0 ? late : early;
+  }
+}
+#else
+constexpr int kMostSearched = 0;
+
+template <int kCount>
+Shorts pick_of(const uint32_t* pairs, Shorts places);
+#endif
+
 // entry(i) is the codebook's entry for the i-th run of kValues columns. Where there are only 256,
 // they are the bytes from word 2 * sub_block on, and need no list.
 template <Format kFormat, int kValues, int kTopByte, int kZeroByte, int kRuns = 1>
 struct CodebookBlock : BlockBase<kFormat, kTopByte, kZeroByte, kRuns> {
-  static constexpr int kEntries = kBlock / kValues;
-  static constexpr bool kListsEntries = block_layout(kFormat).codebook > 256;
+  static constexpr int kEntries = kBlock / kValues, kCount = block_layout(kFormat).codebook;
+  static constexpr bool kListsEntries = kCount > larger(256, kMostSearched);
 
-  NUMADECK_INLINE Words ranks(int k) const {
-    const int run = k * 4 / kValues;
+  NUMADECK_INLINE Words read(int run) const {
     const uint8_t* bytes = this->address(2 * this->sub_block, run / 4) + run % 4;
     Words found{};
     _Pragma("GCC unroll 16") for (int lane = 0; lane < kLanes; ++lane) {
       found[lane] =
           this->codebook[kListsEntries ? this->entries[run * kLanes + lane] : bytes[4 * lane]];
+    }
+    return found;
+  }
+  // Runs that are two apart share one search, which the compiler does only once.
+  NUMADECK_INLINE Words search(int run) const {
+    Words places;
+    if constexpr (kCount > 256) {
+      const auto& block = static_cast<const Block<kFormat>&>(*this);
+      places = block.entry(run & ~2) | block.entry(run | 2) << 16;
+    } else {
+      places = this->stored(2 * this->sub_block, run / 4) >> run % 2 * 8;
+    }
+    const Words both =
+        bits_as<Words>(pick_of<kCount>(this->codebook + kCount, bits_as<Shorts>(places)));
+    const Words folded = run & 2 ? both >> 16 : both & 0xffff;
+    return (folded | folded << rank_bits(kFormat).fold) & rank_bits(kFormat).mask;
+  }
+  NUMADECK_INLINE Words ranks(int k) const {
+    Words found;
+    if constexpr (kCount <= kMostSearched) {
+      found = search(k * 4 / kValues);
+    } else {
+      found = read(k * 4 / kValues);
     }
     return kValues == 4 ? found : found >> k % 2 * 4 & 7 * kEachByte;
   }

@@ -3,6 +3,7 @@
 
 #include "kernels/shared/decode.h"
 #include "kernels/shared/float_tile.h"
+#include "kernels/shared/folded_blocks.h"
 #include "kernels/shared/recipe.h"
 
 namespace numadeck {
@@ -69,6 +70,7 @@ template <class R, class Source, int kPanels, int kTokens>
 NUMADECK_INLINE void add_parts(const Source (&weights)[kPanels],
                                const ActivationBlock* const (&inputs)[kTokens],
                                Floats (&sums)[kTokens][kPanels]) {
+  constexpr int kOffsets = R::kOffsets / R::kParts;  // In each part.
   NUMADECK_UNROLL
   for (int part = 0; part < R::kParts; ++part) {
     Ints dots[kTokens][kPanels];
@@ -76,13 +78,15 @@ NUMADECK_INLINE void add_parts(const Source (&weights)[kPanels],
     NUMADECK_UNROLL
     for (int p = 0; p < kPanels; ++p) {
       const Floats scale = weights[p].scale(part);
-      Floats correction{};
-      if constexpr (R::kHasOffset) correction = weights[p].correction(part);
+      Floats corrections[2] = {};
+      if constexpr (kOffsets > 0) corrections[0] = weights[p].correction(part);
+      if constexpr (kOffsets > 1) corrections[1] = weights[p].correction(1);
       NUMADECK_UNROLL
       for (int t = 0; t < kTokens; ++t) {
         Floats product = to_floats(dots[t][p]) * scale;
-        if constexpr (R::kHasOffset) {
-          product = multiply_add(correction, R::total(*inputs[t], part), product);
+        NUMADECK_UNROLL
+        for (int i = 0; i < kOffsets; ++i) {
+          product = multiply_add(corrections[i], R::total(*inputs[t], part + i), product);
         }
         sums[t][p] = multiply_add(product, splat(inputs[t]->scale), sums[t][p]);
       }
@@ -148,7 +152,7 @@ NUMADECK_INLINE void add_block(const Source (&weights)[kPanels], const void* con
 template <Format kFormat, int kPanels, int kTokens>
 __attribute__((noinline)) void packed_tile(const Panels matrix, int row, const void* const* tokens,
                                            float* out, size_t stride) {
-  using B = Block<kFormat>;
+  using B = Multiplied<kFormat>;
   static_assert(kPanels == 1 || B::kEntries == 0);
   constexpr int kStep = kPanels * B::kPanelBytes / B::kSubBlocks;
   // The smallest formats wait for instructions, not memory, and so prefetch less often.
@@ -224,7 +228,7 @@ struct Strip {
 
   template <Format kFormat>
   __attribute__((noinline)) void fill(const Panels matrix, int row) {
-    using B = Block<kFormat>;
+    using B = Multiplied<kFormat>;
     Packed<B> block;
     EntryList<B> list;
     for (int p = 0; p < kPanels; ++p) {
@@ -259,7 +263,7 @@ struct Strip {
 template <Format kFormat, int kPanels>
 int multiply_unpacked(const Panels& matrix, int row, int rows, const void* const* inputs,
                       int tokens, float* out, size_t stride) {
-  using B = Block<kFormat>;
+  using B = Multiplied<kFormat>;
   constexpr size_t kStep = kPanels * B::kPanelBytes / B::kSubBlocks;
   const unsigned blocks = (matrix.columns + kBlock - 1) / kBlock;
   Strip<RecipeOf<B>, kPanels> strip;
@@ -283,7 +287,7 @@ int multiply_unpacked(const Panels& matrix, int row, int rows, const void* const
 template <Format kFormat>
 void multiply_quantized(const Panels& matrix, int rows, const void* const* inputs, int tokens,
                         float* out, size_t stride) {
-  using B = Block<kFormat>;
+  using B = Multiplied<kFormat>;
   // Nibbles or bytes, with one scale: unpacking them again costs next to nothing.
   if constexpr (B::kSubBlocks == 1 && B::kLayout.words != 5) {
     multiply_packed<kFormat, kQuantizedTokens>(matrix, rows, inputs, tokens, out, stride);

@@ -17,11 +17,11 @@ using SevenBitDot = Int8Dot;
 #endif
 
 // The integer sums are of bytes less kRemoved. What is left of a format's zero joins its offset.
-template <class Sums, int kRuns, int kRemovedZero, bool kOffsets>
+template <class Sums, int kRuns, int kRemovedZero, int kOffsetRuns>
 struct Recipe {
   using Dot = Sums;
-  static constexpr int kParts = kRuns, kRemoved = kRemovedZero;
-  static constexpr bool kHasOffset = kOffsets, kIsFactored = false;
+  static constexpr int kParts = kRuns, kRemoved = kRemovedZero, kOffsets = kOffsetRuns;
+  static constexpr bool kHasOffset = kOffsets > 0, kIsFactored = false;
 
   NUMADECK_INLINE static int32_t start(const ActivationBlock& input) {
     return kRemoved == 8     ? input.minus_8_sum
@@ -29,28 +29,29 @@ struct Recipe {
            : kRemoved == 128 ? input.minus_128_sum
                              : 0;
   }
-  // -8 times the sum of a part's inputs.
-  NUMADECK_INLINE static Floats total(const ActivationBlock& input, int part) {
+  // -8 times the sum of the inputs that one offset covers.
+  NUMADECK_INLINE static Floats total(const ActivationBlock& input, int run) {
     const Floats whole = to_floats(splat(input.minus_8_sum));
-    if (kParts == 1) return whole;
+    if (kOffsets == 1) return whole;
     const Floats first = kHasShortSums
                              ? to_floats(splat(-8 * static_cast<int16_t>(input.half_sums)))
                              : splat(input.minus_8_first_half);
-    return part == 0 ? first : whole - first;
+    return run == 0 ? first : whole - first;
   }
 };
 
 // Widening 16-bit sums is a multiplication anyway, so the parts' factors come free with it, and
 // only one sum of each block becomes a float.
-template <class Sums, bool kOffsets>
-struct FactoredRecipe : Recipe<Sums, 2, 0, kOffsets> {
+template <class Sums, bool kWithOffsets>
+struct FactoredRecipe : Recipe<Sums, 2, 0, 2 * kWithOffsets> {
   static constexpr bool kIsFactored = true;
 };
 
 template <class B>
 auto choose_recipe() {
   const auto with = []<class Dot, int kRemoved>() {
-    return Recipe<Dot, B::kParts, kRemoved, B::kHasOffset || B::kZero != kRemoved>{};
+    constexpr bool kHasOffset = B::kHasOffset || B::kZero != kRemoved;
+    return Recipe<Dot, B::kParts, kRemoved, kHasOffset * B::kOffsetParts>{};
   };
   if constexpr (kHasShortSums && Factored<B> && B::kTop > 32) {
     return FactoredRecipe<SevenBitDot, B::kHasOffset>{};
@@ -110,15 +111,16 @@ NUMADECK_INLINE void unpack_words(const B& block, Words (&words)[8]) {
 template <class R, bool = R::kIsFactored>
 struct Unpacked {
   Words words[8];
-  Floats scales[R::kParts * (1 + R::kHasOffset)];
+  Floats scales[R::kParts + R::kOffsets];
 
   template <class B>
   NUMADECK_INLINE void fill(const Packed<B>& block) {
+    constexpr int kRuns = larger(R::kParts, R::kOffsets);
     unpack_words(block, words);
     NUMADECK_UNROLL
-    for (int part = 0; part < R::kParts; ++part) {
-      if constexpr (R::kHasOffset) scales[R::kParts + part] = block.correction(part);
-      scales[part] = block.scale(part);
+    for (int run = 0; run < kRuns; ++run) {
+      if constexpr (R::kHasOffset) scales[R::kParts + run] = block.correction(run);
+      if (run < R::kParts) scales[run] = block.scale(run);
     }
   }
   NUMADECK_INLINE Words word(int k) const { return words[k]; }

@@ -3,6 +3,7 @@
 //   multiply_add, load_fp16, store_fp16, load_uint16, load_int8, store_int8
 //   Int8Dot                         sums of four byte products a lane; see also recipe.h
 //   shuffle_bytes                   picks bytes within each run of 16
+//   pick_of_64                      optional: looks up 16-bit values; see codebook_blocks.h
 //   kUnsignedInt8                   whether Int8Dot wants its weights plus 128
 //   kQuantizedPanels, kQuantizedTokens, kFloatTokens, kFloatSums   tile sizes for its registers
 //   kPrefetchStreams                how many places in memory decoding fetches from at once
