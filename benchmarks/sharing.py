@@ -37,8 +37,8 @@ def noise(count: int) -> list[int]:
 def counting(
     model: numadeck.Model, tokens: int, temperature: float = 0.3
 ) -> Iterator[numadeck.Piece]:
-    """A reply that rarely ends early, and never at temperature 0."""
-    start = random.randrange(10, 90)
+    """A reply of at least 200 tokens, nearly always: the model stops counting at 100."""
+    start = random.randrange(10, 45)
     prompt = "".join(f"{start + at}, " for at in range(4)).strip()
     return model.generate(prompt, max_tokens=tokens, temperature=temperature, top_p=0.9)
 

@@ -1,4 +1,4 @@
-"""Tune against an exhaustive search. It needs ten idle minutes, and prints one JSON object."""
+"""Tune against an exhaustive search. It needs 15 idle minutes, and prints one JSON object."""
 
 import argparse
 import itertools
@@ -39,7 +39,7 @@ def every_combination(start: Settings, prefill: int) -> list[Settings]:
     layout = [(space.nodes,), (space.threads,), (space.placement,)]
     for group in [
         (space.backend,),
-        (space.blocks, space.floats),
+        (space.blocks, space.rarer_blocks, space.floats),
         *layout,
         (space.kv,),
         (space.batch,),
@@ -57,6 +57,13 @@ def rate(settings: Settings, workload: Workload) -> float:
     return report.decode_tps or report.prefill_tps or 0.0
 
 
+def worth_measuring(candidates: list[Settings], workload: Workload) -> list[Settings]:
+    """Those with half the best speed in a short run. The slowest would take minutes each."""
+    short = replace(workload, prefill=workload.prefill // 8, decode=workload.decode // 8, repeats=1)
+    rates = [rate(each, short) for each in candidates]
+    return [each for each, own in zip(candidates, rates, strict=True) if own >= max(rates) / 2]
+
+
 def search(model: str, budget: float, goal: str) -> dict[str, Any]:
     command = ["tune", model, "--device", "cpu", "--budget", str(budget), "--goal", goal, "--json"]
     started = time.perf_counter()
@@ -68,10 +75,11 @@ def search(model: str, budget: float, goal: str) -> dict[str, Any]:
     candidates = every_combination(Settings(model, device="cpu"), tuned["workload"]["prefill"])
     if goal == "decode":
         candidates = [each for each in candidates if each.batch == Settings().batch]
-    rates = [rate(each, replace(workload, repeats=2)) for each in candidates]
+    contenders = worth_measuring(candidates, workload)
+    rates = [rate(each, replace(workload, repeats=2)) for each in contenders]
     # The best of many noisy figures is partly luck, so the leaders meet the pick again, in turns.
     order = sorted(range(len(rates)), key=lambda at: -rates[at])
-    finalists = [pick, *(candidates[at] for at in order[:FINALISTS])]
+    finalists = [pick, *(contenders[at] for at in order[:FINALISTS])]
     rounds = [[rate(each, workload) for each in finalists] for _ in range(ROUNDS)]
     own, *others = map(statistics.median, zip(*rounds, strict=True))
     return {
