@@ -175,6 +175,31 @@ def test_a_noisy_trial_is_measured_again_until_it_is_no_tie(tiny, monkeypatch):
     assert len(report.trials[0].decode_samples) > 3
 
 
+@pytest.mark.parametrize("draft", [None, "lookup"])
+def test_a_lucky_reply_does_not_choose_the_format(tiny, monkeypatch, draft):
+    """The speeds are scripted: q4_0 is the fastest, but q5_0 writes what is easiest to draft."""
+    plain, drafted = (
+        {"q8_0": 100, "q4_0": 200, "q5_0": 150},
+        {"q8_0": 130, "q4_0": 260, "q5_0": 400},
+    )
+    real = Rig.bench
+
+    def rates(speeds, runner):
+        return (speeds[runner.preview.review.choices["quant"].value],) * 3
+
+    def scripted(rig, workload):
+        return replace(real(rig, workload), decode_samples=rates(plain, rig.runner))
+
+    def formats(settings, plan):
+        return [{"quant": "q5_0"}, {"quant": "q4_0"}]
+
+    monkeypatch.setattr(Rig, "bench", scripted)
+    monkeypatch.setattr("numadeck.tuning.tune.reply_rates", lambda run, *_: rates(drafted, run))
+    monkeypatch.setattr(Space, "dimensions", property(lambda space: (space.draft, formats)))
+    winner = tune(replace(tiny, draft=draft), TuneRequest(budget_s=AMPLE), Monitor()).winner
+    assert (winner.settings.quant, winner.settings.draft) == ("q4_0", "lookup")
+
+
 def test_the_goal_for_many_users_varies_parallel_and_drafting(tiny, monkeypatch):
     dimensions = property(lambda space: (space.parallel, space.draft))
     monkeypatch.setattr(Space, "dimensions", dimensions)

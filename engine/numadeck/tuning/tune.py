@@ -161,6 +161,8 @@ class _Search:
 
     def _descend(self) -> None:
         self._try(self._start)
+        if self._drafts:
+            self._try(replace(self._start, draft=None))
         tried = 0
         while tried < len(self._trials):
             tried = len(self._trials)
@@ -190,10 +192,15 @@ class _Search:
         return trial.settings.quant == "q4_0" or trial.kl.value <= 2 * (self._request.max_kl or 0)
 
     def _anchor(self) -> Trial:
-        """The best trial or, while there is none, the nearest to being allowed."""
-        return self._report().winner or min(
-            self._trials, key=lambda each: (0, each.kl.value) if each.kl else (1, each.peak_bytes)
-        )
+        """The best trial or, while there is none, the nearest to being allowed.
+
+        Without a draft, whose gain depends on what each format happens to write.
+        """
+        plain = [each for each in self._trials if not (self._drafts and each.settings.draft)]
+        trials = plain or self._trials
+        if (best := rank(trials, self._request.goal).best) is not None:
+            return self._trials[best]
+        return min(trials, key=lambda each: (0, each.kl.value) if each.kl else (1, each.peak_bytes))
 
     def _preview(self, settings: Settings) -> Preview:
         return preview_load(self._inspection, settings, self._rig.credit(), monitor=self._clock)
