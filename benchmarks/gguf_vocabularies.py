@@ -16,13 +16,18 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import gguf
+import regex
 import tokenizers
 
 from numadeck.checkpoints.files import ModelFiles
 from numadeck.checkpoints.gguf.header import read_header
 from numadeck.checkpoints.gguf.metadata import Metadata
 from numadeck.checkpoints.gguf.text import load_text
-from numadeck.checkpoints.gguf.tokenizer_kinds import PRE_TOKENIZERS, check_tokenizer_kind
+from numadeck.checkpoints.gguf.tokenizer_kinds import (
+    PRE_TOKENIZERS,
+    check_tokenizer_kind,
+    pre_tokenizer_name,
+)
 from numadeck.errors import UnsupportedModelError
 from numadeck.monitor import Monitor
 
@@ -70,6 +75,8 @@ def verdict(path: Path, program: Path) -> str:
     model_text = load_text(metadata, Monitor())
     tokenizer = model_text.require_tokenizer()
     text = mixed_text([*map(tokenizer.spelling, sorted(model_text.stop_ids))])
+    if pre_tokenizer_name(metadata) == "kimi-k2":  # A known difference: see docs/checkpoints.md.
+        text = regex.sub(r"[\p{Lu}\p{M}]", "", text)
     command = [program, "--model", path, "--stdin", "--ids", "--no-escape", "--log-disable"]
     done = subprocess.run(command, input=text.encode(), capture_output=True, check=False)
     if done.returncode:
