@@ -50,6 +50,7 @@ def test_queries_samples_and_cancels_get_through_during_a_run(client, tiny):
     queued = client.send(commands.Unload())
     sample = until(client, lambda event: getattr(event, "decode_tps", None))[-1]
     assert sample.prefill_tps > 0
+    assert sample.decode_tps * sample.work_s >= 1
     assert sum(sample.node_bytes.values()) == sample.resident_bytes < sample.limit_bytes
     resident = psutil.Process(client.pid).memory_info().rss
     assert sample.resident_bytes == pytest.approx(resident, rel=0.2)

@@ -60,6 +60,7 @@ class Sample(Event, frozen=True):
     further_devices: tuple[DeviceSample, ...] = ()
     hosts: tuple[HostSample, ...] = ()
     headway: Headway | None = None  # Of an engine that is another's host.
+    work_s: float = 0.0  # What the rates were measured over. A slow step spans several samples.
 
     @property
     def devices(self) -> tuple[DeviceSample, ...]:

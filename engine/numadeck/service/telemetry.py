@@ -72,6 +72,7 @@ class Telemetry:
             activity=self._state.watcher.take(),
             hosts=runner.sample_hosts() if (runner := self._state.models.find()) else (),
             headway=self._state.share.headway,
+            work_s=max(work.prefill_s, work.decode_s),  # A shared step counts in both.
         )
 
     def _report_lost_hosts(self) -> None:

@@ -75,7 +75,7 @@ class Telemetry:
             interval = abs(sample.time_s - previous.time_s) if previous else _LONGEST_INTERVAL_S
             rates = sample.decode_tps, sample.prefill_tps, sample.acceptance
             shares = sample.reply_tps if is_shared(sample.replies) else {}
-            end = start + min(interval, _LONGEST_INTERVAL_S)
+            end = start + max(min(interval, _LONGEST_INTERVAL_S), sample.work_s)
             self.work.append(WorkPoint(start, end, self._run, *rates, shares))
         if self._origin is None:
             return previous is None or not _is_close(previous.resident_bytes, sample.resident_bytes)
