@@ -1,12 +1,12 @@
-"""Tune against an exhaustive search. It needs 15 idle minutes, and prints one JSON object."""
+"""Tune against an exhaustive search. It needs 20 idle minutes, and prints one JSON object."""
 
 import argparse
-import itertools
 import json
 import statistics
 import subprocess
 import sys
 import time
+from collections import deque
 from contextlib import closing
 from typing import Any
 
@@ -36,18 +36,15 @@ def every_combination(start: Settings, prefill: int) -> list[Settings]:
         return preview_load(inspection, settings).review.plan
 
     found = {plan_of(start): start}
-    layout = [(space.nodes,), (space.threads,), (space.placement,)]
-    for group in [
-        (space.backend,),
-        (space.blocks, space.rarer_blocks, space.floats),
-        *layout,
-        (space.kv,),
-        (space.batch,),
-    ]:
-        for (plan, settings), dimension in itertools.product(list(found.items()), group):
-            for change in dimension(settings, plan):
-                changed = replace(settings, **change)
-                found.setdefault(plan_of(changed), changed)
+    tried, waiting = set[str](), deque(found.items())
+    while waiting:
+        plan, settings = waiting.popleft()
+        for change in (each for vary in space.dimensions for each in vary(settings, plan)):
+            if repr(changed := replace(settings, **change)) not in tried:
+                tried.add(repr(changed))
+                if (new := plan_of(changed)) not in found:
+                    found[new] = changed
+                    waiting.append((new, changed))
     return list(found.values())
 
 
