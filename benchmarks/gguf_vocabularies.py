@@ -12,7 +12,7 @@ import random
 import subprocess
 import sys
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import gguf
@@ -39,8 +39,8 @@ PARTS = (
 )
 
 
-def mixed_text(marks: list[str]) -> str:
-    return "x" + "".join(random.Random(0).choices([*PARTS, *marks], k=4000)) + "x"
+def mixed_text(parts: Sequence[str]) -> str:
+    return "x" + "".join(random.Random(0).choices(parts, k=4000)) + "x"
 
 
 def generated_files(folder: Path) -> Iterator[Path]:
@@ -50,7 +50,7 @@ def generated_files(folder: Path) -> Iterator[Path]:
     trainer = tokenizers.trainers.BpeTrainer(
         vocab_size=1500, show_progress=False, initial_alphabet=byte_level.alphabet()
     )
-    source.train_from_iterator([mixed_text([])], trainer)
+    source.train_from_iterator([mixed_text(PARTS)], trainer)
     merges = [" ".join(pair) for pair in json.loads(source.to_str())["model"]["merges"]]
     for name in (name for name, kind in PRE_TOKENIZERS.items() if kind.byte_level):
         writer = gguf.GGUFWriter(path := folder / f"{name}.gguf", "llama")
@@ -74,14 +74,19 @@ def verdict(path: Path, program: Path) -> str:
         return f"refused: {error.cause}"
     model_text = load_text(metadata, Monitor())
     tokenizer = model_text.require_tokenizer()
-    text = mixed_text([*map(tokenizer.spelling, sorted(model_text.stop_ids))])
+    stops = [*map(tokenizer.spelling, sorted(model_text.stop_ids))]
+    texts = {"same": mixed_text([*PARTS, *stops])}
     if pre_tokenizer_name(metadata) == "kimi-k2":  # A known difference: see docs/checkpoints.md.
-        text = regex.sub(r"[\p{Lu}\p{M}]", "", text)
+        plain = [regex.sub(r"[\p{Lu}\p{M}]", "", part) for part in PARTS]
+        texts["differs only at capitals and combining marks"] = mixed_text([*plain, *stops])
     command = [program, "--model", path, "--stdin", "--ids", "--no-escape", "--log-disable"]
-    done = subprocess.run(command, input=text.encode(), capture_output=True, check=False)
-    if done.returncode:
-        return "not compared: this llama.cpp cannot open it"
-    return "same" if json.loads(done.stdout) == tokenizer.encode(text) else "DIFFERENT"
+    for agreement, text in texts.items():
+        done = subprocess.run(command, input=text.encode(), capture_output=True, check=False)
+        if done.returncode:
+            return "not compared: this llama.cpp cannot open it"
+        if json.loads(done.stdout) == tokenizer.encode(text):
+            return agreement
+    return "DIFFERENT"
 
 
 def main() -> None:
