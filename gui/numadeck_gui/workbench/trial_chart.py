@@ -1,6 +1,8 @@
 """Each trial's speed against what it costs: memory, or quality."""
 
 import math
+from collections.abc import Iterator
+from itertools import pairwise, product
 from typing import Literal
 
 import pyqtgraph as pg
@@ -144,22 +146,30 @@ class TrialChart(Chart):
         self._dots.setData(sorted(spots, key=lambda spot: spot["size"] == 14))
 
     def _label_formats(self) -> None:
-        """Name each format once, beside its fastest trial that has room."""
+        """Name each format once: beside the best trial, or its fastest that has room."""
         if (report := self.report) is None or not self.plot.vb.width() * self.plot.vb.height():
             return
         (left, right), (_, top) = self.plot.viewRange()
         across, up = self.plot.vb.width() / (right - left), self.plot.vb.height() / top
-        taken = [QRectF(x * across - 5, y * up - 5, 10, 10) for x, y in self.points.values()]
+        field = QRectF(left * across, 0, self.plot.vb.width(), self.plot.vb.height())
+        dots = {number: QPointF(x * across, y * up) for number, (x, y) in self.points.items()}
+        taken = [QRectF(dot, dot).adjusted(-5, -5, 5, 5) for dot in dots.values()]
+        for curve in (each for each in (self.frontier, self._limit) if each.isVisible()):
+            corners = (QPointF(x * across, y * up) for x, y in zip(*curve.getData(), strict=True))
+            taken += (
+                QRectF(*ends).normalized().adjusted(-1, -1, 1, 1) for ends in pairwise(corners)
+            )
         placed: dict[str, tuple[float, float]] = {}
-        for number, (x, y) in sorted(self.points.items(), key=lambda item: -item[1][1]):
+        for number in sorted(dots, key=lambda each: (each != report.best, -dots[each].y())):
             name = report.trials[number].setup["quant"]
-            width = text_width(name, "small")
-            for dx, dy in ((0, 17), (width / 2 + 10, 0), (-width / 2 - 10, 0), (0, -15)):
-                box = QRectF(x * across + dx - width / 2, y * up + dy - 7, width, 14)
-                is_inside = left * across < box.left() and box.right() < right * across
-                if name not in placed and is_inside and not any(map(box.intersects, taken)):
+            for box in _boxes_around(dots[number], text_width(name, "small")):
+                if (
+                    name not in placed
+                    and field.contains(box)
+                    and not any(map(box.intersects, taken))
+                ):
                     placed[name] = box.center().x() / across, box.center().y() / up
-                    taken.append(box)
+                    taken.append(box.adjusted(-6, 0, 6, 0))
         while len(self._labels) < len(placed):
             self._labels.append(self.add(pg.TextItem(anchor=(0.5, 0.5)), 3))
         for label in self._labels[len(placed) :]:
@@ -168,6 +178,14 @@ class TrialChart(Chart):
             label.setFont(theme.font("small"))
             label.setText(name, color=theme.current().text)
             label.setPos(*point)
+
+
+def _boxes_around(dot: QPointF, width: float) -> Iterator[QRectF]:
+    """Places for a label, the clearest first."""
+    aside, askew = width / 2 + 10, width / 2 + 5
+    corners = product((-askew, askew), (14, -14))
+    for dx, dy in ((0, 16), (aside, 0), (-aside, 0), (0, -15), *corners):
+        yield QRectF(dot.x() + dx - width / 2, dot.y() + dy - 7, width, 14)
 
 
 def _decade(kl: float) -> float:
