@@ -120,6 +120,8 @@ class PlacementView(QWidget):
         set_available(self.measure, self._session.obstacle_to_probe)
 
     def _show_hosts(self) -> None:
+        if not self.isVisible():
+            return
         state = self._session.state
         preview = _shown(state)
         is_live = self.shows_live.isChecked() and state.model is not None
@@ -189,8 +191,8 @@ def _ceiling(state: State) -> str:
     ceiling = state.ceiling if state.model else state.ceiling_of(state.preview)
     if ceiling is None:
         return state.bandwidth.problem or ""
-    limit = (
-        f"At {format_bytes(ceiling.bytes_per_token)} a token, decode is limited to "
-        f"{rate(ceiling.tokens_per_second)} by {ceiling.bottleneck}."
+    limit = (  # The rate comes first, as a line may break at its slash.
+        f"Decode is limited to {rate(ceiling.tokens_per_second)} by {ceiling.bottleneck}, "
+        f"at {format_bytes(ceiling.bytes_per_token)} a token."
     )
     return " ".join(filter(None, (limit, state.bandwidth.problem)))
