@@ -48,7 +48,7 @@ test-install: setup
 	$(BIN)/pytest -m 'slow or install' tests/install
 
 fuzz: setup
-	FUZZ_MODELS=500 $(BIN)/pytest -m slow tests/native -k fuzzed
+	FUZZ_MODELS=500 $(BIN)/pytest -o faulthandler_timeout=0 -m slow tests/native -k fuzzed
 	FUZZ_ROUNDS=2000 $(BIN)/pytest tests/checkpoints/test_hostile_files.py
 
 lint: setup
