@@ -24,7 +24,7 @@ from numadeck.tuning.bench import run_bench
 from numadeck.tuning.space import Space
 
 FINALISTS = 4
-ROUNDS = 5
+ROUNDS = 15  # With five, two loads of the same settings can differ by more than the target allows.
 
 
 def every_combination(start: Settings, prefill: int) -> list[Settings]:
